@@ -1,6 +1,7 @@
 # Pure and free of CUDA, so that the coordinator can plan on a host without a GPU.
 ringattn_library(ringattn_plan
-  SOURCES context_plan.cc cost_model.cc plan.cc problem.cc sharding.cc spec.cc workspace.cc
+  SOURCES context_plan.cc cost_model.cc plan.cc problem.cc sage_policy.cc sharding.cc spec.cc
+          workspace.cc
   PUBLIC ringattn_kernel_contract absl::status absl::statusor
   PRIVATE absl::strings)
 target_include_directories(ringattn_plan PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)

@@ -142,6 +142,13 @@ absl::Status CheckBias(const AttentionSpec& spec) {
   return absl::OkStatus();
 }
 
+absl::Status CheckSage(const std::optional<Sage>& sage) {
+  if (!sage || *sage == Sage{}) return absl::OkStatus();
+  if (std::min({sage->q_block, sage->k_block, sage->v_block}) > 0) return absl::OkStatus();
+  return Invalid("sage's blocks are (", sage->q_block, ", ", sage->k_block, ", ", sage->v_block,
+                 "), but must all be above 0, or all be 0 for the library's own scheme");
+}
+
 }  // namespace
 
 absl::Status Validate(const AttentionSpec& spec) {
@@ -149,6 +156,7 @@ absl::Status Validate(const AttentionSpec& spec) {
   RETURN_IF_ERROR(CheckHeads(spec));
   RETURN_IF_ERROR(CheckSequences(spec));
   RETURN_IF_ERROR(CheckScores(spec));
+  RETURN_IF_ERROR(CheckSage(spec.sage));
   return CheckBias(spec);
 }
 

@@ -37,6 +37,15 @@ struct DenseBias {
   int64_t keys = 0;
 };
 
+// How many consecutive tokens of Q, K and V share a scale. All 0: the library's own scheme.
+struct Sage {
+  int q_block = 0;
+  int k_block = 0;
+  int v_block = 0;
+
+  bool operator==(const Sage&) const = default;
+};
+
 struct AttentionSpec {
   DType dtype = DType::kBF16;
   int heads = 0;
@@ -56,6 +65,8 @@ struct AttentionSpec {
   std::vector<float> alibi_slopes;  // [heads]
   std::optional<BucketedBias> bucketed_bias;
   std::optional<DenseBias> dense_bias;
+
+  std::optional<Sage> sage;  // Attention in 8 bits, where it can run. See docs/sage.md.
 };
 
 // INVALID_ARGUMENT, naming the field and its value, unless the spec can run.
