@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <array>
+#include <optional>
 
 #include "absl/strings/str_cat.h"
 #include "kernels/status_macros.h"
 #include "ringattn/executor.h"
+#include "ringattn/sage_policy.h"
 #include "ringattn/transports/connect.h"
 
 #ifdef RINGATTN_CUDA
@@ -19,6 +21,7 @@ namespace {
 struct Rank {
   std::unique_ptr<kernels::Device> device;
   std::unique_ptr<internal::Transport> transport;
+  KernelKind weakest = KernelKind::kAuto;  // Of all the ranks' best kernels.
 #ifdef RINGATTN_CUDA
   kernels::cuda::UniqueEvent handover;
 #endif
@@ -44,20 +47,29 @@ struct Rank {
   }
 };
 
+struct Precision {
+  bool sage = false;
+  std::string obstacle;
+};
+
 class PreparedAttention final : public Attention {
  public:
   PreparedAttention(std::shared_ptr<Rank> rank, std::unique_ptr<internal::Executor> executor,
-                    std::vector<TokenRange> queries, std::vector<TokenRange> keys)
+                    std::vector<TokenRange> queries, std::vector<TokenRange> keys,
+                    Precision precision)
       : rank_(std::move(rank)),
         executor_(std::move(executor)),
         queries_(std::move(queries)),
-        keys_(std::move(keys)) {}
+        keys_(std::move(keys)),
+        precision_(std::move(precision)) {}
 
   std::span<const TokenRange> query_shard() const override { return queries_; }
   std::span<const TokenRange> key_shard() const override { return keys_; }
   int64_t query_rows() const override { return internal::CountRows(queries_); }
   int64_t key_rows() const override { return internal::CountRows(keys_); }
   KernelKind kernel() const override { return executor_->kernel(); }
+  bool sage() const override { return precision_.sage; }
+  std::string_view sage_obstacle() const override { return precision_.obstacle; }
 
   absl::Status Run(const AttentionTensors& tensors, void* stream) override {
     return rank_->InOrderOn(stream, [&] { return executor_->Run(tensors); });
@@ -68,6 +80,7 @@ class PreparedAttention final : public Attention {
   const std::unique_ptr<internal::Executor> executor_;
   const std::vector<TokenRange> queries_;
   const std::vector<TokenRange> keys_;
+  const Precision precision_;
 };
 
 class ConnectedRing final : public Ring {
@@ -76,7 +89,15 @@ class ConnectedRing final : public Ring {
 
   absl::StatusOr<std::unique_ptr<Attention>> Prepare(const AttentionSpec& given,
                                                      const AttentionOptions& options) override {
-    ASSIGN_OR_RETURN(const internal::ValidSpec spec, internal::ValidSpec::From(given));
+    RETURN_IF_ERROR(Validate(given));
+    const std::optional<std::string> obstacle =
+        given.sage
+            ? internal::SageObstacle(given, *given.sage, std::max(options.kernel, rank_->weakest))
+            : std::nullopt;
+    AttentionSpec possible = given;
+    if (obstacle) possible.sage.reset();
+    ASSIGN_OR_RETURN(const internal::ValidSpec spec,
+                     internal::ValidSpec::From(std::move(possible)));
     internal::Transport& transport = *rank_->transport;
     internal::Group group = {.transport = &transport, .rank = transport.rank()};
     while (group.size() < transport.size()) group.members.push_back(group.size());
@@ -85,9 +106,10 @@ class ConnectedRing final : public Ring {
         std::unique_ptr<internal::Executor> executor,
         internal::Executor::Create(*rank_->device, group, spec, layout,
                                    {.kernel = options.kernel, .strided = options.strided}));
-    return std::make_unique<PreparedAttention>(rank_, std::move(executor),
-                                               ShardOf(spec->lengths, layout, group.rank),
-                                               ShardOf(spec->kv_lengths, layout, group.rank));
+    return std::make_unique<PreparedAttention>(
+        rank_, std::move(executor), ShardOf(spec->lengths, layout, group.rank),
+        ShardOf(spec->kv_lengths, layout, group.rank),
+        Precision{spec->sage.has_value(), obstacle.value_or("")});
   }
 
   absl::Status Wait() override { return rank_->transport->Drain(); }
@@ -112,6 +134,19 @@ absl::StatusOr<std::unique_ptr<kernels::Device>> OpenShare(
   ASSIGN_OR_RETURN(const std::vector<std::string> places, Meet(ranks, place));
   device.sharers = static_cast<int>(std::count(places.begin(), places.end(), place));
   return kernels::OpenDevice(device);
+}
+
+// Collective. The last, in the order of dispatch, of the ranks' best kernels.
+absl::StatusOr<KernelKind> WeakestKernel(const kernels::DeviceInfo& own,
+                                         const internal::TransportOptions& ranks) {
+  const KernelKind best =
+      kernels::ChooseKernel(own, DType::kF16, KernelKind::kAuto).value_or(KernelKind::kCpu);
+  ASSIGN_OR_RETURN(const std::vector<std::string> names, Meet(ranks, std::string(Name(best))));
+  KernelKind weakest = best;
+  for (const kernels::KernelCapabilities& kernel : kernels::KernelTable()) {
+    if (std::ranges::count(names, Name(kernel.kind)) > 0) weakest = kernel.kind;
+  }
+  return weakest;
 }
 
 }  // namespace
@@ -144,6 +179,7 @@ absl::StatusOr<std::unique_ptr<Ring>> Ring::Connect(int rank, int size,
 
   auto own = std::make_shared<Rank>();
   own->device = *std::move(device);
+  ASSIGN_OR_RETURN(own->weakest, WeakestKernel(own->device->info(), ranks));
   ASSIGN_OR_RETURN(own->transport, internal::Connect(*own->device, ranks));
   return std::make_unique<ConnectedRing>(std::move(own));
 }

@@ -37,6 +37,22 @@ TEST(Library, AnAttentionMayOutliveItsRing) {
   EXPECT_FLOAT_EQ(out, 4);
 }
 
+TEST(Library, IsExactWhereItCannotRunIn8BitsAndSaysWhy) {
+  ASSERT_OK_AND_ASSIGN(const auto ring, Alone());
+  AttentionSpec spec = {.heads = 1, .head_size = 64, .lengths = {8}};
+  ASSERT_OK_AND_ASSIGN(const auto unasked, ring->Prepare(spec));
+  EXPECT_FALSE(unasked->sage());
+  EXPECT_EQ(unasked->sage_obstacle(), "");
+
+  spec.sage.emplace();
+  ASSERT_OK_AND_ASSIGN(const auto asked, ring->Prepare(spec));
+  EXPECT_FALSE(asked->sage());
+  EXPECT_TRUE(asked->sage_obstacle().ends_with("runs on cpu")) << asked->sage_obstacle();
+
+  spec.sage = {64, 0, 256};
+  EXPECT_TRUE(FailsWith(ring->Prepare(spec), StatusCode::kInvalidArgument, "(64, 0, 256)"));
+}
+
 TEST(Library, RefusesBadArguments) {
   EXPECT_TRUE(FailsWith(Ring::Connect(2, 2, nullptr), StatusCode::kInvalidArgument, "rank is 2"));
   EXPECT_TRUE(FailsWith(Ring::Connect(0, 2, nullptr), StatusCode::kInvalidArgument, "rendezvous"));

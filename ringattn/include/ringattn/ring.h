@@ -6,6 +6,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -49,6 +50,11 @@ class Attention {
   // Collective, and may be repeated. On a GPU it returns once the work is queued, in order on
   // `stream`, a cudaStream_t. On a CPU it returns when the work is done.
   virtual absl::Status Run(const AttentionTensors& tensors, void* stream = nullptr) = 0;
+
+  // Whether it runs in 8 bits. If the spec asked for that in vain, it is exact, and the obstacle
+  // says why. Both are the same on every rank.
+  virtual bool sage() const = 0;
+  virtual std::string_view sage_obstacle() const = 0;
 };
 
 // The connected ranks. One thread at a time uses a ring and its attentions, except for Abort.
