@@ -5,10 +5,12 @@
 #include <cmath>
 #include <functional>
 #include <numeric>
+#include <thread>
 #include <utility>
 #include <vector>
 
 #include "kernels/convert.h"
+#include "kernels/cpu/parallel.h"
 #include "kernels/random.h"
 #include "kernels/status_macros.h"
 #include "ringattn/plan.h"
@@ -21,6 +23,7 @@ using internal::Layout;
 using internal::ValidSpec;
 
 constexpr int64_t kRowsPerSample = 16;
+constexpr int kMaxThreads = 16;
 constexpr int64_t kMaxHeadBytes = kernels::kMaxHeadSize * sizeof(float);
 
 // Consecutive keys, in rows (row + i) % shard_rows of a rank's K and V.
@@ -77,12 +80,14 @@ struct SampledQuery {
   double weight = 0;
   double top = -HUGE_VAL;
 
-  void Add(double score, const std::vector<float>& v) {
+  // `v` is the sum of values whose weights, relative to exp(score), add up to `count`.
+  template <typename T>
+  void Add(double score, const std::vector<T>& v, double count = 1) {
     const double new_top = std::max(top, score);
     const double old_factor = std::exp(top - new_top);
     const double factor = std::exp(score - new_top);
     for (size_t i = 0; i < v.size(); ++i) sum[i] = sum[i] * old_factor + v[i] * factor;
-    weight = weight * old_factor + factor;
+    weight = weight * old_factor + count * factor;
     top = new_top;
   }
 };
@@ -99,8 +104,9 @@ double Score(const ValidSpec& spec, const kernels::Bias& bias, int head, double 
   return score;
 }
 
-void Attend(const ValidSpec& spec, int head, const std::vector<KeyRun>& runs,
-            std::vector<SampledQuery>& queries) {
+// Takes every `parts`th key of each run, from key `part` on.
+void AttendPart(const ValidSpec& spec, int head, const std::vector<KeyRun>& runs, int64_t part,
+                int parts, std::vector<SampledQuery>& queries) {
   const kernels::AttentionProblem problem =
       MakeProblem(spec, internal::HeadFormat(spec, DeviceKind::kCpu), {0, spec->heads});
   const auto sees = [&](const SampledQuery& query, int64_t position) {
@@ -110,7 +116,7 @@ void Attend(const ValidSpec& spec, int head, const std::vector<KeyRun>& runs,
   std::vector<float> k(spec->head_size);
   std::vector<float> v(spec->v_head_size);
   for (const KeyRun& run : runs) {
-    for (int64_t i = 0; i < run.length; ++i) {
+    for (int64_t i = part; i < run.length; i += parts) {
       const int64_t position = run.position + i;
       bool loaded = false;
       for (SampledQuery& query : queries) {
@@ -125,6 +131,21 @@ void Attend(const ValidSpec& spec, int head, const std::vector<KeyRun>& runs,
                                               std::plus<>(), std::multiplies<double>());
         query.Add(Score(spec, problem.bias, head, dot, position - query.position), v);
       }
+    }
+  }
+}
+
+// On one thread, a long sequence takes longer to check than to time.
+void Attend(const ValidSpec& spec, int head, const std::vector<KeyRun>& runs,
+            std::vector<SampledQuery>& queries) {
+  const int parts = std::clamp<int>(std::thread::hardware_concurrency(), 1, kMaxThreads);
+  std::vector<std::vector<SampledQuery>> partial(parts, queries);
+  kernels::cpu::ParallelFor(parts, parts, [&](int64_t part, int) {
+    AttendPart(spec, head, runs, part, parts, partial[part]);
+  });
+  for (const std::vector<SampledQuery>& seen : partial) {
+    for (size_t i = 0; i < queries.size(); ++i) {
+      if (seen[i].weight > 0) queries[i].Add(seen[i].top, seen[i].sum, seen[i].weight);
     }
   }
 }
