@@ -7,7 +7,8 @@ ringattn_library(ringattn_coordination
           bench_request.cc context_jobs.cc context_request.cc contexts.cc demands.cc
           encode_job.cc encode_request.cc footprint.cc gang.cc handover.cc kserve.cc
           kserve_request.cc membership.cc metrics.cc placement.cc plan_job.cc plugin_config.cc
-          request_limits.cc routing.cc scheduler.cc sizing.cc switchboard.cc transfer_plan.cc
+          precision.cc request_limits.cc routing.cc scheduler.cc sizing.cc switchboard.cc
+          transfer_plan.cc
   PUBLIC ringattn_daemon ringattn_bench_proto ringattn_kserve_proto absl::synchronization
   PRIVATE prometheus-cpp::core)
 

@@ -209,8 +209,7 @@ absl::StatusOr<v1::Report> RunAttend(Cluster& cluster, const std::string& id,
   if (!first.has_header()) return Invalid("header is unset in the first message");
   ASSIGN_OR_RETURN(const AttendJob job,
                    ParseAttend(first.header(), cluster.membership.expected_ranks()));
-  GangRequest request = {job.spec, job.execution, job.cp_group, AttendWork(job.spec),
-                         std::bind_front(AttendBytes, std::cref(job.spec))};
+  GangRequest request = {job.spec, job.execution, job.cp_group, AttendWork(job.spec), AttendBytes};
   request.job = id;
   ASSIGN_OR_RETURN(const auto gang, Gang::Assemble(cluster, request, patience));
   gang->StandAside();
@@ -222,7 +221,6 @@ absl::StatusOr<v1::Report> RunAttend(Cluster& cluster, const std::string& id,
   RETURN_IF_ERROR(relayed ? GatherResults(job, *gang, write) : MoveTensors(*gang, route, patience));
   ASSIGN_OR_RETURN(v1::Report report, gang->Finish());
   report.set_route(NameOf(route));
-  for (const std::string& note : job.notes) report.add_notes(note);
   cluster.metrics.CountTokens("Attend",
                               std::reduce(job.spec->lengths.begin(), job.spec->lengths.end()));
   return report;

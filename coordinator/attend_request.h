@@ -31,7 +31,6 @@ struct AttendJob {
 
   v1::Execution execution;
   std::vector<int> cp_group;
-  std::vector<std::string> notes;
 };
 
 // INVALID_ARGUMENT names the field and its value. `ranks` is how many the service has.

@@ -58,7 +58,7 @@ absl::StatusOr<v1::Report> RunBatch(Cluster& cluster, const BatchWork& work) {
                          work.options.execution(),
                          {},
                          EncodeWork(work.model, spec),
-                         std::bind_front(EncodeBytes, std::cref(work.model), std::cref(spec))};
+                         std::bind_front(EncodeBytes, std::cref(work.model))};
   request.work.brief = work.brief;
   request.job = work.job;
   for (int attempt = 1;; ++attempt) {

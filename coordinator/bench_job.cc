@@ -78,9 +78,9 @@ absl::StatusOr<v1::Report> RunBench(Cluster& cluster, const std::string& id,
     *bench.mutable_attend() = daemon::ToProto(*spec);
   }
 
-  const auto bytes = [&](const internal::Layout& layout, int rank) {
-    if (model) return EncodeBytes(*model, spec, layout, rank);
-    return AttendBytes(spec, layout, share > 0 ? bench.ring_rank() : rank);
+  const auto bytes = [&](const ValidSpec& job, const internal::Layout& layout, int rank) {
+    if (model) return EncodeBytes(*model, job, layout, rank);
+    return AttendBytes(job, layout, share > 0 ? bench.ring_rank() : rank);
   };
   const Work work = model ? EncodeWork(*model, spec) : AttendWork(spec);
   const GangRequest gang_request = {spec, execution, {}, work, bytes, share, id};

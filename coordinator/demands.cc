@@ -23,8 +23,10 @@ int64_t RowsOn(const std::vector<int64_t>& lengths, const internal::Layout& layo
 
 // A model's kinds differ only in their windows, so lengths that suit one suit all.
 absl::StatusOr<internal::ValidSpec> KindSpec(const internal::LayerKind& kind,
-                                             std::vector<int64_t> lengths) {
+                                             std::vector<int64_t> lengths,
+                                             const std::optional<Sage>& sage = {}) {
   AttentionSpec spec = daemon::FromProto(kind.attention(), DType::kF32);
+  spec.sage = sage;
   spec.lengths = std::move(lengths);
   return internal::ValidSpec::From(std::move(spec));
 }
@@ -68,7 +70,8 @@ int64_t EncodeBytes(const internal::ServedModel& model, const internal::ValidSpe
                   model.bytes_per_sequence() * std::ssize(spec->lengths) * layout.mesh.ranks();
   // A pass keeps an executor for each kind.
   for (const internal::LayerKind& kind : model.layer_kinds()) {
-    bytes += internal::ExecutorBytes(KindSpec(kind, spec->lengths).value_or(spec), layout, rank,
+    bytes += internal::ExecutorBytes(KindSpec(kind, spec->lengths, spec->sage).value_or(spec),
+                                     layout, rank,
                                      /*strided=*/true);
   }
   return bytes;

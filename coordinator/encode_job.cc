@@ -28,6 +28,10 @@ v1::Report MergeReports(const std::vector<v1::Report>& reports) {
     notes.insert(report.notes().begin(), report.notes().end());
     if (report.cp_size() != merged.cp_size())
       notes.insert("cp_size: some batches used fewer ranks");
+    if (report.precision() != merged.precision()) {  // The ranks changed between them.
+      merged.set_precision("sage");
+      notes.insert("precision: some batches were exact");
+    }
     sum.set_queue_ms(sum.queue_ms() + report.timings().queue_ms());
     sum.set_upload_ms(sum.upload_ms() + report.timings().upload_ms());
     sum.set_compute_ms(sum.compute_ms() + report.timings().compute_ms());
@@ -307,9 +311,7 @@ absl::StatusOr<v1::Report> RunEncode(Cluster& cluster, const std::string& id,
   const BatchLimits limits = {cluster.membership.expected_ranks(), SharedBatchTokens(device)};
   if (size <= limits.tokens / 2 && request.execution().cp_size() == 0 &&
       request.pooling() != v1::POOLING_NONE) {
-    const std::string kind =
-        absl::StrCat(absl::Hex(model.get()), " ", request.pooling(), " ", request.dimensions(), " ",
-                     request.execution().strategy(), " ", request.execution().kernel());
+    const std::string kind = absl::StrCat(absl::Hex(model.get()), " ", BatchKind(request));
     absl::StatusOr<v1::Report> report =
         RunShortCall(cluster, *model, {request, patience, kind, size, id}, limits, write);
     // With no room even for this call alone, it may still run in parts.

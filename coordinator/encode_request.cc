@@ -84,6 +84,14 @@ int VectorWidth(const v1::EncodeRequest& request, const v1::Model& model) {
   return request.dimensions() > 0 ? request.dimensions() : FullWidth(request, model);
 }
 
+std::string BatchKind(const v1::EncodeRequest& request) {
+  const v1::Execution& execution = request.execution();
+  const v1::Sage& sage = execution.sage();
+  return absl::StrCat(request.pooling(), " ", request.dimensions(), " ", execution.strategy(), " ",
+                      execution.kernel(), execution.has_sage() ? " sage " : " exact ",
+                      sage.q_block(), " ", sage.k_block(), " ", sage.v_block());
+}
+
 std::vector<Batch> CutIntoBatches(std::span<const int64_t> lengths, int64_t max_tokens) {
   std::vector<Batch> batches;
   int64_t token = 0;

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -18,6 +19,9 @@ absl::StatusOr<std::vector<int64_t>> ParseEncode(const v1::EncodeRequest& reques
 int64_t CountVectors(const v1::Sequence& sequence);
 int64_t CountVectors(const v1::EncodeRequest& request);
 int VectorWidth(const v1::EncodeRequest& request, const v1::Model& model);
+
+// Equal for requests that may share a batch.
+std::string BatchKind(const v1::EncodeRequest& request);
 
 // Consecutive sequences that go through the model together.
 struct Batch {

@@ -41,20 +41,28 @@ void ReportKernel(v1::Kernel asked, const std::vector<v1::Kernel>& ran, v1::Repo
   }
 }
 
+// It depends on no choice of ranks, so the scheduler is free to make any.
+Precision PrecisionOn(const Epoch& epoch, const GangRequest& request) {
+  return {request.spec, request.execution, WeakestKernel(epoch, request.cp_group)};
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Gang>> Gang::Assemble(Cluster& cluster, const GangRequest& request,
                                                      Patience patience) {
   const absl::Time start = absl::Now();
-  const JobShape job = {request.spec, daemon::FromProto(request.execution.strategy()), request.work,
-                        request.bytes, request.ring_share};
+  const Strategy strategy = daemon::FromProto(request.execution.strategy());
   const auto worth = [&](const Epoch& epoch) {
     const int live = static_cast<int>(epoch.budgets.size());
     if (request.place) return live;
-    return ChooseCpSize(job.spec, job.strategy, job.work, epoch.device, epoch.hardware, live);
+    return ChooseCpSize(PrecisionOn(epoch, request).spec(), strategy, request.work, epoch.device,
+                        epoch.hardware, live);
   };
   Placement placement;  // The last one that the scheduler asks about is the one that it takes.
   const auto bytes = [&](const Epoch& epoch, int ranks) -> absl::StatusOr<int64_t> {
+    const Precision precision = PrecisionOn(epoch, request);
+    const JobShape job = {precision.spec(), strategy, request.work, request.bytes,
+                          request.ring_share};
     ASSIGN_OR_RETURN(placement,
                      request.place ? request.place(epoch, ranks) : Place(job, epoch, ranks));
     return placement.bytes;
@@ -73,6 +81,7 @@ Gang::Gang(Cluster& cluster, const GangRequest& request, Patience patience, Rese
       patience_(std::move(patience)),
       reservation_(std::move(reservation)),
       layout_(layout),
+      precision_(PrecisionOn(*reservation_.epoch, request)),
       task_(absl::StrCat(request.job, ".", ++cluster.ids)),
       lines_(std::make_shared<TaskLines>(reservation_.ranks)),
       on_epoch_end_(reservation_.epoch->ended,
@@ -109,6 +118,7 @@ absl::Status Gang::Assign(int rank, internal::Task task) {
   task.mutable_ranks()->Add(reservation_.ranks.begin(), reservation_.ranks.end());
   daemon::SetLayout(layout_, task);
   task.set_kernel(request_.execution.kernel());
+  precision_.Apply(task);
   internal::TaskCommand command;
   *command.mutable_task() = std::move(task);
   return Send(rank, command);
@@ -212,10 +222,12 @@ absl::StatusOr<v1::Report> Gang::Finish() {
   ReportStrategy(daemon::FromProto(request_.execution.strategy()), layout_.mesh, report);
   report.set_transport(reservation_.epoch->transport);
   ReportKernel(request_.execution.kernel(), kernels_, report);
-  report.set_precision("exact");
+  precision_.Report(report);
   report.mutable_ranks()->Add(reservation_.ranks.begin(), reservation_.ranks.end());
   *report.mutable_timings() = timings_;
-  if (!request_.place) report.set_exchanged_bytes(internal::ExchangedBytes(request_.spec, layout_));
+  if (!request_.place) {
+    report.set_exchanged_bytes(internal::ExchangedBytes(precision_.spec(), layout_));
+  }
   return report;
 }
 

@@ -12,13 +12,14 @@
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
 #include "coordinator/cluster.h"
+#include "coordinator/precision.h"
 #include "ringattn/sharding.h"
 #include "ringattn/valid_spec.h"
 
 namespace ringattn::coordinator {
 
 struct GangRequest {
-  const internal::ValidSpec& spec;
+  const internal::ValidSpec& spec;  // Exact: each attempt decides anew whether it runs in 8 bits.
   const v1::Execution& execution;
   std::vector<int> cp_group;
   Work work;
@@ -52,7 +53,7 @@ class Gang {
   // From now on the client may set the pace, so other jobs need not queue behind this one.
   void StandAside() { reservation_.slot.reset(); }
 
-  // Fills in the ranks, the layout and the kernel.
+  // Fills in the ranks, the layout, the kernel and the precision.
   absl::Status Assign(int rank, internal::Task task);
   absl::Status Send(int rank, const internal::TaskCommand& command);
   absl::StatusOr<internal::TaskReply> Expect(int rank, internal::TaskReply::KindCase kind);
@@ -89,6 +90,7 @@ class Gang {
   const Patience patience_;
   Reservation reservation_;
   const internal::Layout layout_;
+  const Precision precision_;
   const std::string task_;
   const std::shared_ptr<TaskLines> lines_;
   const std::stop_callback<std::function<void()>> on_epoch_end_;

@@ -111,6 +111,20 @@ std::string TextOf(const InferParameter& value) {
   return value.string_param();
 }
 
+bool ParseSage(const std::string& text, v1::Sage& sage) {
+  if (text == "auto") return true;
+  const std::vector<std::string> blocks = absl::StrSplit(text, absl::MaxSplits(',', 2));
+  int32_t q = 0, k = 0, v = 0;
+  if (blocks.size() != 3 || !absl::SimpleAtoi(blocks[0], &q) || !absl::SimpleAtoi(blocks[1], &k) ||
+      !absl::SimpleAtoi(blocks[2], &v)) {
+    return false;
+  }
+  sage.set_q_block(q);
+  sage.set_k_block(k);
+  sage.set_v_block(v);
+  return true;
+}
+
 absl::Status SetField(const FieldDescriptor& field, const std::string& text, Message& message) {
   const google::protobuf::Reflection& fields = *message.GetReflection();
   const auto needs = [&](const std::string& what) {
@@ -137,6 +151,9 @@ absl::Status SetField(const FieldDescriptor& field, const std::string& text, Mes
     const auto found = std::ranges::find(names, text);
     if (found == names.end()) return needs("one of " + absl::StrJoin(names, ", "));
     fields.SetEnum(&message, &field, type->value(static_cast<int>(found - names.begin())));
+  } else if (field.message_type() == v1::Sage::descriptor()) {
+    auto& sage = static_cast<v1::Sage&>(*fields.MutableMessage(&message, &field));
+    if (!ParseSage(text, sage)) return needs("auto or Q,K,V");
   } else {
     const std::vector<std::string> sides = absl::StrSplit(text, absl::MaxSplits(',', 1));
     int64_t left = 0, right = 0;
@@ -156,7 +173,8 @@ bool IsParameter(const FieldDescriptor& field) {
   return !field.is_repeated() &&
          (type == FieldDescriptor::CPPTYPE_BOOL || type == FieldDescriptor::CPPTYPE_INT32 ||
           type == FieldDescriptor::CPPTYPE_FLOAT || type == FieldDescriptor::CPPTYPE_ENUM ||
-          field.message_type() == v1::Window::descriptor());
+          field.message_type() == v1::Window::descriptor() ||
+          field.message_type() == v1::Sage::descriptor());
 }
 
 // Each parameter sets the field of its name, so the two protocols always have the same options.

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "coordinator/precision.h"
 #include "coordinator/request_limits.h"
 #include "daemon/log.h"
 #include "daemon/process.h"
@@ -228,6 +229,7 @@ void Membership::OnFormed(int rank, const internal::Formed& formed, absl::Time n
     if (!worker.formed) return;
     epoch.budgets[member] = worker.formed->free_bytes();
     epoch.hosts[member] = worker.description.host();
+    epoch.best_kernels[member] = BestKernel(worker.description);
     epoch.inbox_bytes = std::min(epoch.inbox_bytes, worker.formed->inbox_bytes());
     if (worker.formed->has_rates()) measured.push_back(daemon::FromProto(worker.formed->rates()));
   }

@@ -16,7 +16,7 @@ absl::StatusOr<Placement> Measure(const JobShape& job, const Epoch& epoch, int r
                                   const internal::Layout& layout) {
   Placement placement = {layout};
   for (int rank = 0; rank < ranks; ++rank) {
-    placement.bytes = std::max(placement.bytes, job.bytes(layout, rank));
+    placement.bytes = std::max(placement.bytes, job.bytes(job.spec, layout, rank));
   }
   if (epoch.inbox_bytes == 0 || layout.mesh.ranks() == 1) return placement;
   const int64_t inbox = internal::InboxBytes(job.spec, layout, epoch.device);

@@ -25,10 +25,12 @@ struct Epoch {
   int64_t inbox_bytes = 0;  // If above 0, jobs receive into this many bytes beside their budget.
   internal::Hardware hardware;
   bool whole = true;  // No rank is missing.
+  std::map<int, KernelKind> best_kernels;
 };
 
 // The memory that one rank needs, with all that it receives into.
-using BytesOfRank = std::function<int64_t(const internal::Layout& layout, int rank)>;
+using BytesOfRank = std::function<int64_t(const internal::ValidSpec& spec,
+                                          const internal::Layout& layout, int rank)>;
 
 struct JobShape {
   const internal::ValidSpec& spec;

@@ -3,6 +3,7 @@
 #include "coordinator/bench_request.h"
 #include "coordinator/demands.h"
 #include "coordinator/jobs.h"
+#include "coordinator/precision.h"
 #include "coordinator/request_limits.h"
 #include "daemon/wire.h"
 #include "kernels/status_macros.h"
@@ -44,7 +45,7 @@ absl::Status CheckRates(const internal::Rates& rates) {
 
 absl::StatusOr<internal::PlanResult> RunPlan(const Cluster& cluster,
                                              const internal::PlanRequest& request) {
-  ASSIGN_OR_RETURN(const internal::ValidSpec spec, BenchSpec(request.job()));
+  ASSIGN_OR_RETURN(const internal::ValidSpec exact, BenchSpec(request.job()));
   RETURN_IF_ERROR(CheckRates(request.rates()));
   const std::shared_ptr<const Epoch> epoch = cluster.scheduler.epoch();
   if (epoch == nullptr) return absl::UnavailableError("no rank is up");
@@ -56,14 +57,19 @@ absl::StatusOr<internal::PlanResult> RunPlan(const Cluster& cluster,
   hardware.ranks_per_node = epoch->hardware.ranks_per_node;
   int live = static_cast<int>(epoch->budgets.size());
   DeviceKind device = epoch->device;
+  KernelKind weakest = WeakestKernel(*epoch, {});
   if (request.nodes() != 0) {
     RETURN_IF_ERROR(CheckRange("ranks_per_node", request.ranks_per_node(), 1, kMaxRanks));
     RETURN_IF_ERROR(CheckRange("nodes", request.nodes(), 1, kMaxRanks / request.ranks_per_node()));
     hardware.ranks_per_node = request.ranks_per_node();
     live = request.nodes() * request.ranks_per_node();
     device = DeviceKind::kCuda;
+    weakest = KernelKind::kHopper;
   }
   RETURN_IF_ERROR(CheckExecution(request.execution(), live));
+  const Precision precision(exact, request.execution(), weakest);
+  precision.Report(result);
+  const internal::ValidSpec& spec = precision.spec();
   if (!CanEstimate(hardware, spec->dtype, live)) {
     return Invalid(live, " ranks need rates that the service has not measured: give ",
                    "--tflops, --node-gb-s and --network-gb-s");

@@ -17,6 +17,10 @@ absl::Status Agree(const char* field, T in_plugin, bool is_set, T elsewhere) {
 
 const char* Spelt(bool value) { return value ? "true" : "false"; }
 
+std::string Spelt(const Sage& sage) {
+  return sage == Sage{} ? "auto" : absl::StrCat(sage.q_block, ",", sage.k_block, ",", sage.v_block);
+}
+
 absl::Status CheckTensors(const v1::PluginConfig& plugin, bool padded, const AttentionSpec& spec) {
   if (plugin.has_head_size() && plugin.head_size() != spec.head_size) {
     return Invalid("plugin_config.head_size is ", plugin.head_size(),
@@ -54,16 +58,25 @@ absl::Status ApplyKernel(const v1::PluginConfig& plugin, v1::Execution& executio
   return absl::OkStatus();
 }
 
-absl::Status ApplySage(const v1::PluginConfig& plugin, AttendJob& job) {
-  for (const auto& [field, size] :
-       {std::pair("plugin_config.sage_attn_q_block_size", plugin.sage_attn_q_block_size()),
-        std::pair("plugin_config.sage_attn_k_block_size", plugin.sage_attn_k_block_size()),
-        std::pair("plugin_config.sage_attn_v_block_size", plugin.sage_attn_v_block_size())}) {
-    if (size < 0) return Invalid(field, " is ", size, ", but must not be negative");
+absl::Status ApplySage(const v1::PluginConfig& plugin, v1::Execution& execution) {
+  const Sage blocks = {plugin.sage_attn_q_block_size(), plugin.sage_attn_k_block_size(),
+                       plugin.sage_attn_v_block_size()};
+  // The plugin carries block sizes even when it does not use them.
+  if (plugin.sage_attn() || std::min({blocks.q_block, blocks.k_block, blocks.v_block}) < 0) {
+    RETURN_IF_ERROR(CheckSage(daemon::ToProto(blocks), "plugin_config.sage_attn_", "_block_size"));
   }
-  if (plugin.sage_attn()) {
-    job.notes.emplace_back("sage_attn: no 8-bit kernel takes this job, so the exact path ran");
+  if (!plugin.has_sage_attn()) return absl::OkStatus();
+  if (execution.has_sage()) {
+    const Sage asked = daemon::FromProto(execution.sage());
+    if (!plugin.sage_attn()) {
+      return Invalid("plugin_config.sage_attn is false, but sage is ", Spelt(asked));
+    }
+    if (asked != blocks) {
+      return Invalid("plugin_config.sage_attn's block sizes mean ", Spelt(blocks), ", but sage is ",
+                     Spelt(asked));
+    }
   }
+  if (plugin.sage_attn()) *execution.mutable_sage() = daemon::ToProto(blocks);
   return absl::OkStatus();
 }
 
@@ -121,7 +134,7 @@ absl::Status ApplyPluginConfig(const v1::PluginConfig& plugin, bool padded, int 
                                AttendJob& job) {
   RETURN_IF_ERROR(CheckTensors(plugin, padded, *job.spec));
   RETURN_IF_ERROR(ApplyKernel(plugin, job.execution));
-  RETURN_IF_ERROR(ApplySage(plugin, job));
+  RETURN_IF_ERROR(ApplySage(plugin, job.execution));
   return ApplyGroup(plugin, ranks, job);
 }
 

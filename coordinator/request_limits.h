@@ -25,6 +25,9 @@ absl::Status Invalid(const Parts&... parts) {
 
 absl::Status CheckRange(const std::string& field, int64_t value, int64_t low, int64_t high);
 
+// An error names a block as `before`, its tensor's letter, and `after`.
+absl::Status CheckSage(const v1::Sage& sage, const char* before, const char* after);
+
 // `ranks` is how many the service has when all are up.
 absl::Status CheckExecution(const v1::Execution& execution, int ranks);
 

@@ -8,6 +8,16 @@ static_assert(static_cast<int>(DType::kBF16) + 1 == v1::DTYPE_BF16);
 static_assert(static_cast<int>(KernelKind::kCpu) == v1::KERNEL_CPU);
 static_assert(static_cast<int>(Strategy::kHybrid) == v1::STRATEGY_HYBRID);
 
+Sage FromProto(const v1::Sage& sage) { return {sage.q_block(), sage.k_block(), sage.v_block()}; }
+
+v1::Sage ToProto(const Sage& sage) {
+  v1::Sage blocks;
+  blocks.set_q_block(sage.q_block);
+  blocks.set_k_block(sage.k_block);
+  blocks.set_v_block(sage.v_block);
+  return blocks;
+}
+
 absl::Status FromProto(const internal::Failure& failure) {
   const auto code = static_cast<absl::StatusCode>(failure.code());
   return {code == absl::StatusCode::kOk ? absl::StatusCode::kUnknown : code, failure.message()};
@@ -42,6 +52,7 @@ AttentionSpec FromProto(const internal::Attention& attention, DType bias_dtype) 
   if (attention.dense_bias()) {
     spec.dense_bias = {bias_dtype, attention.dense_queries(), attention.dense_keys()};
   }
+  if (attention.has_sage()) spec.sage = FromProto(attention.sage());
   return spec;
 }
 
@@ -71,6 +82,7 @@ internal::Attention ToProto(const AttentionSpec& spec) {
     attention.set_dense_queries(spec.dense_bias->queries);
     attention.set_dense_keys(spec.dense_bias->keys);
   }
+  if (spec.sage) *attention.mutable_sage() = ToProto(*spec.sage);
   return attention;
 }
 

@@ -25,6 +25,9 @@ inline KernelKind FromProto(v1::Kernel kernel) { return static_cast<KernelKind>(
 inline v1::Kernel ToProto(KernelKind kernel) { return static_cast<v1::Kernel>(kernel); }
 inline Strategy FromProto(v1::Strategy strategy) { return static_cast<Strategy>(strategy); }
 
+Sage FromProto(const v1::Sage& sage);
+v1::Sage ToProto(const Sage& sage);
+
 absl::Status FromProto(const internal::Failure& failure);
 internal::Failure ToProto(const absl::Status& status);
 

@@ -88,6 +88,7 @@ encoder::PassOptions PassOptionsOf(const internal::Task& task, const internal::E
     options.spans.push_back({span.sequence(), span.begin(), span.end()});
   }
   options.dimensions = encode.dimensions();
+  if (encode.has_sage()) options.sage = daemon::FromProto(encode.sage());
   return options;
 }
 

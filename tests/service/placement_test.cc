@@ -36,8 +36,8 @@ class PlaceTest : public testing::Test {
   Epoch epoch_ = {.transport = "peer-copy",
                   .device = DeviceKind::kCuda,
                   .hardware = {.ranks_per_node = 8, .flops = 1e14, .node_bytes = 1e9}};
-  JobShape job_ = {spec_, Strategy::kAuto, {}, [this](const internal::Layout& layout, int rank) {
-                     return ExecutorBytes(spec_, layout, rank, false) *
+  JobShape job_ = {spec_, Strategy::kAuto, {}, [](const auto& spec, const auto& layout, int rank) {
+                     return ExecutorBytes(spec, layout, rank, false) *
                             (layout.mesh.head_groups > 1 ? 100 : 1);
                    }};
 };

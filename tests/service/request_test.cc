@@ -13,7 +13,6 @@ namespace ringattn::coordinator {
 namespace {
 
 using testing::ElementsAre;
-using testing::HasSubstr;
 
 constexpr int kRanks = 4;
 constexpr auto kInvalid = absl::StatusCode::kInvalidArgument;
@@ -159,6 +158,10 @@ TEST(ParseAttend, RefusesABadPluginConfig) {
       {Plugin("sage_attn_q_block_size: -1"), "sage_attn_q_block_size is -1"},
       {Plugin("sage_attn_k_block_size: -2"), "sage_attn_k_block_size is -2"},
       {Plugin("sage_attn_v_block_size: -3"), "sage_attn_v_block_size is -3"},
+      {Plugin("sage_attn: true sage_attn_q_block_size: 64"), "sage_attn_k_block_size is 0"},
+      {Plugin("sage_attn: false") + "execution { sage {} }", "is false, but sage is auto"},
+      {Plugin("sage_attn: true") + "execution { sage { q_block: 1 k_block: 2 v_block: 3 } }",
+       "mean auto, but sage is 1,2,3"},
       {Plugin("cp_size: 0"), "plugin_config.cp_size is 0"},
       {Plugin("cp_size: 8"), "plugin_config.cp_size is 8"},
       {Plugin("cp_size: 2") + "execution { cp_size: 3 }", "cp_size is 2, but cp_size is 3"},
@@ -182,7 +185,7 @@ TEST(ParseAttend, TakesAllFifteenPluginFields) {
   EXPECT_THAT(job.spec->lengths, ElementsAre(5, 5));
   EXPECT_EQ(job.execution.kernel(), v1::KERNEL_UNFUSED);
   EXPECT_THAT(job.cp_group, ElementsAre(3, 1));
-  EXPECT_THAT(job.notes, ElementsAre(HasSubstr("exact")));
+  EXPECT_EQ(job.execution.sage().ShortDebugString(), "q_block: 64 k_block: 64 v_block: 256");
   EXPECT_THAT(job.results.tensors(0).shape(), ElementsAre(2, 5, 32));
   EXPECT_THAT(job.results.tensors(1).shape(), ElementsAre(2, 5, 4));
 }
@@ -212,6 +215,7 @@ TEST(ParseEncode, NamesTheFieldAndTheValue) {
            {"sequences { ids: [1] spans { end: 1 } spans { end: 2 } }", "spans[1] is [0, 2)"},
            {"sequences { ids: [1] spans { begin: 1 end: 1 } }", "spans[0] is [1, 1)"},
            {"sequences { ids: [1] spans { begin: -1 end: 1 } }", "spans[0] is [-1, 1)"},
+           {"sequences { ids: [1] } execution { sage { v_block: -1 } }", "sage.v_block is -1"},
            {"sequences { ids: [1] } pooling: 9", "pooling is 9"},
            {"sequences { ids: [1] } execution { cp_size: 9 }", "cp_size is 9"}}) {
     const auto lengths = ParseEncode(FromText<v1::EncodeRequest>(request), model, kRanks);

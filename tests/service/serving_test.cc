@@ -102,7 +102,7 @@ TEST_F(ServingTest, ReportsWhatReallyRan) {
   EXPECT_EQ(report.kernel(), "cpu");
   EXPECT_EQ(report.precision(), "exact");
   EXPECT_GT(report.exchanged_bytes(), 0);
-  EXPECT_THAT(report.notes(), ElementsAre(HasSubstr("hopper"), HasSubstr("sage_attn")));
+  EXPECT_THAT(report.notes(), ElementsAre(HasSubstr("hopper"), HasSubstr("sage: ")));
 }
 
 TEST_F(ServingTest, EncodesWithEveryPoolingOnAnyRanks) {

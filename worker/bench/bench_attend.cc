@@ -12,9 +12,11 @@ namespace {
 using internal::Layout;
 using internal::ValidSpec;
 
-// About three times the error that rounding causes, since the sample is small.
-constexpr double SampleTolerance(DType dtype) {
-  return dtype == DType::kF32 ? 1e-4 : dtype == DType::kF16 ? 1e-3 : 8e-3;
+// About three times the error that rounding causes, since the sample is small. The error of 8 bits
+// varies less, and gets half as much again.
+double SampleTolerance(const AttentionSpec& spec) {
+  if (spec.sage) return 6e-2;
+  return spec.dtype == DType::kF32 ? 1e-4 : spec.dtype == DType::kF16 ? 1e-3 : 8e-3;
 }
 
 // A few passes back to back, behind one that is not traced and lets the host get ahead.
@@ -53,10 +55,10 @@ absl::StatusOr<BenchTimes> BenchAttend(kernels::Device& device, const internal::
   times.flops = CountFlops(spec, layout, rank);
   ASSIGN_OR_RETURN(times.error,
                    SampleError(device, spec, layout, rank, options.ring_share, work->out));
-  if (!(times.error <= SampleTolerance(spec->dtype))) {
+  if (!(times.error <= SampleTolerance(*spec))) {
     return absl::InternalError(absl::StrCat("the output of rank ", rank,
                                             " is wrong: a sample has a relative error of ",
-                                            times.error, ", above ", SampleTolerance(spec->dtype)));
+                                            times.error, ", above ", SampleTolerance(*spec)));
   }
   return times;
 }

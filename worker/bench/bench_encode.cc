@@ -10,9 +10,11 @@
 namespace ringattn::worker {
 namespace {
 
-// Two runs of a real model that round differently stay well within this.
-constexpr double SampleTolerance(DType dtype) {
-  return dtype == DType::kF32 ? 1e-4 : dtype == DType::kF16 ? 1e-2 : 8e-2;
+// Two runs of a real model that round differently stay well within this. 8-bit attention may add
+// its own tolerance.
+constexpr double SampleTolerance(DType dtype, bool sage) {
+  const double rounding = dtype == DType::kF32 ? 1e-4 : dtype == DType::kF16 ? 1e-2 : 8e-2;
+  return rounding + (sage ? 6e-2 : 0);
 }
 
 // Scattered over the vocabulary, and the same whichever rank holds the token.
@@ -33,7 +35,7 @@ absl::StatusOr<std::vector<float>> Finish(encoder::Pass& pass) {
 }
 
 // Compares the last sequence's embedding with that of the same sequence alone, on this rank alone,
-// and on a GPU with the kernel that comes after the `timed` one.
+// always exact, and on a GPU with the kernel that comes after the `timed` one.
 absl::StatusOr<double> SampleError(encoder::Model& model, const encoder::PassOptions& options,
                                    KernelKind timed, std::span<const float> pooled) {
   const KernelKind other =
@@ -53,9 +55,10 @@ absl::StatusOr<double> SampleError(encoder::Model& model, const encoder::PassOpt
     size += std::pow(want[i], 2);
   }
   const double error = difference == 0 ? 0 : std::sqrt(difference / size);
-  if (error <= SampleTolerance(model.info().dtype)) return error;
-  return absl::InternalError(absl::StrCat("the last embedding has a relative error of ", error,
-                                          ", above ", SampleTolerance(model.info().dtype)));
+  const double tolerance = SampleTolerance(model.info().dtype, options.sage.has_value());
+  if (error <= tolerance) return error;
+  return absl::InternalError(
+      absl::StrCat("the last embedding has a relative error of ", error, ", above ", tolerance));
 }
 
 // The query-key pairs that one head sees for the shard's queries.

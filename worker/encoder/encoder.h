@@ -73,8 +73,9 @@ struct PassOptions {
   internal::Layout layout;
   std::optional<Pooling> pooling;  // By default the checkpoint's own, with its later modules.
   KernelKind kernel = KernelKind::kAuto;
-  std::vector<Span> spans;  // Each is pooled to a vector. If empty, each whole sequence is.
-  int dimensions = 0;       // If above 0, the leading values that are kept before normalisation.
+  std::vector<Span> spans;   // Each is pooled to a vector. If empty, each whole sequence is.
+  int dimensions = 0;        // If above 0, the leading values that are kept before normalisation.
+  std::optional<Sage> sage;  // For every layer. No rank may have a SageObstacle.
 };
 
 // One batch on its way through the model. Passes of one model may interleave between slices, if

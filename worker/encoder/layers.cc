@@ -217,6 +217,7 @@ absl::Status Layers::Reserve() {
     AttentionSpec attention = described.attention;
     attention.dtype = dtype_;
     attention.lengths = options_.lengths;
+    attention.sage = options_.sage;
     if (attention.bucketed_bias) attention.bucketed_bias->table = weights_.relative_bias;
     ASSIGN_OR_RETURN(const auto spec, internal::ValidSpec::From(std::move(attention)));
     Kind& kind = kinds_.emplace_back();
