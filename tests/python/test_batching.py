@@ -91,11 +91,14 @@ def test_calls_of_one_kind_share_a_batch_and_get_their_own_results(lone):
         {"spans": [[(0, 4), (5, 11)]]},
         {"dimensions": 8},
         {"pooling": "cls"},
+        {"execution": ringattn.Execution(sage="auto")},
+        {"execution": ringattn.Execution(sage=(64, 64, 256))},
     ]
-    calls = [(f"text number {n} " * (1 + n % 3), kinds[n % 5]) for n in range(20)]
-    results = run_together(lone, calls, queued=20)
-    assert batches(results) == 3
-    assert len({result.report.job_id for result in results}) == 20
+    calls = [(f"text number {n} " * (1 + n % 3), kinds[n % 7]) for n in range(21)]
+    results = run_together(lone, calls, queued=21)
+    assert batches(results) == 5
+    assert len({result.report.job_id for result in results}) == 21
+    assert [bool(result.report.notes) for result in results] == [n % 7 >= 5 for n in range(21)]
     assert_as_alone(lone[1], calls, results)
 
 

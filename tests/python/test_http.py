@@ -68,6 +68,13 @@ def test_a_long_input_is_refused_or_else_reported_as_cut(api):
     assert reply.usage.total_tokens == 3 + 256
 
 
+def test_a_request_for_8_bits_is_told_what_ran(api):
+    assert api.embeddings.create(model="any", input="a").model_extra == {}
+    extra = api.embeddings.create(model="any", input="a", extra_body={"sage": "auto"}).model_extra
+    assert extra["precision"] == "exact"
+    assert "not f32" in extra["notes"][0]
+
+
 @pytest.mark.parametrize(
     ("body", "field", "cause"),
     [
@@ -86,6 +93,7 @@ def test_a_long_input_is_refused_or_else_reported_as_cut(api):
         ({"input": "a", "dimensions": 385}, None, "from 1 to 384"),
         ({"input": "a", "dimensions": 2**70}, None, "dimensions"),
         ({"input": "a", "encoding_format": "hex"}, "encoding_format", '"base64"'),
+        ({"input": "a", "sage": "64"}, "sage", "like 64,64,256"),
         ({"inputs": "a"}, "inputs", "Did you mean 'input'?"),
     ],
 )

@@ -85,6 +85,13 @@ def test_attention_gives_the_bits_of_attend(server, client, dtype):
     assert result.as_numpy("lse") is None
 
 
+@pytest.mark.parametrize(("sage", "cause"), [("auto", "runs on cpu"), ("1,2,3", "not 1,2,3")])
+def test_sage_is_a_parameter_and_the_response_says_what_ran(server, sage, cause):
+    response = infer(server, "attention", random_qkv(dtype=np.float16), sage=sage).get_response()
+    assert response.parameters["precision"].string_param == "exact"
+    assert cause in response.parameters["notes"].string_param
+
+
 def test_the_encoder_leaves_out_padding(server, client):
     result = infer(server, "encoder", PADDED)
     np.testing.assert_allclose(result.as_numpy("embeddings"), client.encode(SEQUENCES), atol=1e-5)
@@ -119,6 +126,8 @@ def test_values_may_come_as_typed_contents(server, client):
         ("attention", {}, {"window": 5}, "LEFT,RIGHT"),
         ("attention", {}, {"cp_size": 1.5}, "cp_size is '1.5'"),
         ("attention", {}, {"strategy": "star"}, "one of auto, ring"),
+        ("attention", {}, {"sage": True}, "auto or Q,K,V"),
+        ("encoder", {}, {"sage": "64,0,256"}, "sage.k_block is 0"),
         ("attention", {}, {"outputs": ["scores"]}, "gives out and lse"),
         ("encoder", {"attention_mask": np.array([[1, 0, 1, 1, 1]] * 2)}, {}, "after a gap"),
         ("encoder", {"attention_mask": np.zeros((2, 5), int)}, {}, "has 0 tokens"),

@@ -62,10 +62,15 @@ def _groups(items: Iterable[Item]) -> Iterator[list[Item]]:
 def _merge(reports: Sequence[Report]) -> Report:
     """The widest call speaks for all, as the widest batch does within a call."""
     timings = [dataclasses.asdict(report.timings) for report in reports]
+    notes = [note for report in reports for note in report.notes]
+    mixed = len({report.precision for report in reports}) > 1  # The ranks changed between them.
+    if mixed:
+        notes.append("precision: some batches were exact")
     return dataclasses.replace(
         max(reports, key=lambda report: report.cp_size),
         ranks=list(dict.fromkeys(rank for report in reports for rank in report.ranks)),
-        notes=list(dict.fromkeys(note for report in reports for note in report.notes)),
+        precision="sage" if mixed else reports[0].precision,
+        notes=list(dict.fromkeys(notes)),
         timings=Timings(**{name: sum(each[name] for each in timings) for name in timings[0]}),
     )
 

@@ -98,7 +98,7 @@ class _Routes:
     async def _embeddings(self, request: web.Request) -> web.Response:
         asked = await asyncio.to_thread(_openai.parse_request, await _read_body(request))
         result = await self._client._encode(asked.inputs, asked.options)
-        body = await asyncio.to_thread(_openai.render_reply, result, self._model, asked.as_base64)
+        body = await asyncio.to_thread(_openai.render_reply, result, self._model, asked)
         return web.json_response(text=body, headers={"X-Request-Id": result.report.job_id})
 
     async def _models(self, request: web.Request) -> web.Response:

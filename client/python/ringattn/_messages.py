@@ -7,7 +7,7 @@ from google.protobuf.internal.enum_type_wrapper import EnumTypeWrapper
 from google.protobuf.message import Message
 
 from ._errors import InvalidInputError, unknown_name
-from ._types import Execution, Model, Rank, Report, Status, Timings
+from ._types import Execution, Model, Rank, Report, Sage, Status, Timings
 from .v1 import ringattn_pb2 as pb
 
 M = TypeVar("M", bound=Message)
@@ -42,6 +42,18 @@ def from_enum(enum: Any, number: int) -> str:
     return next((name for name, n in _spellings(enum).items() if n == number), str(number))
 
 
+def _to_sage(sage: Sage | None) -> pb.Sage | None:
+    if sage is None:
+        return None
+    if isinstance(sage, str) and sage == "auto":
+        return pb.Sage()
+    if not isinstance(sage, tuple | list) or len(sage) != 3:
+        raise InvalidInputError(
+            f'sage is {sage!r:.80}, and must be "auto" or three block sizes, like (64, 64, 256)'
+        )
+    return build(pb.Sage, q_block=sage[0], k_block=sage[1], v_block=sage[2])
+
+
 def to_execution(execution: Execution | None) -> pb.Execution:
     execution = execution or Execution()
     if execution.cp_size == 0:  # On the wire, 0 would mean "choose".
@@ -51,6 +63,7 @@ def to_execution(execution: Execution | None) -> pb.Execution:
         cp_size=execution.cp_size,
         strategy=to_enum(pb.Strategy, execution.strategy),
         kernel=to_enum(pb.Kernel, execution.kernel),
+        sage=_to_sage(execution.sage),
     )
 
 

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from ._errors import InvalidInputError, unknown_name
+from ._sage import parse_sage
 from ._text import parse_json
-from ._types import EncodeOptions, EncodeResult, Input
+from ._types import EncodeOptions, EncodeResult, Execution, Input
 
 # OpenAI's own limit. It also bounds a reply, which is built in memory.
 _MAX_INPUTS = 2048
 
-# What each field must be, unless it is null. The last two are not OpenAI's.
+# What each field must be, unless it is null. The last three are not OpenAI's.
 _FIELDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "input": ("a string or an array", lambda value: type(value) in (str, list)),
     "model": ("a string", lambda value: type(value) is str),
@@ -22,6 +23,7 @@ _FIELDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "dimensions": ("a positive integer", lambda value: type(value) is int and value > 0),
     "prompt_name": ("a string", lambda value: type(value) is str),
     "truncate": ("true or false", lambda value: type(value) is bool),
+    "sage": ('"auto" or "Q,K,V"', lambda value: type(value) is str),
 }
 
 
@@ -52,6 +54,13 @@ def _inputs(value: str | list[Any] | None) -> list[Input]:
     return inputs
 
 
+def _execution(sage: str | None) -> Execution | None:
+    try:
+        return None if sage is None else Execution(sage=parse_sage("sage", sage))
+    except InvalidInputError as error:
+        raise FieldError("sage", str(error)) from None
+
+
 def parse_request(body: bytes) -> Request:
     try:
         fields = parse_json(body.decode("utf-8-sig"), "the body")
@@ -69,12 +78,13 @@ def parse_request(body: bytes) -> Request:
         dimensions=fields.get("dimensions"),
         prompt_name=fields.get("prompt_name"),
         truncate=bool(fields.get("truncate")),
+        execution=_execution(fields.get("sage")),
     )
     return Request(_inputs(fields.get("input")), options, fields.get("encoding_format") == "base64")
 
 
-def render_reply(result: EncodeResult, model: str, as_base64: bool) -> str:
-    items = []
+def render_reply(result: EncodeResult, model: str, asked: Request) -> str:
+    items, as_base64 = [], asked.as_base64
     for index, row in enumerate(result.values):
         vector = base64.b64encode(row.astype("<f4").data).decode() if as_base64 else row.tolist()
         item = {"object": "embedding", "index": index, "embedding": vector}
@@ -82,11 +92,13 @@ def render_reply(result: EncodeResult, model: str, as_base64: bool) -> str:
             item["truncated_from"] = result.truncated[index]
         items.append(json.dumps(item))  # One at a time, which lets other threads run between.
     tokens = sum(result.input_lengths)
-    usage = json.dumps({"prompt_tokens": tokens, "total_tokens": tokens})
-    return (
-        f'{{"object": "list", "data": [{", ".join(items)}], '
-        f'"model": {json.dumps(model)}, "usage": {usage}}}'
-    )
+    rest: dict[str, object] = {
+        "model": model,
+        "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+    }
+    if asked.options.get("execution"):
+        rest |= {"precision": result.report.precision, "notes": result.report.notes}
+    return f'{{"object": "list", "data": [{", ".join(items)}], {json.dumps(rest)[1:]}'
 
 
 def render_error(status: int, message: str, field: str | None) -> str:

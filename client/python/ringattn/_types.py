@@ -15,6 +15,7 @@ DType = Literal["f32", "f16", "bf16"]
 Kernel = Literal["auto", "hopper", "portable", "unfused", "cpu"]
 Pooling = Literal["auto", "cls", "mean", "last", "none"]
 Route = Literal["auto", "coordinator", "direct", "shared-memory"]
+Sage = Literal["auto"] | tuple[int, int, int]
 Strategy = Literal["auto", "ring", "ulysses", "hybrid"]
 Transport = Literal["auto", "nccl", "peer-copy", "gloo"]
 
@@ -37,6 +38,11 @@ class Execution:
     strategy: Strategy = "auto"
     kernel: Kernel = "auto"
     """The first kernel to try."""
+    sage: Sage | None = None
+    """Attend in 8 bits: "auto", or how many tokens of Q, K and V share a scale. See docs/sage.md.
+
+    Where that cannot run, the report's `precision` is "exact", and a note says why.
+    """
 
 
 class Item(NamedTuple):
@@ -116,6 +122,7 @@ class Report:
     transport: str
     kernel: str
     precision: str
+    """Either "exact" or "sage"."""
     ranks: list[int]
     timings: Timings
     exchanged_bytes: int

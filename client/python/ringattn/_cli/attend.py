@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from .._output import check_output
 from .._tensor_file import read_tensors, write_tensors
-from .._types import AttentionOptions, Execution, Route
+from .._types import AttentionOptions, Route
 from . import console, options
 
 
@@ -37,6 +37,7 @@ def attend(
     cp_size: options.CpSize = None,
     strategy: options.Strategy = "auto",
     kernel: options.Kernel = "auto",
+    sage: options.Sage = None,
     route: Annotated[Route, Option(help="How the tensors travel.")] = "auto",
     timeout: options.Timeout = None,
     as_json: options.Json = False,
@@ -68,7 +69,7 @@ def attend(
         max_distance=max_distance,
         plugin_config=read_plugin_config(plugin_config) if plugin_config else None,
     )
-    execution = Execution(cp_size=cp_size, strategy=strategy, kernel=kernel)
+    execution = options.read_execution(cp_size, strategy, kernel, sage)
     access = options.read_access(server, token_file, tls_ca, tls_cert, tls_key)
     job = AttendJob(read_tensors(source), attention, execution, route)
 
@@ -82,7 +83,7 @@ def attend(
     ):
         report = job.run(channel, writer, timeout, on_progress)
 
-    console.print_notes(report)
+    console.print_notes(report.notes)
     if as_json:
         console.print_json(report)
     else:

@@ -43,7 +43,7 @@ def _run(
     with contextlib.closing(Channel(address, **access)) as channel, console.progress_bars():
         result = channel.call("/ringattn.internal.Bench/Run", request, bench_pb2.BenchResult, None)
     report = from_report(result.report)
-    console.print_notes(report)
+    console.print_notes(report.notes)
     if as_json:
         names = ("ms", "min_ms", "max_ms", "calls", "tflops", "error")
         console.print_json(report, **{name: getattr(result, name) for name in names})
@@ -79,6 +79,7 @@ def attend(
     ] = None,
     strategy: options.Strategy = "auto",
     kernel: options.Kernel = "auto",
+    sage: options.Sage = None,
     cp_size: options.CpSize = None,
     seconds: _Seconds = 1,
     as_json: options.Json = False,
@@ -103,7 +104,7 @@ def attend(
         trace=trace is not None,
     )
     access = options.read_access(server, token_file, tls_ca, tls_cert, tls_key)
-    execution = Execution(cp_size=cp_size, strategy=strategy, kernel=kernel)
+    execution = options.read_execution(cp_size, strategy, kernel, sage)
     with (
         write_whole(trace) if trace else contextlib.nullcontext() as trace_file,
         options.service_address(
@@ -121,6 +122,7 @@ def encode(
     batch: Annotated[int, Option(min=1, metavar="B", help="How many sequences.")] = 1,
     strategy: options.Strategy = "auto",
     kernel: options.Kernel = "auto",
+    sage: options.Sage = None,
     cp_size: options.CpSize = None,
     seconds: _Seconds = 1,
     as_json: options.Json = False,
@@ -148,7 +150,7 @@ def encode(
         raise InvalidInputError("give --model to start ranks, or --server to call a service")
     job = build(bench_pb2.EncodeBench, batch=batch, tokens=tokens)
     access = options.read_access(server, token_file, tls_ca, tls_cert, tls_key)
-    execution = Execution(cp_size=cp_size, strategy=strategy, kernel=kernel)
+    execution = options.read_execution(cp_size, strategy, kernel, sage)
     with options.service_address(
         server,
         cp_size or 1,

@@ -7,7 +7,7 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NoReturn
 
 from .._types import OnProgress, Report, Stage
@@ -87,18 +87,23 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def describe_precision(precision: str) -> str:
+    return ", in 8 bits" if precision == "sage" else ""
+
+
 def describe(report: Report) -> str:
     """What ran, as in "4 ranks (ring over nccl), hopper kernel"."""
     exchange = f" ({report.strategy} over {report.transport})" if report.cp_size > 1 else ""
-    return f"{counted(report.cp_size, 'rank')}{exchange}, {report.kernel} kernel"
+    bits = describe_precision(report.precision)
+    return f"{counted(report.cp_size, 'rank')}{exchange}, {report.kernel} kernel{bits}"
 
 
 def print_json(report: Report, **more: object) -> None:
     print(json.dumps({**dataclasses.asdict(report), **more}))
 
 
-def print_notes(report: Report) -> None:
-    for note in report.notes:
+def print_notes(notes: Iterable[str]) -> None:
+    for note in notes:
         print(f"note: {note}", file=sys.stderr)
 
 

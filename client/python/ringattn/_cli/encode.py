@@ -15,7 +15,7 @@ from .._errors import InvalidInputError
 from .._output import check_output
 from .._tensor_file import write_tensors
 from .._text import read_text
-from .._types import EncodeOptions, Execution, Item, OnProgress, Pooling
+from .._types import EncodeOptions, Item, OnProgress, Pooling
 from . import console, options
 
 
@@ -84,6 +84,7 @@ def encode(
     cp_size: options.CpSize = None,
     strategy: options.Strategy = "auto",
     kernel: options.Kernel = "auto",
+    sage: options.Sage = None,
     timeout: options.Timeout = None,
     as_json: options.Json = False,
     server: options.Server = None,
@@ -106,6 +107,7 @@ def encode(
     from .rows import RowSpool, print_json, save_rows
 
     options.check_seconds("--timeout", timeout)
+    execution = options.read_execution(cp_size, strategy, kernel, sage)
     if server is None and model is None:
         raise InvalidInputError("give --model to start ranks, or --server to call a service")
     files, corpora, ids = files or [], corpora or [], ids or []
@@ -147,7 +149,7 @@ def encode(
                 prompt=prompt,
                 prompt_name=prompt_name,
                 truncate=truncate,
-                execution=Execution(cp_size=cp_size, strategy=strategy, kernel=kernel),
+                execution=execution,
                 timeout=timeout,
                 on_progress=on_progress,
             )
@@ -157,7 +159,7 @@ def encode(
                 console.log.warning("cut %s at the model's limit. %s", count, job.first_cut)
             result = client._run(job, save_rows(writer, name, job) if writer else spool.write)
 
-        console.print_notes(result.report)
+        console.print_notes(result.report.notes)
         if as_json:
             print_json(result, name, spool.as_json())
             return

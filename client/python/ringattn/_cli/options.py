@@ -12,6 +12,7 @@ from typer import Option
 from .. import _types
 from .._access import Access, Tls, read_token
 from .._errors import InvalidInputError
+from .._sage import parse_sage
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 
@@ -53,6 +54,10 @@ CpSize = Annotated[
 ]
 Strategy = Annotated[_types.Strategy, Option(help="How the ranks exchange data.")]
 Kernel = Annotated[_types.Kernel, Option(help="The first kernel to try.")]
+Sage = Annotated[
+    str | None,
+    Option(metavar="auto|Q,K,V", help="Attend in 8 bits where it can, with these block sizes."),
+]
 Causal = Annotated[bool, Option("--causal", help="A query sees no later key.")]
 Window = Annotated[
     str | None, Option(metavar="L,R", help="A query sees L keys to its left and R to its right.")
@@ -70,6 +75,13 @@ def parse_window(text: str | None) -> tuple[int, int] | None:
     if not match:
         raise InvalidInputError(f"--window is {text!r}, and must be two counts L,R, like 128,0")
     return int(match[1]), int(match[2])
+
+
+def read_execution(
+    cp_size: int | None, strategy: _types.Strategy, kernel: _types.Kernel, sage: str | None
+) -> _types.Execution:
+    blocks = None if sage is None else parse_sage("--sage", sage)
+    return _types.Execution(cp_size=cp_size, strategy=strategy, kernel=kernel, sage=blocks)
 
 
 def read_access(

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from .._errors import InvalidInputError
-from .._types import Execution
 from . import console, options, shape
 
 if TYPE_CHECKING:
@@ -42,9 +41,10 @@ def _print_table(rows: Sequence[Sequence[str]]) -> None:
 
 def _print_plan(result: "PlanResult", f32: bool) -> None:
     choice, rates = result.predictions[0], result.rates
+    bits = console.describe_precision(result.precision)
     print(
         f"{choice.strategy} on {console.counted(choice.cp_size, 'rank')}, "
-        f"mesh {choice.mesh[0]} x {choice.mesh[1]}: {choice.ms:,.3f} ms predicted\n"
+        f"mesh {choice.mesh[0]} x {choice.mesh[1]}{bits}: {choice.ms:,.3f} ms predicted\n"
         f"from {(rates.f32_flops if f32 else rates.flops) / 1e12:.3g} TFLOP/s a rank, "
         f"{rates.node_bytes / 1e9:.3g} GB/s within a node, "
         f"{rates.network_bytes / 1e9:.3g} GB/s between nodes "
@@ -73,6 +73,7 @@ def _as_json(result: "PlanResult") -> str:
     fields = ("name", "bytes", "transfer_ms", "compute_ms", "ms")
     steps = [{name: getattr(s, name) for name in fields} for s in result.predictions[0].steps]
     rates = {name: getattr(result.rates, name) for name in _ASSUMED}
+    choice |= {"precision": result.precision, "notes": list(result.notes)}
     return json.dumps({**choice, "steps": steps, "rates": rates, "alternatives": others})
 
 
@@ -86,6 +87,7 @@ def plan(
     causal: options.Causal = False,
     window: options.Window = None,
     strategy: options.Strategy = "auto",
+    sage: options.Sage = None,
     cp_size: options.CpSize = None,
     nodes: Annotated[int | None, Option(min=1, metavar="N", help="By default 1.")] = None,
     gpus_per_node: Annotated[int | None, Option(min=1, metavar="N", help="By default 8.")] = None,
@@ -126,7 +128,7 @@ def plan(
     request = build(
         bench_pb2.PlanRequest,
         job=shape.describe(tokens, heads, head_size, kv_heads, v_head_size, dtype, causal, window),
-        execution=to_execution(Execution(cp_size=cp_size, strategy=strategy)),
+        execution=to_execution(options.read_execution(cp_size, strategy, "auto", sage)),
         nodes=(nodes or 1) if imagined else None,
         ranks_per_node=(gpus_per_node or 8) if imagined else None,
         rates=build(rates_pb2.Rates, **rates),
@@ -137,6 +139,7 @@ def plan(
         contextlib.closing(Channel(address, **access)) as channel,
     ):
         result = channel.call("/ringattn.internal.Bench/Plan", request, bench_pb2.PlanResult, None)
+    console.print_notes(result.notes)
     if as_json:
         print(_as_json(result))
     else:
