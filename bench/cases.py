@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from ringattn._types import Device, DType, Kernel, Transport
+from ringattn._types import Device, DType, Kernel, Sage, Transport
 
 K = 1024
 
@@ -22,6 +22,7 @@ class Job:
     ring_rank: int = 0
     ranks: int = 1
     kernel: Kernel = "auto"
+    sage: Sage | None = None
     dtype: DType = "bf16"
     device: Device = "cuda"
     transport: Transport = "auto"
@@ -42,6 +43,13 @@ class Case:
     target: float | None = None
     baseline_name: str = ""
 
+    @property
+    def reference(self) -> tuple[Peer | None, Job]:
+        """Who runs the baseline, where None is ringattn, and on what."""
+        if isinstance(self.baseline, Job):
+            return None, self.baseline
+        return self.baseline, replace(self.jobs[0], kernel="auto", sage=None, transport="auto")
+
 
 def _kernel(tokens: int, heads: int, size: int, target: float | None, causal: bool = False) -> Case:
     name = f"size {size}, {tokens // K}K x {heads}{', causal' * causal}"
@@ -54,6 +62,11 @@ def _ring_share(tokens: int, transport: Transport) -> Case:
     return Case("ring", name, (job,), "cudnn-ring", 1.10)
 
 
+def _sage(exact: Case, target: float | None = None, sage: Sage = "auto") -> Case:
+    name = f"Sage {sage if sage == 'auto' else ','.join(map(str, sage))}, {exact.name}"
+    return Case("sage", name, (replace(exact.jobs[0], sage=sage),), exact.baseline, target)
+
+
 def all_cases(gpus: int) -> list[Case]:
     plain = Job(16 * K, 32, 128)
     causal = replace(plain, causal=True)
@@ -63,11 +76,11 @@ def all_cases(gpus: int) -> list[Case]:
     cpu = Job(4 * K, 8, 64, dtype="f32", device="cpu")
     transports: tuple[Transport, ...] = ("peer-copy", "nccl")
     cases = [
-        _kernel(16 * K, 32, 128, 1.05),
-        _kernel(64 * K, 16, 128, 1.05),
-        _kernel(16 * K, 32, 128, 1.05, causal=True),
+        short := _kernel(16 * K, 32, 128, 1.05),
+        long := _kernel(64 * K, 16, 128, 1.05),
+        masked := _kernel(16 * K, 32, 128, 1.05, causal=True),
         _kernel(64 * K, 16, 128, 1.15, causal=True),
-        _kernel(16 * K, 32, 64, 1.0),
+        narrow := _kernel(16 * K, 32, 64, 1.0),
         _kernel(16 * K, 16, 256, 0.95),
         _kernel(16 * K, 16, 72, 1.25),
         _kernel(16 * K, 16, 80, 1.25),
@@ -77,6 +90,13 @@ def all_cases(gpus: int) -> list[Case]:
         Case("features", "T5 bias", (replace(plain, bias="t5"),), plain, 0.85, "no bias"),
         Case("features", "window of 64, 64K", (replace(window, tokens=64 * K),), window, 1, "16K"),
         Case("features", "portable kernel", (replace(plain, kernel="portable"),), "flash-2", 0.85),
+        _sage(short, 1.35),
+        _sage(long, 1.45),
+        _sage(short, sage=(64, 64, 256)),
+        _sage(short, sage=(64, 32, 32)),
+        _sage(masked),
+        _sage(narrow),
+        _sage(_ring_share(16 * K, "peer-copy")),
         Case("cpu", "fp32, size 64, 4K x 8", (cpu,), "torch-cpu", 0.8),
         Case("cpu", "fp32, size 128, 4K x 8", (replace(cpu, head_size=128),), "torch-cpu", 0.8),
     ]

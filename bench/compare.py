@@ -40,10 +40,13 @@ class Services(contextlib.ExitStack):
             ring_share=job.ring_share,
             ring_rank=job.ring_rank,
         )
-        execution = to_execution(ringattn.Execution(kernel=job.kernel))
+        execution = to_execution(ringattn.Execution(kernel=job.kernel, sage=job.sage))
         request = bench_pb2.BenchRequest(attend=attend, execution=execution, seconds=seconds)
         method = "/ringattn.internal.Bench/Run"
-        return float(self._channel(job).call(method, request, bench_pb2.BenchResult, None).tflops)
+        result = self._channel(job).call(method, request, bench_pb2.BenchResult, None)
+        if job.sage and result.report.precision != "sage":
+            raise ringattn.Error("; ".join(result.report.notes))
+        return float(result.tflops)
 
     def _channel(self, job: Job) -> Channel:
         key = (job.device, job.transport, job.ranks)
@@ -56,25 +59,42 @@ class Services(contextlib.ExitStack):
         return self._channels[key]
 
 
-def measure(services: Services, case: Case, rounds: int, seconds: float) -> report.Result:
-    theirs: Callable[[], float]
-    if isinstance(case.baseline, Job):
-        theirs = partial(services.tflops, case.baseline, seconds)
+def measure(
+    services: Services, cases: list[Case], rounds: int, seconds: float
+) -> list[report.Result]:
+    """Times cases that have one baseline. Its turn is in the middle of each round."""
+    peer, job = cases[0].reference
+    time_baseline: Callable[[], float]
+    if peer is None:
+        time_baseline = partial(services.tflops, job, seconds)
     else:
-        call = peers.prepare(case.baseline, case.jobs[0])
-        theirs = partial(peers.tflops, call, case.jobs[0], seconds)
+        time_baseline = partial(peers.tflops, peers.prepare(peer, job), job, seconds)
 
-    def ours() -> float:
-        return min(services.tflops(job, seconds) for job in case.jobs)
+    theirs: list[float] = []
+    results = [report.Result(case, theirs=theirs) for case in cases]
 
-    result = report.Result(case)
-    turns: list[tuple[list[float], Callable[[], float]]]
-    turns = [(result.ours, ours), (result.theirs, theirs)]
+    def time_case(result: report.Result) -> None:
+        if result.failure:
+            return
+        try:
+            result.ours.append(min(services.tflops(one, seconds) for one in result.case.jobs))
+        except ringattn.Error as error:
+            result.failure = str(error)
+
+    turns: list[Callable[[], None]] = [partial(time_case, result) for result in results]
+    turns.insert((len(turns) + 1) // 2, lambda: theirs.append(time_baseline()))
     for _ in range(rounds):
-        for rates, run in turns:
-            rates.append(run())
-        turns.reverse()  # Whoever goes second meets a warmer card.
-    return result
+        for turn in turns:
+            turn()
+        turns.reverse()  # Whoever goes later meets a warmer card.
+    return results
+
+
+def save(results: list[report.Result], host: str, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    lines = [host, "", report.HEADER, *map(report.row, results)]
+    (folder / "performance.md").write_text("\n".join(lines) + "\n")
+    report.plot(results, host, folder / "performance.png")
 
 
 def describe_host() -> str:
@@ -91,25 +111,30 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--groups", nargs="+", choices=groups, default=groups)
     parser.add_argument("--only", default="", help="run the cases whose name holds this")
+    parser.add_argument("--with-target", action="store_true", help="skip the cases without one")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=0.3, help="of timing, in each turn")
     parser.add_argument("--out", type=Path, help="a folder for performance.md and performance.png")
     options = parser.parse_args()
     cases = [c for c in cases if c.group in options.groups and options.only in c.name]
+    cases = [c for c in cases if c.target or not options.with_target]
+    if not cases or options.rounds < 1:
+        parser.error("these options leave nothing to measure")
 
     host = describe_host()
-    lines = [host, "", report.HEADER]
-    print(*lines, sep="\n", flush=True)
+    print(host, "", report.HEADER, sep="\n", flush=True)
     results = []
     with Services() as services:
-        for case in cases:
-            results.append(measure(services, case, options.rounds, options.seconds))
-            lines.append(report.row(results[-1]))
-            print(lines[-1], flush=True)
-            if options.out:  # After each case, so that a run that is cut short keeps its results.
-                options.out.mkdir(parents=True, exist_ok=True)
-                (options.out / "performance.md").write_text("\n".join(lines) + "\n")
-                report.plot(results, host, options.out / "performance.png")
+        for reference in dict.fromkeys(case.reference for case in cases):
+            together = [case for case in cases if case.reference == reference]
+            for result in measure(services, together, options.rounds, options.seconds):
+                print(report.row(result), flush=True)
+                results.append(result)
+            results.sort(key=lambda result: cases.index(result.case))
+            if options.out:  # Each time, so that a run that is cut short keeps its results.
+                save(results, host, options.out)
+    if any(result.failure for result in results):
+        raise SystemExit("some cases failed")
 
 
 if __name__ == "__main__":

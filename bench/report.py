@@ -16,11 +16,12 @@ _PEER_NAMES = {
 
 @dataclass
 class Result:
-    """TFLOP/s, round by round."""
+    """TFLOP/s, round by round, or why the case could not run."""
 
     case: Case
     ours: list[float] = field(default_factory=list)
     theirs: list[float] = field(default_factory=list)
+    failure: str = ""
 
     @property
     def ratios(self) -> list[float]:
@@ -38,14 +39,21 @@ HEADER = (
 )
 
 
+def _rate(rates: list[float]) -> str:
+    median = statistics.median(rates)
+    return f"{median:,.0f}" if median >= 100 else f"{median:.3g}"
+
+
 def row(result: Result) -> str:
+    if result.failure:
+        return f"| {result.case.name} | | {result.against} | | | | failed: {result.failure} |"
     ratio, target = statistics.median(result.ratios), result.case.target
     verdict = "" if target is None else f"{target:.2f}{'' if ratio >= target else ', missed'}"
     cells = (
         result.case.name,
-        f"{statistics.median(result.ours):.3g}",
+        _rate(result.ours),
         result.against,
-        f"{statistics.median(result.theirs):.3g}",
+        _rate(result.theirs),
         f"{ratio:.3f}",
         f"{min(result.ratios):.2f}-{max(result.ratios):.2f}",
         verdict,
@@ -58,7 +66,9 @@ def plot(results: list[Result], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
     shown = [
-        r for r in results if isinstance(r.case.baseline, str) and r.case.jobs[0].device == "cuda"
+        r
+        for r in results
+        if isinstance(r.case.baseline, str) and r.case.jobs[0].device == "cuda" and not r.failure
     ]
     if not shown:
         return
