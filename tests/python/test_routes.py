@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+import grpc
 import ml_dtypes
 import numpy as np
 import pytest
@@ -166,16 +167,30 @@ input()
     wait_for(lambda: not regions & mapped_regions(pid), "the rank to unmap the regions")
 
 
-@pytest.mark.parametrize("route", ROUTES[1:])
-def test_a_deadline_or_an_exception_ends_the_job(client, route):
-    def fail(stage, done, total):
-        raise KeyError(stage)
+# The last three are also what a route, the service and gRPC raise themselves.
+@pytest.mark.parametrize("kind", [SystemExit, OSError, ringattn.UnavailableError, grpc.RpcError])
+@pytest.mark.parametrize("moment", ["first upload", "last upload", "first download"])
+@pytest.mark.parametrize("route", ROUTES)
+def test_what_on_progress_raises_ends_the_job_as_itself(client, route, moment, kind, caplog):
+    raised = []
 
+    def fail_once(stage, done, total):
+        if not raised and stage in moment and (done == total or "first" in moment):
+            raised.append(kind("from the callback"))
+            raise raised[0]
+
+    with pytest.raises(kind) as caught:
+        client.attend(large(), OWN_KEY, route=route, on_progress=fail_once)
+    assert caught.value is raised[0]
+    assert not [record for record in caplog.records if record.name.startswith("grpc")]
+    wait_for(lambda: client.status().running_jobs == 0, "the ranks to be free")
+
+
+@pytest.mark.parametrize("route", ROUTES[1:])
+def test_a_deadline_ends_the_job(client, route):
     def dawdle(stage, done, total):
         time.sleep(0.3)
 
-    with pytest.raises(KeyError, match="upload"):
-        client.attend(large(), OWN_KEY, route=route, on_progress=fail)
     with pytest.raises(ringattn.Error, match="timed out"):
         client.attend(large(), OWN_KEY, route=route, timeout=0.5, on_progress=dawdle)
     wait_for(lambda: client.status().running_jobs == 0, "the ranks to be free")

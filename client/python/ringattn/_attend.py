@@ -15,7 +15,7 @@ from ._plugin import to_plugin_config
 from ._routes import Router, wants_plan
 from ._rpc import SERVICE, Channel
 from ._tensor_file import Layout, RawTensor
-from ._types import AttentionOptions, Execution, OnProgress, Report, Route
+from ._types import AttentionOptions, Execution, OnProgress, Report, Route, Stage
 from .v1 import ringattn_pb2 as pb
 
 R = TypeVar("R", pb.AttendRequest, pb.ContextRequest)
@@ -58,6 +58,10 @@ def to_options(options: AttentionOptions) -> pb.AttentionOptions:
     )
 
 
+class _CallbackError(Exception):
+    """Carries what `on_progress` raised past the code that handles the service's own errors."""
+
+
 class AttendJob:
     """Making one checks all that can be checked without a service."""
 
@@ -98,9 +102,28 @@ class AttendJob:
         on_progress: OnProgress,
         router: Router | None = None,
     ) -> Report:
-        """The service keeps no copy of the input, so a job that loses a rank is sent again."""
-        router = router or Router(channel.address)
+        def tell(stage: Stage, done: int, total: int) -> None:
+            try:
+                on_progress(stage, done, total)
+            except Exception as error:
+                raise _CallbackError(error) from None
+
         deadline = None if timeout is None else time.monotonic() + timeout
+        try:
+            return self._persist(channel, router or Router(channel.address), sink, deadline, tell)
+        except _CallbackError as carrier:
+            (error,) = carrier.args
+        raise error
+
+    def _persist(
+        self,
+        channel: Channel,
+        router: Router,
+        sink: Sink,
+        deadline: float | None,
+        on_progress: OnProgress,
+    ) -> Report:
+        """The service keeps no copy of the input, so a job that loses a rank is sent again."""
         for _ in range(_MAX_ATTEMPTS - 1):
             try:
                 return self._attempt(channel, router, sink, deadline, on_progress)

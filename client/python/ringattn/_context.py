@@ -88,7 +88,7 @@ class Context:
     def _requests(
         self, tensors: Mapping[str, ArrayLike], **fields: object
     ) -> Iterator[pb.ContextRequest]:
-        """Checks its arguments at once, as gRPC would hide what a generator raises."""
+        """Checks its arguments before there is a call."""
         from ._arrays import to_raw
 
         raw = {name: to_raw(name, values) for name, values in tensors.items()}

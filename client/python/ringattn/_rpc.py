@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import threading
 from collections.abc import Iterator
 from typing import Any, TypeVar, cast
 
@@ -108,14 +109,37 @@ class Channel(Endpoint):
     def stream(
         self, method: str, requests: Iterator[Message], reply: type[M], timeout: float | None
     ) -> Iterator[Iterator[M]]:
-        """Gives the replies. Leaving the block early cancels the job."""
-        stub = self._channel.stream_stream(method, serialize, reply.FromString)
-        with self._translate_errors():
-            call = stub(requests, timeout=deadline(timeout), metadata=self._metadata)
+        """Gives the replies. Leaving the block early cancels the job.
+
+        What `requests` raises on gRPC's thread cancels it too, and is raised here.
+        """
+        raised: list[BaseException] = []
+        begun = threading.Event()
+
+        def guarded() -> Iterator[Message]:
             try:
-                yield call
-            finally:
+                yield from requests
+            except GeneratorExit:
+                raise
+            except BaseException as error:
+                raised.append(error)
+                begun.wait()
                 call.cancel()
+
+        stub = self._channel.stream_stream(method, serialize, reply.FromString)
+        try:
+            with self._translate_errors():
+                call = stub(guarded(), timeout=deadline(timeout), metadata=self._metadata)
+                try:
+                    begun.set()
+                    yield call
+                finally:
+                    call.cancel()
+        except Error:
+            if not raised:
+                raise
+        if raised:
+            raise raised[0]
 
 
 def deadline(timeout: float | None) -> float | None:
