@@ -5,16 +5,23 @@
 
 #include "coordinator/attend_request.h"
 #include "coordinator/bench_request.h"
+#include "coordinator/context_request.h"
 #include "coordinator/demands.h"
 #include "coordinator/encode_request.h"
 #include "coordinator/footprint.h"
+#include "coordinator/kserve_request.h"
+#include "coordinator/precision.h"
+#include "coordinator/request_limits.h"
 #include "coordinator/routing.h"
+#include "coordinator/transfer_plan.h"
 #include "google/protobuf/text_format.h"
+#include "ringattn/context_plan.h"
 #include "tests/fuzz/fuzz.h"
 
 namespace ringattn::coordinator {
 namespace {
 
+using internal::ValidSpec;
 using test::Require;
 using test::Taken;
 
@@ -35,22 +42,41 @@ void Try(const std::string& input, void (*check)(const Request&)) {
 }
 
 // Every sequence costs time, and a few bytes can name 2^18 of them.
-bool IsQuick(const internal::ValidSpec& spec) { return spec->lengths.size() <= 64; }
+bool IsQuick(const ValidSpec& spec) { return spec->lengths.size() <= 64; }
 
-void CheckAttend(const v1::AttendHeader& header) {
-  const absl::StatusOr<AttendJob> job = ParseAttend(header, kRanks);
-  if (!Taken(job.status()) || !IsQuick(job->spec)) return;
-  for (const InputTensor& input : job->inputs) Require(input.bytes >= 0, "sizes are not negative");
-  const std::vector<int64_t>& lengths = job->spec->lengths;
+// The job as it would run on ranks that have 8-bit attention.
+void CheckPrecision(const ValidSpec& exact, const v1::Execution& execution,
+                    const internal::Layout& layout) {
+  const Precision precision(exact, execution, KernelKind::kHopper);
+  v1::Report report;
+  precision.Report(report);
+  const bool quantised = precision.spec()->sage.has_value();
+  Require(report.precision() == (quantised ? "sage" : "exact"), "the report says what runs");
+  Require(execution.has_sage() == (quantised || !report.notes().empty()),
+          "8 bits run, or a note says why not, if and only if they are asked for");
+  Require(AttendBytes(precision.spec(), layout, 0) > 0, "a job needs memory");
+}
+
+void CheckJob(const AttendJob& job) {
+  if (!IsQuick(job.spec)) return;
+  for (const InputTensor& input : job.inputs) Require(input.bytes >= 0, "sizes are not negative");
+  const std::vector<int64_t>& lengths = job.spec->lengths;
   for (const Strategy strategy : {Strategy::kRing, Strategy::kHybrid}) {
-    const internal::Layout layout = internal::ChooseLayout(job->spec, kRanks, strategy);
-    Require(AttendBytes(job->spec, layout, 0) > 0, "a job needs memory");
+    const internal::Layout layout = internal::ChooseLayout(job.spec, kRanks, strategy);
+    CheckPrecision(job.spec, job.execution, layout);
     int64_t rows = 0;
-    for (const Run& run : RouteRows(lengths, job->padded_queries, layout)) {
+    for (const Run& run : RouteRows(lengths, job.padded_queries, layout)) {
       if (run.rank != kPadding) rows += run.count;
     }
     Require(rows == std::reduce(lengths.begin(), lengths.end()), "every row has a rank");
+    const int planned = PlanTransfers(job, layout).ranks_size();
+    Require(planned == 0 || planned == kRanks, "a plan has all ranks or none");
   }
+}
+
+void CheckAttend(const v1::AttendHeader& header) {
+  const absl::StatusOr<AttendJob> job = ParseAttend(header, kRanks);
+  if (Taken(job.status())) CheckJob(*job);
 }
 
 void CheckEncode(const v1::EncodeRequest& request) {
@@ -74,9 +100,77 @@ void CheckEncode(const v1::EncodeRequest& request) {
   size_t sequences = 0;
   for (const Batch& batch : CutIntoBatches(*lengths, 10)) sequences += batch.lengths.size();
   Require(sequences == lengths->size(), "every sequence has a batch");
+
+  const absl::StatusOr<ValidSpec> spec =
+      ValidSpec::From({.dtype = DType::kBF16, .heads = 2, .head_size = 128, .lengths = *lengths});
+  Require(spec.ok(), "valid sequences make a valid spec");
+  if (!IsQuick(*spec)) return;
+  CheckPrecision(*spec, request.execution(),
+                 internal::ChooseLayout(*spec, kRanks, Strategy::kRing));
 }
 
-void CheckBench(const internal::AttendBench& bench) { Taken(BenchSpec(bench).status()); }
+void CheckBench(const internal::BenchRequest& bench) {
+  const absl::StatusOr<ValidSpec> spec = BenchSpec(bench.attend());
+  if (!Taken(spec.status()) || !Taken(CheckExecution(bench.execution(), kRanks))) return;
+  CheckPrecision(*spec, bench.execution(), internal::ChooseLayout(*spec, kRanks, Strategy::kRing));
+}
+
+void CheckCreateContext(const v1::CreateContextRequest& request) {
+  const absl::StatusOr<ValidSpec> shape = ParseContextShape(request);
+  if (!Taken(shape.status())) return;
+  const internal::Paging paging(request.max_tokens(), kRanks);
+  int64_t rows = 0;
+  for (int rank = 0; rank < kRanks; ++rank) rows += paging.RowsOn(rank, request.max_tokens());
+  Require(rows == request.max_tokens(), "every token of a context has a rank");
+}
+
+void CheckContextCall(const v1::ContextHeader& header) {
+  constexpr int64_t kMaxTokens = 5000, kTokens = 3000;
+  static const ValidSpec shape = *ValidSpec::From({.dtype = DType::kF16,
+                                                   .heads = 2,
+                                                   .head_size = 8,
+                                                   .v_head_size = 16,
+                                                   .lengths = {0},
+                                                   .kv_lengths = {kMaxTokens}});
+  const auto fits = [&](const ValidSpec& spec) {
+    return spec->dtype == shape->dtype && spec->kv_heads == shape->kv_heads &&
+           spec->head_size == shape->head_size && spec->v_head_size == shape->v_head_size &&
+           spec->lengths.size() == 1;
+  };
+  if (const auto job = ParseContextAppend(header, shape, kTokens); Taken(job.status())) {
+    const int64_t begin = header.has_position() ? header.position() : kTokens;
+    Require(fits(job->spec), "new keys are like the context's");
+    Require(begin >= 0 && begin <= kTokens && begin + job->spec->kv_lengths[0] <= kMaxTokens,
+            "an append leaves no gap, and fits");
+  }
+  if (const auto job = ParseContextAttend(header, shape, kTokens); Taken(job.status())) {
+    Require(fits(job->spec) && job->spec->kv_lengths[0] == kTokens, "queries meet the context");
+    for (const DeviceKind device : {DeviceKind::kCpu, DeviceKind::kCuda}) {
+      Require(internal::ContextExecutorBytes(job->spec, {kMaxTokens, kRanks}, 0, device) >= 0,
+              "a workspace is not negative");
+    }
+  }
+}
+
+void CheckInference(const inference::ModelInferRequest& request) {
+  if (const auto attention = ParseAttentionInference(request); Taken(attention.status())) {
+    if (const auto job = ParseAttend(attention->header, kRanks); Taken(job.status())) {
+      for (const InputTensor& input : job->inputs) {
+        Require(std::ssize(attention->bytes.at(input.name)) == input.bytes,
+                "a tensor has the bytes that its shape needs");
+      }
+      CheckJob(*job);
+    }
+  }
+  if (const auto encoder = ParseEncoderInference(request); Taken(encoder.status())) {
+    for (int row = 0; row < encoder->request.sequences_size(); ++row) {
+      const int64_t column = encoder->first_rows.at(row) - row * encoder->length;
+      Require(column >= 0 && column + encoder->request.sequences(row).ids_size() <= encoder->length,
+              "a sequence lies within its row");
+    }
+    CheckEncode(encoder->request);
+  }
+}
 
 }  // namespace
 }  // namespace ringattn::coordinator
@@ -87,5 +181,8 @@ int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   coordinator::Try(input, coordinator::CheckAttend);
   coordinator::Try(input, coordinator::CheckEncode);
   coordinator::Try(input, coordinator::CheckBench);
+  coordinator::Try(input, coordinator::CheckCreateContext);
+  coordinator::Try(input, coordinator::CheckContextCall);
+  coordinator::Try(input, coordinator::CheckInference);
   return 0;
 }
