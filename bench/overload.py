@@ -1,11 +1,14 @@
-"""Finds the most Encodes a second that a local service with default settings can serve, offers it
-ten times as many, and measures its throughput, its memory and how soon it refuses the excess."""
+"""Finds the most Encodes a second that a local service with default settings can serve, and offers
+it ten times as many. Exits 1 unless throughput holds, memory stays flat and the rest is refused."""
 
 import argparse
-import asyncio
+import contextlib
+import itertools
 import json
+import math
 import os
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -14,13 +17,28 @@ from typing import NamedTuple
 import grpc
 
 import ringattn
+from flood import Flood
 from ringattn.v1 import ringattn_pb2 as pb
 from service import coordinator_pid, memory_mib
 
 OVERLOAD = 10
-# Long calls keep the rate low, so that the generator takes little from a host that it shares.
-CALL_SECONDS = 0.1
-TOKENS = 256
+MARGIN = 1.03  # So that what is measured to arrive is no less.
+LEAST_SHARE = 0.9
+MOST_STEADY_GROWTH = 0.02
+MOST_GROWTH = 0.1  # A peak can rise in one step, when a batch's memory is freed a moment late.
+MOST_REFUSAL_MS = 100  # For 99 in 100.
+# The flood sends what is due and reads the answers this often, as each waking costs the generator
+# more than several calls do. A refusal's time thus includes up to two ticks.
+TICK_SECONDS = 0.02
+PEAK_SECONDS = 3
+SETTLING_SECONDS = 4
+MOST_CALLERS = 768  # Fewer than the queue holds.
+TIMEOUT_SECONDS = 120
+LENGTH = 256
+GPU_SEQUENCES = 32
+MOST_SEQUENCES = 128
+# A CPU rank has every core, so whatever the generator and the refusals take is taken from it.
+CPU_CALL_SECONDS = 0.075
 MINILM_SHAPE = {
     "model_type": "bert",
     "vocab_size": 1000,
@@ -28,20 +46,31 @@ MINILM_SHAPE = {
     "num_hidden_layers": 6,
     "num_attention_heads": 12,
     "intermediate_size": 1536,
-    "max_position_embeddings": TOKENS,
+    "max_position_embeddings": LENGTH,
     "type_vocab_size": 2,
 }
+OK, REFUSED = grpc.StatusCode.OK.value[0], grpc.StatusCode.RESOURCE_EXHAUSTED.value[0]
 
 
-class Mark(NamedTuple):
+class Tally(NamedTuple):
     seconds: float
-    served: int
-    cpu: float
+    served: float
+    refused: float
+    coordinator_cpu: float
+    workers_cpu: float
+    generator_cpu: float
 
+    def since(self, start: "Tally") -> "Tally":
+        return Tally(*(now - then for now, then in zip(self, start, strict=True)))
 
-class Pace(NamedTuple):
-    per_second: float
-    cpu_ms: float  # The daemons', for each call served. Other work on the host hardly changes it.
+    @property
+    def rate(self) -> float:
+        return self.served / self.seconds
+
+    def cpu_ms(self) -> dict[str, float]:
+        """For each call served."""
+        names = ("coordinator", "workers", "generator")
+        return {n: round(1000 * getattr(self, f"{n}_cpu") / self.served, 2) for n in names}
 
 
 def cpu_seconds(pid: int) -> float:
@@ -52,119 +81,211 @@ def cpu_seconds(pid: int) -> float:
 class Load:
     """Sends one request over and over, and counts what becomes of it."""
 
-    def __init__(self, channel: grpc.aio.Channel, daemons: list[int]) -> None:
-        self._daemons = daemons
-        self._encode: grpc.aio.UnaryStreamMultiCallable[bytes, bytes] = channel.unary_stream(
-            "/ringattn.v1.RingAttention/Encode"
+    def __init__(self, address: str, sequences: int, status: ringattn.Status) -> None:
+        request = pb.EncodeRequest(sequences=[pb.Sequence(ids=range(LENGTH))] * sequences)
+        self._flood = Flood(
+            address, "/ringattn.v1.RingAttention/Encode", request.SerializeToString(), self._count
         )
-        self._request = b""
-        self._served = 0
+        self._coordinator = coordinator_pid()
+        self._workers = [rank.pid for rank in status.ranks]
+        self._served = self._pending = 0
+        self._due: float | None = None
+        self._last_served = time.monotonic()
         self.refusal_seconds: list[float] = []
 
-    async def call(self) -> float:
-        start = time.monotonic()
-        try:
-            async for _ in self._encode(self._request):
-                pass
-            self._served += 1
-        except grpc.aio.AioRpcError as error:
-            if error.code() != grpc.StatusCode.RESOURCE_EXHAUSTED:
-                raise
-            self.refusal_seconds.append(time.monotonic() - start)
-        return time.monotonic() - start
+    def close(self) -> None:
+        self._flood.close()
 
-    async def choose_request(self) -> int:
-        """Doubles it until a call is long enough, and returns its tokens."""
-        request = pb.EncodeRequest(sequences=[pb.Sequence(ids=range(TOKENS))])
-        while True:
-            self._request = request.SerializeToString()
-            if min([await self.call() for _ in range(3)]) >= CALL_SECONDS:
-                return len(request.sequences) * TOKENS
-            request.MergeFromString(self._request)
+    def tally(self) -> Tally:
+        return Tally(
+            time.monotonic(),
+            self._served,
+            len(self.refusal_seconds),
+            cpu_seconds(self._coordinator),
+            sum(map(cpu_seconds, self._workers)),
+            time.process_time(),
+        )
 
-    def mark(self) -> Mark:
-        return Mark(time.monotonic(), self._served, sum(map(cpu_seconds, self._daemons)))
+    def peak_mib(self) -> tuple[float, float]:
+        """The most that the coordinator, and the workers, have had so far."""
+        workers = sum(memory_mib(pid, "VmHWM") for pid in self._workers)
+        return memory_mib(self._coordinator, "VmHWM"), round(workers, 1)
 
-    def pace_since(self, start: Mark) -> Pace:
-        end = self.mark()
-        calls = end.served - start.served
-        return Pace(calls / (end.seconds - start.seconds), 1000 * (end.cpu - start.cpu) / calls)
-
-    async def closed_loop(self, callers: int, seconds: float) -> Pace:
+    def closed_loop(self, callers: int, seconds: float) -> Tally:
         """From the first call until the last has ended."""
-        start = self.mark()
+        start = self.tally()
+        now = start.seconds
+        while now <= start.seconds + seconds or self._pending:
+            while now <= start.seconds + seconds and self._pending < callers:
+                self._start(now)
+            self._flood.flush()
+            self._receive(1)
+            now = time.monotonic()
+        return self.tally().since(start)
 
-        async def caller() -> None:
-            while time.monotonic() < start.seconds + seconds:
-                await self.call()
-
-        await asyncio.gather(*(caller() for _ in range(callers)))
-        return self.pace_since(start)
-
-    async def open_loop(self, rate: float) -> None:
-        """Until it is cancelled, starts calls on a schedule, whatever became of earlier ones."""
-        async with asyncio.TaskGroup() as calls:
-            due = time.monotonic()
-            while True:
-                calls.create_task(self.call())
+    def open_loop(self, rate: float, seconds: float) -> None:
+        """Starts calls on a schedule, whatever became of earlier ones. It goes on from the last."""
+        end = time.monotonic() + seconds
+        due = self._due or time.monotonic()
+        while (now := time.monotonic()) < end:
+            while due <= now:
+                self._start(due)
                 due += 1 / rate
-                await asyncio.sleep(due - time.monotonic())
+            self._flood.flush()
+            time.sleep(TICK_SECONDS)
+            self._receive(0)
+        self._due = due
+
+    def _start(self, when: float) -> None:
+        self._pending += 1
+        self._flood.start(when)
+
+    def _receive(self, timeout: float) -> None:
+        if time.monotonic() > self._last_served + TIMEOUT_SECONDS:
+            raise TimeoutError(f"no call has been served for {TIMEOUT_SECONDS} s")
+        self._flood.receive(timeout)
+
+    def _count(self, code: int, started: float) -> None:
+        self._pending -= 1
+        if code == OK:
+            self._served += 1
+            self._last_served = time.monotonic()
+        elif code == REFUSED:
+            self.refusal_seconds.append(time.monotonic() - started)
+        else:
+            raise RuntimeError(f"a call failed with gRPC code {code}")
 
 
-async def measure(address: str, workers: list[int], seconds: float) -> dict[str, object]:
-    coordinator = coordinator_pid()
-    async with grpc.aio.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
-        load = Load(channel, [coordinator, *workers])
-        tokens = await load.choose_request()
-        paces = [await load.closed_loop(n * len(workers), seconds / 4) for n in (1, 4, 32)]
-        peak = max(pace.per_second for pace in paces)
+def choose_sequences(address: str, status: ringattn.Status) -> int:
+    if status.ranks[0].device != "cpu":
+        return GPU_SEQUENCES
+    for sequences in (1, 2, 4, 8, 16, 32, 64):
+        with contextlib.closing(Load(address, sequences, status)) as load:
+            if min(load.closed_loop(1, 0).seconds for _ in range(3)) >= CPU_CALL_SECONDS:
+                return sequences
+    return MOST_SEQUENCES
 
-        flood = asyncio.create_task(load.open_loop(OVERLOAD * peak))
-        while not load.refusal_seconds and not flood.done():  # The queue fills.
-            await asyncio.sleep(0.05)
-        start, memory = load.mark(), []
-        load.refusal_seconds.clear()
-        for _ in range(4):
-            await asyncio.sleep(seconds / 4)
-            resident = [memory_mib(pid, "VmRSS") for pid in (coordinator, *workers)]
-            memory.append((resident[0], round(sum(resident[1:]), 1)))
-        if flood.done():
-            flood.result()
-        served = load.pace_since(start)
-        refused = len(load.refusal_seconds) / (time.monotonic() - start.seconds)
-        flood.cancel()
-        await asyncio.wait([flood])
+
+def find_peak(load: Load, ranks: int) -> Tally:
+    """The best of one caller a rank, of four, and of a queue that is a second long or more."""
+    load.closed_loop(8 * ranks, 0.5)  # Warms up.
+    paces = [load.closed_loop(n * ranks, PEAK_SECONDS) for n in (1, 4)]
+    many = min(max(math.ceil(paces[-1].rate), 16 * ranks), MOST_CALLERS)
+    paces.append(load.closed_loop(many, PEAK_SECONDS))
+    if load.refusal_seconds:
+        raise RuntimeError("calls were refused without overload")
+    return max(paces, key=lambda pace: pace.rate)
+
+
+def check_memory(whose: str, peaks: tuple[float, ...]) -> dict[str, bool]:
+    steps = [after - before for before, after in itertools.pairwise(peaks)]
+    growth, steady = sum(steps) / peaks[0], len(steps) * statistics.median(steps) / peaks[0]
+    check = (
+        f"{whose} memory grew {growth:.1%} (at most {MOST_GROWTH:.0%}), "
+        f"and {steady:.1%} at its median pace (at most {MOST_STEADY_GROWTH:.0%})"
+    )
+    return {check: growth <= MOST_GROWTH and steady <= MOST_STEADY_GROWTH}
+
+
+def measure(load: Load, ranks: int, seconds: float) -> dict[str, bool]:
+    """Prints the figures, and gives each check with its verdict."""
+    peak = find_peak(load, ranks)
+    rate = OVERLOAD * MARGIN * peak.rate
+    deadline = time.monotonic() + TIMEOUT_SECONDS
+    while not load.refusal_seconds:  # The queue fills.
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"no call was refused in {TIMEOUT_SECONDS} s")
+        load.open_loop(rate, 0.1)
+    load.open_loop(rate, SETTLING_SECONDS)
+    start, memory = load.tally(), [load.peak_mib()]
+    for _ in range(4):
+        load.open_loop(rate, seconds / 4)
+        memory.append(load.peak_mib())
+    flood = load.tally().since(start)
+
+    refusals = statistics.quantiles(load.refusal_seconds[int(start.refused) :], n=100)
+    offered = (flood.served + flood.refused) / flood.seconds / peak.rate
+    share, slowest = flood.rate / peak.rate, 1000 * refusals[98]
+    coordinator_mib, workers_mib = zip(*memory, strict=True)
+    figures = {
+        "peak_per_s": round(peak.rate, 2),
+        "served_per_s": round(flood.rate, 2),
+        "refused_per_s": round(flood.refused / flood.seconds, 2),
+        "refusal_median_ms": round(1000 * refusals[49], 2),
+        "peak_cpu_ms": peak.cpu_ms(),
+        "overload_cpu_ms": flood.cpu_ms(),
+        "coordinator_mib": coordinator_mib,
+        "workers_mib": workers_mib,
+    }
+    print(json.dumps(figures))
     return {
-        "tokens_per_call": tokens,
-        "peak_per_s": round(peak, 2),
-        "served_per_s": round(served.per_second, 2),
-        "refused_per_s": round(refused, 2),
-        "share_of_peak": round(served.per_second / peak, 3),
-        "least_cpu_ms": round(min(pace.cpu_ms for pace in paces), 1),
-        "overload_cpu_ms": round(served.cpu_ms, 1),
-        "refusal_median_ms": round(1000 * statistics.median(load.refusal_seconds), 2),
-        "coordinator_mib": [own for own, _ in memory],
-        "workers_mib": [others for _, others in memory],
+        f"{offered:.2f} times the peak was offered and answered (at least {OVERLOAD})": (
+            offered >= OVERLOAD
+        ),
+        f"{share:.1%} of the peak was served (at least {LEAST_SHARE:.0%})": share >= LEAST_SHARE,
+        f"99% of refusals came within {slowest:.1f} ms (at most {MOST_REFUSAL_MS})": (
+            slowest <= MOST_REFUSAL_MS
+        ),
+        **check_memory("the coordinator's", coordinator_mib),
+        **check_memory("the workers'", workers_mib),
     }
 
 
-def main() -> None:
+def device_bytes(status: ringattn.Status) -> int:
+    return sum(rank.memory_used_bytes for rank in status.ranks)
+
+
+def comes_to_rest(client: ringattn.Client, before: ringattn.Status) -> bool:
+    deadline = time.monotonic() + 15
+    while time.monotonic() < deadline:
+        now = client.status()
+        if now.queued_jobs + now.running_jobs == 0 and device_bytes(now) == device_bytes(before):
+            return now.epoch == before.epoch
+        time.sleep(0.1)
+    return False
+
+
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--seconds", type=float, default=40, help="of overload")
+    parser.add_argument("--model", help="default: random weights of MiniLM's shape")
+    parser.add_argument(
+        "--sequences",
+        type=int,
+        choices=range(1, MOST_SEQUENCES + 1),
+        metavar="N",
+        help=f"of {LENGTH} tokens, in each call. Default: {GPU_SEQUENCES} on a GPU, and on a CPU "
+        f"as many as take {CPU_CALL_SECONDS} s",
+    )
+    parser.add_argument("--seconds", type=float, default=20, help="of overload that are measured")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as model:
-        Path(model, "config.json").write_text(json.dumps(MINILM_SHAPE))
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(MINILM_SHAPE))
         with (
             ringattn.LocalService(
-                model=model, random_weights=True, ranks=options.ranks, device=options.device
+                model=options.model or folder,
+                random_weights=not options.model,
+                ranks=options.ranks,
+                device=options.device,
+                restart=False,
             ) as service,
             service.client() as client,
         ):
-            workers = [rank.pid for rank in client.status().ranks]
-            print(json.dumps(asyncio.run(measure(service.address, workers, options.seconds))))
+            before = client.status()
+            sequences = options.sequences or choose_sequences(service.address, before)
+            print(
+                f"{sequences * LENGTH} tokens a call, on {before.ranks[0].device_name}", flush=True
+            )
+            with contextlib.closing(Load(service.address, sequences, before)) as load:
+                checks = measure(load, options.ranks, options.seconds)
+            checks["the queue then emptied, and the ranks' memory was as at first"] = comes_to_rest(
+                client, before
+            )
+    for check, met in checks.items():
+        print(f"{'met' if met else 'MISSED':6}  {check}")
+    return 0 if all(checks.values()) else 1
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
