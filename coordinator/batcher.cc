@@ -19,19 +19,26 @@ absl::Status Batcher::Join(ShortCall& call, const BatchLimits& limits, const Run
   queued_tokens_ += call.tokens;
   WakeOldest(limits);
   while (seat.state == State::kQueued) {
+    if (absl::Status status = call.patience(); !status.ok()) {
+      Dequeue(seat);
+      WakeOldest(limits);
+      return status;
+    }
     if (queue_.front() == &seat && MayStart(limits)) {
       Lead(limits, run);
-    } else if (seat.wake.WaitWithTimeout(&mutex_, PatiencePoll(queue_.size())) &&
-               seat.state == State::kQueued) {
-      if (absl::Status status = call.patience(); !status.ok()) {
-        Dequeue(seat);
-        WakeOldest(limits);
-        return status;
-      }
+    } else {
+      seat.wake.Wait(&mutex_);
     }
   }
   while (seat.state != State::kDone) seat.wake.Wait(&mutex_);
   return absl::OkStatus();
+}
+
+void Batcher::WakeImpatient() {
+  const absl::MutexLock lock(&mutex_);
+  for (Seat* seat : queue_) {
+    if (!seat->call.patience().ok()) seat->wake.Signal();
+  }
 }
 
 int Batcher::queued() const {

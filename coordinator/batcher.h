@@ -44,6 +44,9 @@ class Batcher {
   // fails only if the call's patience ends before it has a batch.
   absl::Status Join(ShortCall& call, const BatchLimits& limits, const Runner& run);
 
+  // Ends the waits whose patience has ended. They do not ask by themselves.
+  void WakeImpatient();
+
   // The calls that have no batch yet.
   int queued() const;
 

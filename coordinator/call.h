@@ -1,27 +1,49 @@
-// One client's call. gRPC hands its messages over unparsed, and only when asked, so a call that is
-// refused costs no memory.
+// One client's call, as its own thread sees it. gRPC hands its messages over unparsed, and only
+// when asked.
 #pragma once
 
 #include <grpcpp/server_context.h>
+#include <grpcpp/support/async_stream.h>
 #include <grpcpp/support/byte_buffer.h>
-#include <grpcpp/support/sync_stream.h>
 
+#include <atomic>
 #include <functional>
 
 #include "absl/status/statusor.h"
+#include "coordinator/memory_guard.h"
+#include "coordinator/scheduler.h"
 #include "coordinator/watchdog.h"
 #include "google/protobuf/message.h"
 
 namespace ringattn::coordinator {
 
+// A tag for a completion queue. Whoever polls that passes it to Complete, once.
+void* Tag(std::function<void(bool ok)> on_completion);
+void Complete(void* tag, bool ok);
+
+// Ends a call at once, from any thread. Its client gets `status`.
+void CancelWith(grpc::ServerContextBase& context, const absl::Status& status);
+
+struct CallStream {
+  grpc::ServerContext context;
+  grpc::ServerAsyncReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer> messages{&context};
+  std::atomic<bool> cancelled = false;
+};
+
+// What may end a call from outside its thread.
+struct CallGuards {
+  Watchdog watchdog;
+  MemoryGuard memory;
+};
+
 class Call {
  public:
-  using Stream = grpc::ServerReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer>;
+  // A job has a name, and a `place` in the queue. Other calls have neither.
+  Call(CallStream& stream, CallGuards& guards, const char* job, Lease place);
 
-  Call(grpc::ServerContext& context, Stream& stream, Watchdog& watchdog)
-      : context_(context), stream_(stream), watchdog_(watchdog) {}
-
-  const grpc::ServerContext& context() const { return context_; }
+  const grpc::ServerContext& context() const { return stream_.context; }
+  const char* job() const { return job_; }
+  void LeaveQueue() { place_.reset(); }
 
   // Not OK once the client has cancelled, or its deadline has passed.
   absl::Status Wanted() const;
@@ -34,12 +56,16 @@ class Call {
   absl::Status Write(const google::protobuf::Message& response);
 
  private:
-  bool Watch(const std::function<bool()>& wait);
+  // Whether the operation succeeded.
+  bool Await(const std::function<void(void* tag)>& start);
+  absl::Status CheckAndParse(grpc::ByteBuffer& buffer, google::protobuf::Message& request) const;
   absl::Status Ended() const;
 
-  grpc::ServerContext& context_;
-  Stream& stream_;
+  CallStream& stream_;
   Watchdog& watchdog_;
+  MemoryGuard::Entry memory_;
+  const char* const job_;
+  Lease place_;
 };
 
 }  // namespace ringattn::coordinator

@@ -1,4 +1,6 @@
 // ringattn-coordinator: the public API, and the order of all work.
+#include <malloc.h>
+
 #include <cstdio>
 #include <cstdlib>
 #include <fstream>
@@ -45,6 +47,8 @@ absl::StatusOr<Options> ParseOptions(int argc, char** argv) {
                 "Calls that may be queued or running. Default: 1024.");
   flags.Integer("queue-memory", 1, int64_t{1} << 50, &cluster.queue_bytes,
                 "Bytes that the Encode and KServe calls among them may take. Default: 2 GiB.");
+  flags.Integer("max-memory", 1 << 27, int64_t{1} << 51, &server.max_bytes,
+                "Past this many bytes in all, calls are ended. Default: --queue-memory + 2 GiB.");
   flags.Integer("max-attempts", 1, 100, &cluster.max_attempts,
                 "How often a batch of an Encode runs, if it loses ranks. Default: 3.");
   flags.Integer("max-contexts", 0, 1 << 12, &cluster.contexts.count,
@@ -70,6 +74,7 @@ absl::StatusOr<Options> ParseOptions(int argc, char** argv) {
   flags.Switch("insecure", &insecure, "Listen beyond loopback without credentials.");
   RETURN_IF_ERROR(flags.Parse(argc, argv));
 
+  if (server.max_bytes == 0) server.max_bytes = cluster.queue_bytes + (int64_t{2} << 30);
   ASSIGN_OR_RETURN(server.listen, daemon::Address::Parse("--listen", listen));
   ASSIGN_OR_RETURN(server.access, ReadAccess(paths));
   if (!insecure) RETURN_IF_ERROR(CheckExposure(server.listen, server.access));
@@ -114,6 +119,9 @@ absl::Status Announce(const Options& options, int port, bool mpi) {
 
 absl::Status Main(int argc, char** argv) {
   daemon::HandleSignals();
+  daemon::SkipDeadlockChecks();
+  // Calls come and go on many threads, and each arena would grow to the most that it ever held.
+  mallopt(M_ARENA_MAX, 1);
   daemon::SetLogName("coordinator");
   ASSIGN_OR_RETURN(Options options, ParseOptions(argc, argv));
   const bool mpi = MeetsWorkersThroughMpi(options);

@@ -4,13 +4,12 @@
 #include <prometheus/histogram.h>
 #include <prometheus/registry.h>
 #include <prometheus/text_serializer.h>
-#include <unistd.h>
 
-#include <fstream>
 #include <utility>
 #include <vector>
 
 #include "coordinator/cluster.h"
+#include "coordinator/memory_guard.h"
 
 namespace ringattn::coordinator {
 namespace {
@@ -26,12 +25,6 @@ prometheus::Family<prometheus::Counter>& Counters(Registry& registry, const char
 prometheus::Family<prometheus::Gauge>& Gauges(Registry& registry, const char* name,
                                               const char* help) {
   return prometheus::BuildGauge().Name(name).Help(help).Register(registry);
-}
-
-int64_t ResidentBytes() {
-  int64_t pages = 0, resident = 0;
-  std::ifstream("/proc/self/statm") >> pages >> resident;
-  return resident * sysconf(_SC_PAGE_SIZE);
 }
 
 void AddLoad(const Cluster& cluster, Registry& registry) {

@@ -1,7 +1,5 @@
 #include <google/protobuf/util/field_mask_util.h>
-#include <grpcpp/impl/rpc_service_method.h>
 #include <grpcpp/security/auth_context.h>
-#include <grpcpp/support/method_handler.h>
 
 #include <algorithm>
 #include <exception>
@@ -22,8 +20,7 @@ namespace {
 
 using Job = std::function<absl::StatusOr<v1::Report>(const std::string& id, const Patience&)>;
 
-absl::StatusOr<v1::Report> NameAndRun(Cluster& cluster, Call& call, const char* method,
-                                      const Job& job) {
+absl::StatusOr<v1::Report> NameAndRun(Cluster& cluster, Call& call, const Job& job) {
   const absl::Time start = absl::Now();
   const std::string id = cluster.NewId();
   absl::StatusOr<v1::Report> report;
@@ -33,30 +30,28 @@ absl::StatusOr<v1::Report> NameAndRun(Cluster& cluster, Call& call, const char* 
     report = absl::ResourceExhaustedError(absl::StrCat("the coordinator failed: ", error.what()));
   }
   if (!report.ok()) {
-    daemon::Log("job ", id, ": ", method, " failed: ", report.status().ToString());
+    daemon::Log("job ", id, ": ", call.job(), " failed: ", report.status().ToString());
     return report;
   }
   report->set_job_id(id);
   report->mutable_timings()->set_total_ms(absl::ToDoubleMilliseconds(absl::Now() - start));
-  daemon::Log("job ", id, ": ", method, " took ", report->timings().total_ms(), " ms at cp_size ",
-              report->cp_size());
+  daemon::Log("job ", id, ": ", call.job(), " took ", report->timings().total_ms(),
+              " ms at cp_size ", report->cp_size());
   return report;
 }
 
 // The call's place is free again before its last response, so the client's next call finds it.
-absl::StatusOr<v1::Report> Admit(Cluster& cluster, Call& call, const char* method, const Job& job) {
-  const absl::StatusOr<Lease> place = cluster.scheduler.Enter();
-  absl::StatusOr<v1::Report> report =
-      place.ok() ? NameAndRun(cluster, call, method, job) : place.status();
-  cluster.metrics.CountCall(method, report);
+absl::StatusOr<v1::Report> RunJob(Cluster& cluster, Call& call, const Job& job) {
+  absl::StatusOr<v1::Report> report = NameAndRun(cluster, call, job);
+  cluster.metrics.CountCall(call.job(), report);
+  call.LeaveQueue();
   return report;
 }
 
-// Admits a call, runs its job, and sends `last` with the report in it.
+// Sends `last` with the job's report in it.
 template <typename Response>
-absl::Status RunJob(Cluster& cluster, Call& call, const char* method, Response& last,
-                    const Job& job) {
-  ASSIGN_OR_RETURN(*last.mutable_report(), Admit(cluster, call, method, job));
+absl::Status RunAndReport(Cluster& cluster, Call& call, Response& last, const Job& job) {
+  ASSIGN_OR_RETURN(*last.mutable_report(), RunJob(cluster, call, job));
   return call.Write(last);
 }
 
@@ -85,12 +80,12 @@ absl::Status Encode(Cluster& cluster, Call& call) {
     return report;
   };
   v1::EncodeResponse last;
-  return RunJob(cluster, call, "Encode", last, job);
+  return RunAndReport(cluster, call, last, job);
 }
 
 absl::Status Attend(Cluster& cluster, Call& call) {
   v1::AttendResponse last;
-  return RunJob(cluster, call, "Attend", last, [&](const auto& id, const auto& patience) {
+  return RunAndReport(cluster, call, last, [&](const auto& id, const auto& patience) {
     return RunAttend(cluster, id, std::bind_front(&Call::Read, &call),
                      std::bind_front(&Call::Write, &call), patience);
   });
@@ -116,7 +111,7 @@ absl::Status CreateContext(Cluster& cluster, Call& call) {
     RETURN_IF_ERROR(call.ReadOne(request));
     return RunCreateContext({cluster, id, Owner(call), patience}, request, created);
   };
-  RETURN_IF_ERROR(Admit(cluster, call, "CreateContext", job).status());
+  RETURN_IF_ERROR(RunJob(cluster, call, job).status());
   return call.Write(created);
 }
 
@@ -126,13 +121,13 @@ absl::Status AppendContext(Cluster& cluster, Call& call) {
     return RunAppendContext({cluster, id, Owner(call), patience},
                             std::bind_front(&Call::Read, &call), after);
   };
-  RETURN_IF_ERROR(Admit(cluster, call, "AppendContext", job).status());
+  RETURN_IF_ERROR(RunJob(cluster, call, job).status());
   return call.Write(after);
 }
 
 absl::Status AttendContext(Cluster& cluster, Call& call) {
   v1::AttendResponse last;
-  return RunJob(cluster, call, "AttendContext", last, [&](const auto& id, const auto& patience) {
+  return RunAndReport(cluster, call, last, [&](const auto& id, const auto& patience) {
     return RunAttendContext({cluster, id, Owner(call), patience},
                             std::bind_front(&Call::Read, &call),
                             std::bind_front(&Call::Write, &call));
@@ -154,7 +149,7 @@ absl::Status Bench(Cluster& cluster, Call& call) {
     RETURN_IF_ERROR(call.ReadOne(request));
     return RunBench(cluster, id, request, result, patience);
   };
-  return RunJob(cluster, call, "Bench", result, job);
+  return RunAndReport(cluster, call, result, job);
 }
 
 absl::Status Plan(Cluster& cluster, Call& call) {
@@ -234,68 +229,29 @@ absl::Status ModelInfer(Cluster& cluster, Call& call) {
     };
     return RunInference(cluster, id, request, response, hold, patience);
   };
-  RETURN_IF_ERROR(Admit(cluster, call, "ModelInfer", job).status());
+  RETURN_IF_ERROR(RunJob(cluster, call, job).status());
   return call.Write(response);
 }
 
-// In place of the generated services, which parse a request before any check can refuse it. On the
-// wire, every kind of method is a stream both ways.
-class CallService final : public grpc::Service {
- public:
-  CallService(Cluster& cluster, Watchdog& watchdog, std::string token)
-      : cluster_(cluster), watchdog_(watchdog), token_(std::move(token)) {}
-
-  void Add(const char* path, absl::Status (*serve)(Cluster&, Call&)) {
-    const auto handle = [this, serve](grpc::ServerContext* context, Call::Stream* stream) {
-      Call call(*context, *stream, watchdog_);
-      const absl::Status admitted = Authenticate(*context, token_);
-      return ToGrpc(admitted.ok() ? serve(cluster_, call) : admitted);
-    };
-    AddMethod(new grpc::internal::RpcServiceMethod(
-        path, grpc::internal::RpcMethod::BIDI_STREAMING,
-        new grpc::internal::TemplatedBidiStreamingHandler<Call::Stream, false>(handle)));
-  }
-
- private:
-  Cluster& cluster_;
-  Watchdog& watchdog_;
-  const std::string token_;
-};
-
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakePublicService(Cluster& cluster, Watchdog& watchdog,
-                                                 const std::string& token) {
-  auto service = std::make_unique<CallService>(cluster, watchdog, token);
-  service->Add("/ringattn.v1.RingAttention/Encode", Encode);
-  service->Add("/ringattn.v1.RingAttention/Attend", Attend);
-  service->Add("/ringattn.v1.RingAttention/CreateContext", CreateContext);
-  service->Add("/ringattn.v1.RingAttention/AppendContext", AppendContext);
-  service->Add("/ringattn.v1.RingAttention/AttendContext", AttendContext);
-  service->Add("/ringattn.v1.RingAttention/DropContext", DropContext);
-  service->Add("/ringattn.v1.RingAttention/GetModel", GetModel);
-  service->Add("/ringattn.v1.RingAttention/GetStatus", GetStatus);
-  return service;
-}
-
-std::unique_ptr<grpc::Service> MakeKServeService(Cluster& cluster, Watchdog& watchdog,
-                                                 const std::string& token) {
-  auto service = std::make_unique<CallService>(cluster, watchdog, token);
-  service->Add("/inference.GRPCInferenceService/ServerLive", ServerLive);
-  service->Add("/inference.GRPCInferenceService/ServerReady", ServerReady);
-  service->Add("/inference.GRPCInferenceService/ServerMetadata", ServerMetadata);
-  service->Add("/inference.GRPCInferenceService/ModelReady", ModelReady);
-  service->Add("/inference.GRPCInferenceService/ModelMetadata", ModelMetadata);
-  service->Add("/inference.GRPCInferenceService/ModelInfer", ModelInfer);
-  return service;
-}
-
-std::unique_ptr<grpc::Service> MakeBenchService(Cluster& cluster, Watchdog& watchdog,
-                                                const std::string& token) {
-  auto service = std::make_unique<CallService>(cluster, watchdog, token);
-  service->Add("/ringattn.internal.Bench/Run", Bench);
-  service->Add("/ringattn.internal.Bench/Plan", Plan);
-  return service;
+std::vector<std::vector<Method>> PublicServices() {
+  return {
+      {{"/ringattn.v1.RingAttention/Encode", Encode, "Encode"},
+       {"/ringattn.v1.RingAttention/Attend", Attend, "Attend"},
+       {"/ringattn.v1.RingAttention/CreateContext", CreateContext, "CreateContext"},
+       {"/ringattn.v1.RingAttention/AppendContext", AppendContext, "AppendContext"},
+       {"/ringattn.v1.RingAttention/AttendContext", AttendContext, "AttendContext"},
+       {"/ringattn.v1.RingAttention/DropContext", DropContext},
+       {"/ringattn.v1.RingAttention/GetModel", GetModel},
+       {"/ringattn.v1.RingAttention/GetStatus", GetStatus}},
+      {{"/ringattn.internal.Bench/Run", Bench, "Bench"}, {"/ringattn.internal.Bench/Plan", Plan}},
+      {{"/inference.GRPCInferenceService/ServerLive", ServerLive},
+       {"/inference.GRPCInferenceService/ServerReady", ServerReady},
+       {"/inference.GRPCInferenceService/ServerMetadata", ServerMetadata},
+       {"/inference.GRPCInferenceService/ModelReady", ModelReady},
+       {"/inference.GRPCInferenceService/ModelMetadata", ModelMetadata},
+       {"/inference.GRPCInferenceService/ModelInfer", ModelInfer, "ModelInfer"}}};
 }
 
 }  // namespace ringattn::coordinator

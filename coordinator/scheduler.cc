@@ -58,6 +58,17 @@ void Scheduler::SetEpoch(std::shared_ptr<const Epoch> epoch) {
 void Scheduler::Drain() {
   const absl::MutexLock lock(&mutex_);
   draining_ = true;
+  for (Waiter& waiter : waiters_) waiter.wake.Signal();
+}
+
+void Scheduler::WakeImpatient() {
+  const absl::MutexLock lock(&mutex_);
+  for (Waiter& waiter : waiters_) {
+    if (!(*waiter.patience)().ok()) waiter.wake.Signal();
+  }
+  for (Turn& turn : turns_) {
+    if (!turn.granted && !(*turn.patience)().ok()) turn.wake.Signal();
+  }
 }
 
 Lease Scheduler::MakeLease(std::function<void()> release) {
@@ -81,6 +92,7 @@ absl::StatusOr<Lease> Scheduler::Enter() {
 absl::StatusOr<Reservation> Scheduler::Reserve(const Demand& demand, const Patience& patience) {
   const absl::MutexLock lock(&mutex_);
   const auto waiter = waiters_.emplace(waiters_.end());
+  waiter->patience = &patience;
   absl::StatusOr<Reservation> reservation = WaitForRoom(demand, patience, *waiter);
   waiters_.erase(waiter);
   WakeNext();
@@ -111,7 +123,8 @@ absl::StatusOr<Reservation> Scheduler::WaitForRoom(const Demand& demand, const P
       waiter.bytes = size.ok() ? size->bytes : 0;
       continue;
     }
-    if (epoch_ != nullptr && refusal.ok()) last_up = absl::Now();
+    const bool up = epoch_ != nullptr && refusal.ok();
+    if (up) last_up = absl::Now();
     if (epoch_ == nullptr || waiter.ranks == 0) {
       if (draining_) return Stopping();
       if (demand.cp_size == 0 && absl::Now() - last_up > options_.outage) {
@@ -129,6 +142,7 @@ absl::StatusOr<Reservation> Scheduler::WaitForRoom(const Demand& demand, const P
       }
     }
     waiter.wake.WaitWithTimeout(&mutex_, PatiencePoll(waiters_.size()));
+    if (up) last_up = absl::Now();
   }
 }
 
@@ -202,6 +216,7 @@ absl::StatusOr<Lease> Scheduler::TakeTurn(const Reservation& reservation,
                                           const Patience& patience) {
   const absl::MutexLock lock(&mutex_);
   const auto turn = turns_.emplace(turns_.end());
+  turn->patience = &patience;
   turn->ranks = reservation.ranks;
   GrantTurns();
   absl::Status status = patience();

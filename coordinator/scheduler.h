@@ -33,13 +33,13 @@ struct Demand {
   bool resident = false;
 };
 
-// Not OK once the caller has stopped waiting.
+// Not OK once the caller has stopped waiting. Any thread may ask.
 using Patience = std::function<absl::Status()>;
 
-// gRPC's synchronous API tells of a cancelled call only when asked. The more callers wait, the less
-// often each asks, or a full queue would spend its host's time on asking.
+// How often a caller that waits checks for what WakeImpatient is not called for. A long queue would
+// otherwise spend its host's time on that.
 inline absl::Duration PatiencePoll(size_t waiting) {
-  return absl::Milliseconds(std::max<size_t>(50, 4 * waiting));
+  return absl::Milliseconds(std::max<size_t>(50, 16 * waiting));
 }
 
 // Gives something back when its last copy is destroyed.
@@ -86,6 +86,9 @@ class Scheduler {
 
   absl::StatusOr<Lease> TakeTurn(const Reservation& reservation, const Patience& patience);
 
+  // Ends the waits whose patience has ended.
+  void WakeImpatient();
+
   Counts counts() const;
   std::shared_ptr<const Epoch> epoch() const;
 
@@ -98,6 +101,7 @@ class Scheduler {
     int64_t resident_bytes = 0;
   };
   struct Waiter {
+    const Patience* patience = nullptr;
     std::shared_ptr<const Epoch> epoch;  // The one that `ranks` and `bytes` were chosen for.
     int64_t resident_changes = 0;        // As they were then.
     int ranks = 0;                       // 0 while the epoch lacks some that it needs.
@@ -105,6 +109,7 @@ class Scheduler {
     absl::CondVar wake;  // Its own, so that a long queue does not stir whenever a job ends.
   };
   struct Turn {
+    const Patience* patience = nullptr;  // Until it is granted.
     std::vector<int> ranks;
     bool granted = false;
     absl::CondVar wake;

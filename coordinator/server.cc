@@ -50,8 +50,7 @@ class ReflectionGuard final : public grpc::experimental::ServerInterceptorFactor
       if (batch->QueryInterceptionHookPoint(
               grpc::experimental::InterceptionHookPoints::POST_RECV_INITIAL_METADATA)) {
         if (const absl::Status status = Authenticate(context, token); !status.ok()) {
-          grpc_call_cancel_with_status(context.c_call(), GRPC_STATUS_UNAUTHENTICATED,
-                                       absl::StrCat(status.message()).c_str(), nullptr);
+          CancelWith(context, status);
         }
       }
       batch->Proceed();
@@ -69,13 +68,9 @@ class GrpcServer final : public Server {
   GrpcServer(Cluster& cluster, const ServerOptions& options)
       : cluster_(cluster),
         drain_timeout_(options.drain_timeout),
-        watchdog_(options.client_timeout) {
+        calls_(cluster, options.access.client_token, options.client_timeout, options.max_bytes),
+        workers_(MakeClusterService(cluster, options.access.worker_token)) {
     const Access& access = options.access;
-    services_.push_back(MakePublicService(cluster, watchdog_, access.client_token));
-    services_.push_back(MakeBenchService(cluster, watchdog_, access.client_token));
-    services_.push_back(MakeKServeService(cluster, watchdog_, access.client_token));
-    services_.push_back(MakeClusterService(cluster, access.worker_token));
-
     grpc::EnableDefaultHealthCheckService(true);
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     grpc::ServerBuilder builder;
@@ -87,12 +82,15 @@ class GrpcServer final : public Server {
     builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 1000);
     builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
     builder.SetMaxReceiveMessageSize(daemon::kMaxMessageBytes);
-    for (const auto& service : services_) builder.RegisterService(service.get());
+    calls_.Register(PublicServices(), builder);
+    builder.RegisterService(workers_.get());
     std::vector<std::unique_ptr<grpc::experimental::ServerInterceptorFactoryInterface>> guards;
     guards.push_back(std::make_unique<ReflectionGuard>(access.client_token));
     builder.experimental().SetInterceptorCreators(std::move(guards));
     server_ = builder.BuildAndStart();
-    if (server_ != nullptr) SetServing(false);
+    if (server_ == nullptr) return;
+    SetServing(false);
+    calls_.Start();
   }
 
   bool started() const { return server_ != nullptr; }
@@ -115,7 +113,7 @@ class GrpcServer final : public Server {
   void Tick() {
     cluster_.membership.Tick(absl::Now());
     cluster_.contexts.Tick(absl::Now());
-    watchdog_.Tick(absl::Now());
+    calls_.Tick(absl::Now());
     absl::SleepFor(kTick);
   }
 
@@ -126,8 +124,8 @@ class GrpcServer final : public Server {
 
   Cluster& cluster_;
   const absl::Duration drain_timeout_;
-  Watchdog watchdog_;
-  std::vector<std::unique_ptr<grpc::Service>> services_;
+  CallServer calls_;
+  const std::unique_ptr<grpc::Service> workers_;
   std::unique_ptr<grpc::Server> server_;
   int port_ = 0;
 };

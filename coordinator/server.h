@@ -1,6 +1,7 @@
 // The coordinator's gRPC server, for clients and workers alike.
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <string>
 
@@ -16,6 +17,7 @@ struct ServerOptions {
   daemon::Address listen;
   std::string socket;  // The path of a Unix socket that serves the same without TLS, or empty.
   Access access;
+  int64_t max_bytes = 0;  // Of the whole process.
   absl::Duration client_timeout = absl::Seconds(60);
   absl::Duration drain_timeout = absl::Seconds(15);
 };

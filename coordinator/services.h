@@ -6,21 +6,18 @@
 
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
+#include "coordinator/call_server.h"
 #include "coordinator/cluster.h"
-#include "coordinator/watchdog.h"
 #include "daemon/secrets.h"
 
 namespace ringattn::coordinator {
 
-std::unique_ptr<grpc::Service> MakePublicService(Cluster& cluster, Watchdog& watchdog,
-                                                 const std::string& token);
-std::unique_ptr<grpc::Service> MakeBenchService(Cluster& cluster, Watchdog& watchdog,
-                                                const std::string& token);
-std::unique_ptr<grpc::Service> MakeKServeService(Cluster& cluster, Watchdog& watchdog,
-                                                 const std::string& token);
+// What clients may call, by service.
+std::vector<std::vector<Method>> PublicServices();
 std::unique_ptr<grpc::Service> MakeClusterService(Cluster& cluster, const std::string& token);
 
 inline grpc::Status ToGrpc(const absl::Status& status) {

@@ -1,4 +1,4 @@
-// How a daemon is asked to stop, and how it ends.
+// How a daemon starts, how it is asked to stop, and how it ends.
 #pragma once
 
 #include <string>
@@ -11,6 +11,9 @@ inline constexpr char kVersion[] = RINGATTN_VERSION;
 
 // Makes SIGTERM and SIGINT end the process at once with status 0, and ignores SIGPIPE.
 void HandleSignals();
+
+// Debian builds abseil with its checks on, so every lock, gRPC's too, would enter a global graph.
+void SkipDeadlockChecks();
 
 // From now on those signals only set StopRequested.
 void DeferStop();

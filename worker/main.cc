@@ -12,6 +12,7 @@ namespace {
 
 absl::Status Main(int argc, char** argv) {
   daemon::HandleSignals();
+  daemon::SkipDeadlockChecks();
   ASSIGN_OR_RETURN(const Options options, ParseOptions(argc, argv));
   daemon::SetLogName(absl::StrCat("rank ", options.rank));
   if (options.device.kind == DeviceKind::kCuda && options.device.sharers > 1) {

@@ -1,6 +1,6 @@
 ringattn_test(coordinator_test
-  SOURCES batcher_test.cc contexts_test.cc placement_test.cc precision_test.cc request_test.cc
-          scheduling_test.cc
+  SOURCES batcher_test.cc contexts_test.cc memory_guard_test.cc placement_test.cc precision_test.cc
+          request_test.cc scheduling_test.cc
   DEPS ringattn_coordination ringattn_test_support)
 if(RINGATTN_SANITIZERS STREQUAL thread)
   target_sources(coordinator_test PRIVATE tsan_abseil.cc)
@@ -9,11 +9,15 @@ endif()
 
 ringattn_test(launch_test SOURCES launch_test.cc DEPS ringattn_daemon ringattn_gpus)
 
+add_executable(breakable_worker breakable_worker.cc)
+target_link_libraries(breakable_worker PRIVATE ringattn_rank)
+target_compile_options(breakable_worker PRIVATE -O0)
+
 ringattn_library(ringattn_service_test_support
   SOURCES calls.cc faults.cc harness.cc raw_calls.cc
   PUBLIC ringattn_client ringattn_encoder_test_support ringattn_test_support)
 target_compile_options(ringattn_service_test_support PRIVATE -O0)
-add_dependencies(ringattn_service_test_support ringattn-coordinator ringattn-worker)
+add_dependencies(ringattn_service_test_support breakable_worker ringattn-coordinator ringattn-worker)
 
 ringattn_test(service_test
   SOURCES resilience_test.cc serving_test.cc

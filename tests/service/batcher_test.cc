@@ -114,6 +114,7 @@ TEST_F(BatcherTest, ACallThatGivesUpLeavesTheQueueToTheOthers) {
   });
   const auto patient = Call(3);
   cancelled.Notify();
+  batcher_.WakeImpatient();
   EXPECT_TRUE(test::FailsWith(hurried.get(), absl::StatusCode::kCancelled));
   EndOldestBatch();
   EXPECT_THAT(Batch(1), ElementsAre(3));

@@ -144,4 +144,33 @@ void RunFaultRounds(ServiceOptions options, int rounds, double tolerance) {
   FaultTest(options, tolerance).Run(rounds);
 }
 
+void BreakDevices(ServiceOptions options) {
+  options.ranks = 2;
+  options.worker_program = "breakable_worker";
+  Service service(options);
+  ASSERT_TRUE(service.Start());
+  const auto break_device = [&](int rank) {
+    service.worker(rank).Signal(SIGUSR1);
+    return Eventually([&] {
+      return absl::StrContains(service.worker(rank).Log(), "broke the device: INTERNAL");
+    });
+  };
+  const auto expect_exit = [&](int rank) {
+    EXPECT_EQ(service.worker(rank).Wait(), 1);
+    EXPECT_TRUE(absl::StrContains(service.worker(rank).Log(), "error: the device has failed: "));
+  };
+  const AttentionSpec spec = {.heads = 2, .head_size = 32, .lengths = {150}};
+  const AttendCall narrow(spec, 1), wide(spec, 2);
+
+  ASSERT_TRUE(break_device(0));  // An idle service places a job there.
+  EXPECT_TRUE(narrow.IsRight(narrow.Run(service.client())));
+  expect_exit(0);
+  service.StartWorker(0);
+  EXPECT_TRUE(wide.IsRight(wide.Run(service.client())));
+
+  ASSERT_TRUE(break_device(1));
+  service.worker(0).Signal(SIGKILL);
+  expect_exit(1);
+}
+
 }  // namespace ringattn::test

@@ -101,7 +101,7 @@ Arguments Service::CoordinatorCommand() const {
 }
 
 Arguments Service::WorkerCommand() const {
-  return Arguments{Binary("ringattn-worker"),
+  return Arguments{Binary(options_.worker_program),
                    "--device",
                    options_.device,
                    "--model",

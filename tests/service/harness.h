@@ -52,6 +52,7 @@ struct ServiceOptions {
   Arguments coordinator;
   Arguments worker;
   client::Credentials credentials;
+  std::string worker_program = "ringattn-worker";
 };
 
 // Prints its daemons' logs if the test has failed.

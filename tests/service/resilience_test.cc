@@ -4,6 +4,7 @@
 #include <fstream>
 #include <future>
 #include <iostream>
+#include <list>
 #include <random>
 #include <sstream>
 #include <thread>
@@ -38,6 +39,8 @@ absl::Status FinishUpload(RawCall& raw, const AttendCall& call) {
 }
 
 TEST(Recovery, SurvivesRandomFaults) { RunFaultRounds({}, 10, 1e-4); }
+
+TEST(Recovery, AStickyErrorEndsTheWorker) { BreakDevices({}); }
 
 TEST(Recovery, AnAttendThatLosesARankIsUnavailableAndItsWideSuccessorWaits) {
   Service service({.ranks = 3});
@@ -156,6 +159,25 @@ TEST(Admission, ASlowClientHoldsNoRankAndAVanishedOneNoMemory) {
   first.reset();
   EXPECT_OK(FinishUpload(*second, call));
   EXPECT_TRUE(service.IsIdle(idle));
+}
+
+TEST(Admission, ShortCallsThatAreCancelledInTheQueueLeaveIt) {
+  Service service({.ranks = 1, .coordinator = {"--heartbeat-timeout", "600"}});
+  ASSERT_TRUE(service.Start());
+  service.worker(0).Signal(SIGSTOP);
+  const EncodeCall call({}, {3}, 0, v1::POOLING_MEAN);
+  auto running = std::async([&] { return call.Run(service.client()); });
+  ASSERT_TRUE(Eventually([&] { return service.Status().running_jobs() == 1; }));
+  std::list<RawCall> queued;
+  while (queued.size() < 20) {
+    queued.emplace_back(service.address(), kEncode).Send(call.request.SerializeAsString());
+  }
+  EXPECT_TRUE(Eventually([&] { return service.Status().queued_jobs() == 20; }));
+  while (queued.size() > 5) queued.pop_front();
+  EXPECT_TRUE(Eventually([&] { return service.Status().queued_jobs() == 5; }));
+  service.worker(0).Signal(SIGCONT);
+  EXPECT_TRUE(call.IsRight(running.get()));
+  for (RawCall& raw : queued) EXPECT_OK(raw.Finish());
 }
 
 TEST(Admission, TheQueueIsBoundedInBytes) {

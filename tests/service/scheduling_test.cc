@@ -97,6 +97,24 @@ TEST_F(SchedulerTest, ALargeJobWaitsForMemoryAndIsNotOvertaken) {
   EXPECT_EQ(scheduler_.counts().queued, 0);
 }
 
+TEST_F(SchedulerTest, AnotherThreadMayAskWhoStillWaits) {
+  ASSERT_OK_AND_ASSIGN(const Reservation held, scheduler_.Reserve(Job(4, 400), Forever));
+  ASSERT_OK_AND_ASSIGN(const Lease turn, scheduler_.TakeTurn(held, Forever));
+  // Each learns that it is cancelled only from being asked on this thread.
+  std::array<bool, 2> asked = {};
+  const auto patience = [&, own = std::this_thread::get_id()](int index) {
+    if (std::this_thread::get_id() == own) asked[index] = true;
+    return asked[index] ? absl::CancelledError("gave up") : absl::OkStatus();
+  };
+  std::array waits = {
+      std::async(std::launch::async,
+                 [&] { return scheduler_.Reserve(Job(1), std::bind_front(patience, 0)).status(); }),
+      std::async(std::launch::async,
+                 [&] { return scheduler_.TakeTurn(held, std::bind_front(patience, 1)).status(); })};
+  for (; !asked[0] || !asked[1]; std::this_thread::yield()) scheduler_.WakeImpatient();
+  for (auto& wait : waits) EXPECT_TRUE(FailsWith(wait.get(), StatusCode::kCancelled));
+}
+
 TEST_F(SchedulerTest, AJobThatWaitsForMissingRanksHoldsUpNoOther) {
   SetRanks(3);
   absl::Notification waiting;

@@ -33,6 +33,16 @@ TEST(GpuService, ServesOverNcclUnderMpirun) {
   }
 }
 
+TEST(GpuService, AStickyErrorEndsTheWorker) {
+  SKIP_WITHOUT_GPU();
+  for (const char* transport : {"nccl", "peer-copy"}) {
+    SCOPED_TRACE(transport);
+    ServiceOptions options = OnGpus();
+    options.worker.insert(options.worker.end(), {"--transport", transport});
+    BreakDevices(options);
+  }
+}
+
 void RunFaultRoundsOver(const char* transport) {
   ServiceOptions options = OnGpus();
   options.worker.insert(options.worker.end(), {"--transport", transport});

@@ -1,0 +1,66 @@
+// Ends calls while the coordinator is past its memory limit.
+//
+// gRPC gathers a whole message before it tells its size, and takes a flow-control window of each
+// stream that nobody reads yet, so that memory can only be measured. Its own ResourceQuota would
+// end the workers' streams too.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <list>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "absl/synchronization/mutex.h"
+#include "absl/time/time.h"
+
+namespace ringattn::coordinator {
+
+int64_t ResidentBytes();
+
+class MemoryGuard {
+ public:
+  // One call, for as long as it lasts.
+  class Entry {
+   public:
+    // Tick calls `cancel` at most once, with the cause.
+    Entry(MemoryGuard& guard, std::function<void(const absl::Status&)> cancel);
+    Entry(const Entry&) = delete;
+    Entry& operator=(const Entry&) = delete;
+    ~Entry();
+
+    void BeginRead(absl::Time now);
+    void EndRead();
+    void EndInput();
+    // Not OK once the call has been ended.
+    absl::Status status() const;
+
+   private:
+    friend class MemoryGuard;
+
+    MemoryGuard& guard_;
+    const std::function<void(const absl::Status&)> cancel_;
+    // The guard's mutex is for all of these.
+    std::list<Entry*>::iterator place_;
+    absl::Time reading_since_ = absl::InfiniteFuture();
+    bool has_input_ = false;
+    absl::Status status_;
+  };
+
+  explicit MemoryGuard(int64_t limit, std::function<int64_t()> measure = ResidentBytes)
+      : limit_(limit), measure_(std::move(measure)) {}
+
+  // Nothing says which call has the memory, so it ends the newer half of the likeliest: those whose
+  // message is slow to come, or else those that may still send, or else all.
+  void Tick(absl::Time now);
+
+ private:
+  const int64_t limit_;
+  const std::function<int64_t()> measure_;
+  absl::Mutex mutex_;
+  std::list<Entry*> entries_ ABSL_GUARDED_BY(mutex_);  // Newest first.
+  int leaving_ ABSL_GUARDED_BY(mutex_) = 0;            // Ended, but with their memory still.
+  int64_t bytes_when_ended_ ABSL_GUARDED_BY(mutex_) = 0;
+};
+
+}  // namespace ringattn::coordinator
