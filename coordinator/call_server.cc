@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <exception>
 #include <system_error>
 #include <utility>
 
@@ -19,6 +20,14 @@ constexpr int64_t kLeastSpareThreads = 1024;
 
 void Finish(const std::shared_ptr<CallStream>& stream, const absl::Status& status) {
   stream->messages.Finish(ToGrpc(status), Tag([stream](bool) {}));
+}
+
+absl::Status Serve(const Method& method, Cluster& cluster, Call& call) {
+  try {
+    return method.serve(cluster, call);
+  } catch (const std::exception& error) {  // No memory.
+    return absl::ResourceExhaustedError(absl::StrCat("the coordinator failed: ", error.what()));
+  }
 }
 
 // glibc hands an ended thread's stack to the next with some 16 KiB still resident, so a full queue
@@ -128,7 +137,7 @@ absl::Status CallServer::Admit(const Method& method, const std::shared_ptr<CallS
                  own = std::move(counted)]() mutable {
       ReleaseUnusedStack();
       Call call(*stream, guards_, method.job, std::move(held));
-      Finish(stream, method.serve(cluster_, call));
+      Finish(stream, Serve(method, cluster_, call));
     }).detach();
   } catch (const std::system_error& error) {
     return refuse(absl::ResourceExhaustedError(
