@@ -1,6 +1,6 @@
 # The contract and the capability table, free of CUDA.
 ringattn_library(ringattn_kernel_contract
-  SOURCES capabilities.cc convert.cc tiles.cc
+  SOURCES capabilities.cc convert.cc quantizer.cc tiles.cc
   PUBLIC absl::status absl::statusor absl::strings absl::str_format)
 target_include_directories(ringattn_kernel_contract
   PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
@@ -21,7 +21,8 @@ if(RINGATTN_CUDA)
 
   target_sources(ringattn_kernels PRIVATE
     portable/attention.cc portable/size_32.cu portable/size_64.cu portable/size_128.cu
-    portable/size_256.cu cuda/matmul.cc unfused/attention.cc unfused/stages.cu)
+    portable/size_256.cu cuda/matmul.cc unfused/attention.cc unfused/stages.cu
+    sage/quantizer.cc)
   target_link_libraries(ringattn_kernels PRIVATE CUDA::cublasLt)
   add_subdirectory(hopper)
 

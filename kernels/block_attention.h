@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "kernels/pages.h"
 #include "ringattn/types.h"
 
 namespace ringattn::kernels {
@@ -53,6 +54,9 @@ struct AttentionProblem {
   Mask mask;
   Bias bias;
   bool f32_out = false;  // The output is fp32 after all, as a partial result should be.
+  // Q, K and V are read from Operands::quantized. Key rows are then rows in pages, and all keys of
+  // a page before a segment's first are of its sequence, at the positions before it.
+  bool quantized = false;
 
   DType out_dtype() const { return f32_out ? DType::kF32 : dtype; }
 
@@ -69,6 +73,12 @@ struct QuerySegment {
   int32_t length = 0;
   int32_t index = 0;     // Of the first query in its sequence.
   int32_t position = 0;  // index + kv_length - q_length, which may be negative.
+  int32_t sequence = 0;
+
+  // The rest, after its first `skip` queries.
+  constexpr QuerySegment From(int32_t skip) const {
+    return {row + skip, length - skip, index + skip, position + skip, sequence};
+  }
 };
 
 // Consecutive keys of one sequence, in consecutive rows of the step's K and V.
@@ -102,6 +112,7 @@ struct Operands {
   Rows out;
   float* lse = nullptr;  // [rows, heads], or null if it is not wanted.
   const void* dense_bias = nullptr;
+  QuantizedOperands quantized;
 };
 
 // A kernel bound to one problem and schedule. It owns the running state.

@@ -34,6 +34,12 @@ absl::StatusOr<Buffer> Device::Allocate(int64_t bytes) {
                 });
 }
 
+absl::StatusOr<std::unique_ptr<Quantizer>> Device::PrepareQuantizer(
+    KernelKind kind, const AttentionProblem& /*problem*/, const QuantizerJob& /*job*/) {
+  return absl::InvalidArgumentError(
+      absl::StrFormat("the %s kernel has no 8-bit attention", std::string(Name(kind))));
+}
+
 absl::StatusOr<std::unique_ptr<Device>> OpenDevice(const DeviceOptions& options) {
   if (options.sharers < 1 || options.threads < 0 || options.memory_budget < 0) {
     return absl::InvalidArgumentError(absl::StrFormat(

@@ -11,6 +11,7 @@
 #include "absl/status/statusor.h"
 #include "kernels/block_attention.h"
 #include "kernels/capabilities.h"
+#include "kernels/quantizer.h"
 #include "ringattn/types.h"
 
 namespace ringattn::kernels {
@@ -117,6 +118,9 @@ class Device {
   // Binds a kernel that ChooseKernel gave for this device, and allocates all that it will need.
   virtual absl::StatusOr<std::unique_ptr<BlockKernel>> PrepareAttention(
       KernelKind kind, const AttentionProblem& problem, const BlockSchedule& schedule) = 0;
+  // The same for the inputs of a quantized problem. It fails unless the kernel takes 8 bits.
+  virtual absl::StatusOr<std::unique_ptr<Quantizer>> PrepareQuantizer(
+      KernelKind kind, const AttentionProblem& problem, const QuantizerJob& job);
 
  protected:
   Device(DeviceInfo info, int64_t memory_budget)

@@ -9,10 +9,9 @@ namespace ringattn::kernels {
 namespace {
 
 QuerySegment TileOf(const QuerySegment& segment, int32_t offset, int tile_rows) {
-  return {.row = segment.row + offset,
-          .length = std::min(tile_rows, segment.length - offset),
-          .index = segment.index + offset,
-          .position = segment.position + offset};
+  QuerySegment tile = segment.From(offset);
+  tile.length = std::min(tile_rows, tile.length);
+  return tile;
 }
 
 // Appends the parts of `keys` that some query sees. Neighbours are joined, to fill key tiles.

@@ -16,6 +16,8 @@ constexpr double kCoordinationSeconds = 1e-3;
 constexpr double kLeastEfficiency = 0.7;
 // Measured rates are noisy, and the ring needs the least memory.
 constexpr double kRingAdvantage = 1.05;
+// Of 8-bit attention, against the 16-bit rate that ranks measure. See docs/sage.md.
+constexpr double kSageSpeed = 1.4;
 
 double FlopsOf(const Hardware& hardware, DType dtype) {
   return dtype == DType::kF32 ? hardware.f32_flops : hardware.flops;
@@ -35,8 +37,11 @@ class Estimator {
   std::vector<StepCost> Steps() const {
     std::vector<StepCost> steps;
     const int64_t queries = loads_[0].query_rows * heads_;
+    const int64_t keys = loads_[0].own_keys * kv_heads_;
     if (mesh_.head_groups > 1) {
-      steps.push_back(AllToAll("all-to-all in", queries * Bytes(spec_->head_size) + KvBytes(0)));
+      steps.push_back(AllToAll(
+          "all-to-all in",
+          queries * Bytes(spec_->head_size) + keys * Bytes(spec_->head_size + spec_->v_head_size)));
     }
     for (int step = 0; step < std::ssize(loads_); ++step) steps.push_back(RingStep(step));
     if (mesh_.head_groups > 1) {
@@ -48,20 +53,17 @@ class Estimator {
 
  private:
   int64_t Bytes(int values) const { return values * SizeOf(spec_->dtype); }
-  int64_t KvBytes(int step) const {
-    return loads_[step].key_rows * kv_heads_ * Bytes(spec_->head_size + spec_->v_head_size);
-  }
 
   StepCost RingStep(int step) const {
     StepCost cost = {.name = absl::StrCat("ring step ", step)};
     cost.compute_seconds = 2 * loads_[step].pairs * heads_ *
                            (spec_->head_size + spec_->v_head_size) /
-                           FlopsOf(hardware_, spec_->dtype);
+                           FlopsOf(hardware_, spec_->dtype) / (spec_->sage ? kSageSpeed : 1);
     cost.seconds = cost.compute_seconds;
     if (step + 1 == std::ssize(loads_)) return cost;
     // The slowest link sets a ring's pace.
     const bool crosses = mesh_.ranks() > hardware_.ranks_per_node;
-    cost.bytes = KvBytes(step + 1);
+    cost.bytes = loads_[step + 1].key_rows * kv_heads_ * RingBytesPerKey(spec_);
     cost.transfer_seconds = cost.bytes / (crosses ? hardware_.network_bytes : hardware_.node_bytes);
     cost.seconds = std::max(cost.seconds, cost.transfer_seconds) + hardware_.latency_seconds;
     return cost;

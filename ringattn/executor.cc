@@ -1,11 +1,14 @@
 #include "ringattn/executor.h"
 
 #include <algorithm>
+#include <optional>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "kernels/status_macros.h"
 #include "ringattn/exchange.h"
+#include "ringattn/quantization.h"
+#include "ringattn/sage_policy.h"
 #include "ringattn/staging.h"
 #include "ringattn/timeline.h"
 
@@ -17,14 +20,19 @@ using kernels::Operands;
 class RingExecutor final : public Executor {
  public:
   RingExecutor(kernels::Device& device, Assignment job, Exchange exchange, kernels::Buffer scratch,
-               KernelKind kind, std::unique_ptr<kernels::BlockKernel> kernel)
+               KernelKind kind, std::unique_ptr<kernels::BlockKernel> kernel,
+               std::unique_ptr<kernels::Quantizer> quantizer)
       : job_(std::move(job)),
         kv_heads_(job_.heads(job_.group).kv.count),
         exchange_(std::move(exchange)),
         scratch_(std::move(scratch)),
         staging_(device, job_, exchange_, scratch_.data()),
         kind_(kind),
-        kernel_(std::move(kernel)) {}
+        kernel_(std::move(kernel)) {
+    if (quantizer != nullptr) {
+      quantization_.emplace(job_, exchange_, scratch_.data(), std::move(quantizer));
+    }
+  }
 
   absl::Status Run(const AttentionTensors& given) override {
     ASSIGN_OR_RETURN(const AttentionTensors tensors, staging_.Check(given));
@@ -45,7 +53,11 @@ class RingExecutor final : public Executor {
   // The ring. While the kernel reads one ping-pong buffer, the next step's keys fill the other.
   absl::Status RunRing(const AttentionTensors& tensors) {
     Enter(kAllToAllStep);
-    ASSIGN_OR_RETURN(const Operands own, staging_.Before(tensors));
+    ASSIGN_OR_RETURN(Operands own, staging_.Before(tensors));
+    if (quantization_) {
+      const NvtxRange range("ringattn quantisation");
+      ASSIGN_OR_RETURN(own, quantization_->Apply(own));
+    }
     const int steps = static_cast<int>(job_.plan.steps.size());
     for (int step = 0; step < steps; ++step) {
       Enter(step);
@@ -65,6 +77,7 @@ class RingExecutor final : public Executor {
   Operands WithReceivedKeys(Operands operands, int step) const {
     operands.k = {exchange_.inbox(job_.space.ring_k[step % 2]), kv_heads_ * job_.format.qk_size};
     operands.v = {exchange_.inbox(job_.space.ring_v[step % 2]), kv_heads_ * job_.format.v_size};
+    operands.quantized.pages = exchange_.inbox(job_.space.ring_k[step % 2]);
     operands.key_rows = job_.plan.steps[step].key_rows;
     return operands;
   }
@@ -73,15 +86,21 @@ class RingExecutor final : public Executor {
     const NvtxRange range("ringattn transfer");
     const PlanStep& plan = job_.plan.steps[step];
     const Operands& source = plan.forwards ? held : own;
-    AddMessages(plan, source.k, job_.space.ring_k[step % 2], job_.format.QkBytes(1, kv_heads_));
-    AddMessages(plan, source.v, job_.space.ring_v[step % 2], job_.format.VBytes(1, kv_heads_));
+    const HeadFormat& format = job_.format;
+    const int64_t k_buffer = job_.space.ring_k[step % 2];
+    if (job_.spec->sage) {
+      AddMessages(plan, source.quantized.pages, k_buffer, format.PageBytes(1, kv_heads_));
+    } else {
+      AddMessages(plan, source.k.data, k_buffer, format.QkBytes(1, kv_heads_));
+      AddMessages(plan, source.v.data, job_.space.ring_v[step % 2], format.VBytes(1, kv_heads_));
+    }
     return exchange_.Start();
   }
 
-  void AddMessages(const PlanStep& plan, ConstRows source, int64_t buffer, int64_t row_bytes) {
+  void AddMessages(const PlanStep& plan, const void* source, int64_t buffer, int64_t row_bytes) {
     for (const Transfer& send : plan.sends) {
       exchange_.AddSend(job_.RankOf(send.peer, job_.group),
-                        static_cast<const std::byte*>(source.data) + send.from_row * row_bytes,
+                        static_cast<const std::byte*>(source) + send.from_row * row_bytes,
                         send.rows * row_bytes, buffer + send.to_row * row_bytes);
     }
     for (const Transfer& receive : plan.receives) {
@@ -108,6 +127,7 @@ class RingExecutor final : public Executor {
   Staging staging_;
   const KernelKind kind_;
   std::unique_ptr<kernels::BlockKernel> kernel_;  // Null with no query or no head.
+  std::optional<Quantization> quantization_;      // In 8 bits, unless there is no head.
   Timeline* timeline_ = nullptr;
 };
 
@@ -132,9 +152,10 @@ absl::Status CheckPlace(const Group& group, const Mesh& mesh, const ExecutorOpti
   return absl::OkStatus();
 }
 
-// In one exchange: K and V for each transfer, or Q, K and V for each head group.
+// In one exchange: K and V for each transfer, Q, K and V for each head group, or a summary for each
+// position.
 int64_t MostMessages(const Assignment& job) {
-  size_t most = 3 * job.mesh.head_groups;
+  size_t most = std::max(3 * job.mesh.head_groups, job.mesh.ring_size);
   for (const PlanStep& step : job.plan.steps) {
     most = std::max({most, 2 * step.sends.size(), 2 * step.receives.size()});
   }
@@ -150,6 +171,12 @@ absl::StatusOr<std::unique_ptr<Executor>> Executor::Create(kernels::Device& devi
   RETURN_IF_ERROR(CheckPlace(group, layout.mesh, options));
   ASSIGN_OR_RETURN(const KernelKind kind,
                    kernels::ChooseKernel(device.info(), spec->dtype, options.kernel));
+  if (const std::optional<Sage>& sage = spec->sage) {
+    // Only the spec is checked here. PrepareQuantizer refuses a kernel with no 8-bit attention.
+    if (const auto obstacle = SageObstacle(*spec, *sage, KernelKind::kHopper)) {
+      return absl::InvalidArgumentError(*obstacle);
+    }
+  }
 
   const int rank = options.ring_share ? options.ring_share_rank : group.rank;
   Assignment job = {.spec = spec,
@@ -157,6 +184,7 @@ absl::StatusOr<std::unique_ptr<Executor>> Executor::Create(kernels::Device& devi
                     .position = rank / layout.mesh.head_groups,
                     .group = rank % layout.mesh.head_groups,
                     .strided = options.strided,
+                    .ring_share = options.ring_share,
                     .format = HeadFormat(spec, device.info().kind)};
   job.plan = MakePlan(spec, layout, job.position);
   if (options.ring_share) {
@@ -171,13 +199,20 @@ absl::StatusOr<std::unique_ptr<Executor>> Executor::Create(kernels::Device& devi
     ASSIGN_OR_RETURN(scratch, device.Allocate(job.space.scratch_bytes));
   }
   std::unique_ptr<kernels::BlockKernel> kernel;
-  if (const HeadRange heads = job.heads(job.group).query;
-      heads.count > 0 && job.plan.query_rows > 0) {
-    ASSIGN_OR_RETURN(kernel, device.PrepareAttention(kind, MakeProblem(spec, job.format, heads),
-                                                     job.plan.schedule));
+  std::unique_ptr<kernels::Quantizer> quantizer;
+  if (const HeadRange heads = job.heads(job.group).query; heads.count > 0) {
+    const kernels::AttentionProblem problem = MakeProblem(spec, job.format, heads);
+    if (spec->sage) {
+      ASSIGN_OR_RETURN(quantizer, device.PrepareQuantizer(
+                                      kind, problem, MakeQuantizerJob(spec, layout, job.position)));
+    }
+    if (job.plan.query_rows > 0) {
+      ASSIGN_OR_RETURN(kernel, device.PrepareAttention(kind, problem, job.plan.schedule));
+    }
   }
   return std::make_unique<RingExecutor>(device, std::move(job), std::move(exchange),
-                                        std::move(scratch), kind, std::move(kernel));
+                                        std::move(scratch), kind, std::move(kernel),
+                                        std::move(quantizer));
 }
 
 }  // namespace ringattn::internal

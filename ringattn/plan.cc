@@ -4,12 +4,21 @@
 #include <span>
 
 #include "absl/strings/str_cat.h"
+#include "kernels/arithmetic.h"
 
 namespace ringattn::internal {
 namespace {
 
 // Forwarding a gap this short costs less than the message that would be needed to leave it out.
 constexpr int64_t kForwardedGap = 32;
+
+int64_t PageRows(const ValidSpec& spec) { return spec->sage ? kernels::kPageKeys : 1; }
+
+int64_t CountTokens(std::span<const TokenRange> ranges) {
+  int64_t tokens = 0;
+  for (const TokenRange& range : ranges) tokens += range.length;
+  return tokens;
+}
 
 // Some rows of an owner's shard, and where they lie once packed end to end in a buffer.
 class RowSet {
@@ -51,7 +60,7 @@ class Ring {
       : spec_(spec), size_(layout.mesh.ring_size), direct_(spec->window.has_value()) {
     for (int position = 0; position < size_; ++position) {
       queries_.push_back(PositionShard(spec->lengths, layout, position));
-      keys_.push_back(PositionShard(spec->kv_lengths, layout, position));
+      keys_.push_back(StoredKeys(spec, layout, position));
     }
     for (int owner = 0; owner < size_; ++owner) held_.push_back(FindHeldRows(owner));
   }
@@ -60,6 +69,7 @@ class Ring {
   bool direct() const { return direct_; }
   int Wrap(int position) const { return (position + size_) % size_; }
   const std::vector<TokenRange>& queries(int position) const { return queries_[position]; }
+  const std::vector<TokenRange>& keys(int position) const { return keys_[position]; }
 
   // The rows of `owner` that position owner + shift holds.
   const RowSet& held(int owner, int shift) const { return held_[owner][shift]; }
@@ -92,14 +102,19 @@ class Ring {
   }
 
  private:
+  RowRun WholePages(RowRun run) const {
+    const int64_t first = run.row - run.row % PageRows(spec_);
+    return {first, RoundUp(run.end(), PageRows(spec_)) - first};
+  }
+
   std::vector<RowSet> FindHeldRows(int owner) const {
     std::vector<RowSet> held(size_);
-    held[0] = RowSet({{0, CountRows(keys_[owner])}}, 0);
+    held[0] = RowSet({WholePages({0, CountRows(keys_[owner])})}, 0);
     for (int shift = size_ - 1; shift > 0; --shift) {
       std::vector<RowRun> runs;
       if (!direct_ && shift + 1 < size_) runs = held[shift + 1].runs();
       ForEachVisible(Wrap(owner + shift), owner, [&](int, const TokenRange& keys) {
-        runs.push_back({keys.row, keys.length});
+        runs.push_back(WholePages({keys.row, keys.length}));
       });
       held[shift] = RowSet(std::move(runs), direct_ ? 0 : kForwardedGap);
     }
@@ -162,18 +177,29 @@ int64_t MostRowsHeld(const Ring& ring, int shift) {
 
 }  // namespace
 
+std::vector<TokenRange> StoredKeys(const ValidSpec& spec, const Layout& layout, int position) {
+  std::vector<TokenRange> keys = PositionShard(spec->kv_lengths, layout, position);
+  for (int64_t row = 0; TokenRange & range : keys) {
+    range.row = row;
+    row += RoundUp(range.length, PageRows(spec));
+  }
+  return keys;
+}
+
 Plan MakePlan(const ValidSpec& spec, const Layout& layout, int position) {
   const Ring ring(spec, layout);
   Plan plan = {.query_rows = CountRows(ring.queries(position)),
-               .max_key_rows = MostRowsHeld(ring, 0)};
+               .key_rows = CountTokens(ring.keys(position))};
   for (int other = 0; other < ring.size(); ++other) {
     plan.max_query_rows = std::max(plan.max_query_rows, CountRows(ring.queries(other)));
+    plan.max_key_rows = std::max(plan.max_key_rows, CountTokens(ring.keys(other)));
   }
   for (const TokenRange& queries : ring.queries(position)) {
     plan.schedule.queries.push_back({.row = static_cast<int32_t>(queries.row),
                                      .length = static_cast<int32_t>(queries.length),
                                      .index = static_cast<int32_t>(queries.position),
-                                     .position = static_cast<int32_t>(ring.PositionOf(queries))});
+                                     .position = static_cast<int32_t>(ring.PositionOf(queries)),
+                                     .sequence = static_cast<int32_t>(queries.sequence)});
   }
   for (int shift = 0; shift < ring.size(); ++shift) {
     if (shift > 0) {
@@ -188,7 +214,12 @@ Plan MakePlan(const ValidSpec& spec, const Layout& layout, int position) {
 }
 
 absl::StatusOr<Plan> WithSelfSends(Plan plan) {
-  const int64_t own_rows = plan.key_rows();
+  const int64_t own_rows = plan.key_rows;
+  if (own_rows != plan.steps[0].key_rows) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("ring_share: in 8 bits a rank must hold its keys in runs of a multiple of ",
+                     kernels::kPageKeys, ", which ", own_rows, " tokens do not give"));
+  }
   for (PlanStep& step : plan.steps) {
     if (own_rows == 0 && step.key_rows > 0) {
       return absl::InvalidArgumentError(absl::StrCat(
@@ -223,6 +254,7 @@ std::vector<StepLoad> SurveySteps(const ValidSpec& spec, const Layout& layout) {
                                   {keys.position, keys.length});
           });
       load.query_rows = std::max(load.query_rows, CountRows(queries));
+      load.own_keys = std::max(load.own_keys, CountTokens(ring.keys(position)));
       load.pairs = std::max(load.pairs, pairs);
     }
     loads.push_back(load);

@@ -6,6 +6,9 @@
 //
 // Without a window, rows go from neighbour to neighbour for as long as a position further on can
 // see them. With one, each position fetches from the owner exactly the rows that it can see.
+//
+// In 8 bits, keys are stored in pages (kernels/pages.h), and only whole pages move. Each range of a
+// position's keys then starts a page, and rows are counted with the gaps that this leaves.
 #pragma once
 
 #include <cstdint>
@@ -38,26 +41,29 @@ struct Plan {
   kernels::BlockSchedule schedule;
   std::vector<PlanStep> steps;  // As many as the schedule has, on every position.
   int64_t query_rows = 0;
+  int64_t key_rows = 0;  // The position's own, without gaps.
 
   // The most on any position, so that all can lay out their inboxes alike.
   int64_t max_query_rows = 0;
-  int64_t max_key_rows = 0;
+  int64_t max_key_rows = 0;  // Without gaps.
   int64_t max_received_rows = 0;
-
-  int64_t key_rows() const { return steps[0].key_rows; }
 };
+
+// A position's keys, in the rows where step 0 holds them.
+std::vector<TokenRange> StoredKeys(const ValidSpec& spec, const Layout& layout, int position);
 
 // Takes time in proportion to sequences * ring_size^2, whatever the lengths.
 Plan MakePlan(const ValidSpec& spec, const Layout& layout, int position);
 
 // The same work for a position that is alone, as position 0 of its group. Row r of every buffer
-// comes from its own row r % key_rows().
+// comes from its own row r % key_rows.
 absl::StatusOr<Plan> WithSelfSends(Plan plan);
 
 // The most that any position holds and computes at a step.
 struct StepLoad {
   int64_t query_rows = 0;
   int64_t key_rows = 0;
+  int64_t own_keys = 0;
   double pairs = 0;
 };
 std::vector<StepLoad> SurveySteps(const ValidSpec& spec, const Layout& layout);

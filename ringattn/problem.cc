@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "kernels/arithmetic.h"
 #include "kernels/capabilities.h"
+#include "ringattn/plan.h"
 
 namespace ringattn::internal {
 namespace {
@@ -59,11 +61,16 @@ kernels::Bias MakeBias(const AttentionSpec& spec) {
   return {.kind = kernels::BiasKind::kAlibi, .table = spec.alibi_slopes};
 }
 
+kernels::TokenRun ToTokenRun(const TokenRange& range) {
+  return {static_cast<int32_t>(range.sequence), static_cast<int32_t>(range.row),
+          static_cast<int32_t>(range.length)};
+}
+
 }  // namespace
 
 HeadFormat::HeadFormat(const ValidSpec& spec, DeviceKind device)
     : dtype(spec->dtype),
-      alignment(StrictestAlignment(device, dtype)),
+      alignment(StrictestAlignment(spec->sage ? DeviceKind::kCuda : device, dtype)),
       qk_size(RoundUp(spec->head_size, alignment / SizeOf(dtype))),
       v_size(RoundUp(spec->v_head_size, alignment / SizeOf(dtype))),
       padded(qk_size != spec->head_size || v_size != spec->v_head_size) {}
@@ -79,7 +86,29 @@ kernels::AttentionProblem MakeProblem(const ValidSpec& spec, const HeadFormat& f
           .scale = static_cast<float>(1 / (std::sqrt(spec->head_size) * spec->q_scaling)),
           .softcap = spec->softcap,
           .mask = spec.mask(),
-          .bias = MakeBias(*spec)};
+          .bias = MakeBias(*spec),
+          .quantized = spec->sage.has_value()};
+}
+
+kernels::QuantizerJob MakeQuantizerJob(const ValidSpec& spec, const Layout& layout, int position) {
+  kernels::QuantizerJob job = {.kv_lengths = spec->kv_lengths};
+  if (const Sage sage = spec->sage.value_or(Sage{}); sage != Sage{}) {
+    job.blocks = {sage.q_block, sage.k_block, sage.v_block};
+  }
+  for (const TokenRange& range : PositionShard(spec->lengths, layout, position)) {
+    job.queries.push_back(ToTokenRun(range));
+  }
+  for (int32_t row = 0; const TokenRange& stored : StoredKeys(spec, layout, position)) {
+    kernels::TokenRun& range = job.keys.emplace_back(ToTokenRun(stored));
+    range.paged_row = std::exchange(range.row, row);
+    row += range.length;
+  }
+  return job;
+}
+
+int64_t RingBytesPerKey(const ValidSpec& spec) {
+  if (spec->sage) return HeadFormat(spec, DeviceKind::kCuda).PageBytes(1, 1);
+  return (spec->head_size + spec->v_head_size) * SizeOf(spec->dtype);
 }
 
 }  // namespace ringattn::internal

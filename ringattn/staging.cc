@@ -70,7 +70,7 @@ absl::StatusOr<kernels::Operands> Staging::Before(const AttentionTensors& tensor
   const Part k = {spec.dtype, spec.head_size, format.qk_size, staged.k, received.k};
   const Part v = {spec.dtype, spec.v_head_size, format.v_size, staged.v, received.v};
 
-  kernels::Operands operands = {.key_rows = job_.plan.key_rows(),
+  kernels::Operands operands = {.key_rows = job_.plan.key_rows,
                                 .out = tensors.out,
                                 .lse = tensors.lse,
                                 .dense_bias = tensors.dense_bias};
@@ -111,9 +111,9 @@ absl::StatusOr<ConstRows> Staging::Bring(ConstRows from, const Part& part, Side 
   const bool keys = side == Side::kKey;
   const int heads = keys ? job_.spec->kv_heads : job_.spec->heads;
   const int64_t width = heads * part.padded_size;
-  const bool sent = keys && job_.plan.steps.size() > 1;
+  const bool sent = keys && job_.plan.steps.size() > 1 && !job_.spec->sage;
   if (!job_.format.padded && (!sent || from.stride == width)) return from;
-  const int64_t rows = keys ? job_.plan.key_rows() : job_.plan.query_rows;
+  const int64_t rows = keys ? job_.plan.key_rows : job_.plan.query_rows;
   RETURN_IF_ERROR(Pack(from, part, rows, {0, heads}, scratch_ + part.staged));
   return ConstRows{scratch_ + part.staged, width};
 }

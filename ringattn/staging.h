@@ -20,13 +20,14 @@ struct Assignment {
   int position = 0;
   int group = 0;
   bool strided = false;
+  bool ring_share = false;
   HeadFormat format;
   Plan plan;
   Workspace space;
 
   GroupHeads heads(int of_group) const { return HeadsOfGroup(spec, mesh, of_group); }
   RowRun query_rows(int of_group) const { return RowsOfGroup(plan.query_rows, mesh, of_group); }
-  RowRun key_rows(int of_group) const { return RowsOfGroup(plan.key_rows(), mesh, of_group); }
+  RowRun key_rows(int of_group) const { return RowsOfGroup(plan.key_rows, mesh, of_group); }
   int RankOf(int at_position, int of_group) const {
     return at_position * mesh.head_groups + of_group;
   }

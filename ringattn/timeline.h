@@ -14,7 +14,7 @@ namespace ringattn::internal {
 
 enum class Track { kCompute, kTransfer };
 
-// The step of the exchanges between head groups, before and after the ring.
+// The step of the exchanges before and after the ring: between head groups, and of key summaries.
 inline constexpr int kAllToAllStep = -1;
 
 struct Interval {

@@ -41,8 +41,17 @@ Workspace DescribeWorkspace(const ValidSpec& spec, const Mesh& mesh, int group, 
   const bool all_to_all = mesh.head_groups > 1;
 
   for (size_t step = 1; step < std::min<size_t>(plan.steps.size(), 3); ++step) {
+    if (spec->sage) {
+      space.ring_k[step % 2] = inbox(format.PageBytes(plan.max_received_rows, kv_heads.most));
+      continue;
+    }
     space.ring_k[step % 2] = inbox(format.QkBytes(plan.max_received_rows, kv_heads.most));
     space.ring_v[step % 2] = inbox(format.VBytes(plan.max_received_rows, kv_heads.most));
+  }
+  if (spec->sage) {
+    const int64_t bytes = mesh.ring_size * std::ssize(spec->kv_lengths) * kv_heads.most *
+                          int64_t{sizeof(kernels::KeySummary)};
+    space.summaries = mesh.ring_size > 1 ? inbox(bytes) : scratch(bytes);
   }
   if (all_to_all) {
     const int most_heads = CeilDiv(spec->heads, mesh.head_groups);
@@ -55,8 +64,8 @@ Workspace DescribeWorkspace(const ValidSpec& spec, const Mesh& mesh, int group, 
   }
 
   const int own_heads = HeadsOfGroup(spec, mesh, group).query.count;
-  if (all_to_all || format.padded || (strided && plan.steps.size() > 1)) {
-    const int64_t rows = RowsOfGroup(plan.key_rows(), mesh, group).length;
+  if (all_to_all || format.padded || (strided && plan.steps.size() > 1 && !spec->sage)) {
+    const int64_t rows = RowsOfGroup(plan.key_rows, mesh, group).length;
     space.staged.k = scratch(format.QkBytes(rows, kv_heads.total));
     space.staged.v = scratch(format.VBytes(rows, kv_heads.total));
   }
@@ -71,7 +80,8 @@ Workspace DescribeWorkspace(const ValidSpec& spec, const Mesh& mesh, int group, 
 
 int64_t ExecutorBytes(const ValidSpec& spec, const Layout& layout, int rank, bool strided) {
   const int group = rank % layout.mesh.head_groups;
-  const Plan plan = MakePlan(spec, layout, rank / layout.mesh.head_groups);
+  const int position = rank / layout.mesh.head_groups;
+  const Plan plan = MakePlan(spec, layout, position);
   const HeadRange heads = HeadsOfGroup(spec, layout.mesh, group).query;
   int64_t most = 0;
   for (const DeviceKind device : {DeviceKind::kCpu, DeviceKind::kCuda}) {
@@ -79,7 +89,9 @@ int64_t ExecutorBytes(const ValidSpec& spec, const Layout& layout, int rank, boo
     const Workspace space = DescribeWorkspace(spec, layout.mesh, group, plan, format, strided);
     int64_t bytes = space.inbox_bytes + space.scratch_bytes;
     if (heads.count > 0) {
-      bytes += kernels::KernelWorkspaceBytes(MakeProblem(spec, format, heads), plan.schedule);
+      const kernels::AttentionProblem problem = MakeProblem(spec, format, heads);
+      bytes += kernels::KernelWorkspaceBytes(problem, plan.schedule);
+      if (spec->sage) bytes += QuantizerBytes(problem, MakeQuantizerJob(spec, layout, position));
     }
     most = std::max(most, bytes);
   }
@@ -97,7 +109,12 @@ int64_t ExchangedBytes(const ValidSpec& spec, const Layout& layout) {
   const auto kv_bytes =
       static_cast<double>((spec->head_size + spec->v_head_size) * SizeOf(spec->dtype));
   const double query_bytes = kv_bytes + LseBytes(1, 1);  // Q goes out, and both results come back.
-  double bytes = kv_bytes * CountMovedRows(spec, layout) * CountKvHeads(spec, mesh).total;
+  double bytes = static_cast<double>(RingBytesPerKey(spec)) * CountMovedRows(spec, layout);
+  if (spec->sage) {
+    bytes += static_cast<double>(spec->kv_lengths.size() * sizeof(kernels::KeySummary)) *
+             mesh.ring_size * (mesh.ring_size - 1);
+  }
+  bytes *= CountKvHeads(spec, mesh).total;
   for (int position = 0; position < mesh.ring_size; ++position) {
     const int64_t queries = CountRows(PositionShard(spec->lengths, layout, position));
     const int64_t keys = CountRows(PositionShard(spec->kv_lengths, layout, position));

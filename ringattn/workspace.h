@@ -26,7 +26,7 @@ struct TensorOffsets {
 // The one description of an executor's two allocations, which both sizes and carves them.
 struct Workspace {
   // The inbox is laid out alike on every rank, so a sender knows where its bytes land.
-  std::array<int64_t, 2> ring_k = {};  // The ping-pong buffers.
+  std::array<int64_t, 2> ring_k = {};  // The ping-pong buffers. In 8 bits, these hold pages.
   std::array<int64_t, 2> ring_v = {};
   TensorOffsets received;  // From other head groups: their rows' inputs, and their heads' results.
   int64_t inbox_bytes = 0;
@@ -34,6 +34,9 @@ struct Workspace {
   // Inputs that were packed or padded, and results that have yet to be put in the caller's form.
   TensorOffsets staged;
   int64_t scratch_bytes = 0;
+
+  // In 8 bits, of every position's keys. They are in the inbox if there are several positions.
+  int64_t summaries = 0;
 };
 
 Workspace DescribeWorkspace(const ValidSpec& spec, const Mesh& mesh, int group, const Plan& plan,

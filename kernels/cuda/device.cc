@@ -8,6 +8,7 @@
 #include "kernels/cuda/runtime.h"
 #include "kernels/hopper/attention.h"
 #include "kernels/portable/attention.h"
+#include "kernels/sage/quantizer.h"
 #include "kernels/unfused/attention.h"
 
 namespace ringattn::kernels::cuda {
@@ -104,6 +105,13 @@ class CudaDevice final : public Device {
         return absl::InvalidArgumentError(
             absl::StrCat("the ", std::string(Name(kind)), " kernel does not run on a GPU"));
     }
+  }
+
+  absl::StatusOr<std::unique_ptr<Quantizer>> PrepareQuantizer(KernelKind kind,
+                                                              const AttentionProblem& problem,
+                                                              const QuantizerJob& job) override {
+    if (kind != KernelKind::kHopper) return Device::PrepareQuantizer(kind, problem, job);
+    return sage::PrepareQuantizer(*this, problem, job);
   }
 
  private:

@@ -29,7 +29,7 @@ StepArguments LaunchPlan::Arguments(int step, const Operands& operands) const {
           .heads_per_kv_head = problem_.heads_per_kv_head,
           .head_size = problem_.head_size,
           .v_head_size = problem_.v_head_size,
-          .f32_out = problem_.f32_out,
+          .out_dtype = problem_.out_dtype(),
           .scoring = {.scale = problem_.scale,
                       .softcap = problem_.softcap,
                       .mask = problem_.mask,

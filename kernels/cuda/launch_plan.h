@@ -32,13 +32,14 @@ struct StepArguments {
   int32_t heads_per_kv_head;
   int32_t head_size;
   int32_t v_head_size;
-  bool f32_out;
+  DType out_dtype;
   Scoring scoring;
   Operands operands;
 
   constexpr int32_t KvHead(int32_t head) const {
     return (first_head + head) / heads_per_kv_head - first_head / heads_per_kv_head;
   }
+  constexpr int32_t KvHeads() const { return KvHead(heads - 1) + 1; }
 };
 
 // Whether scores need more than the scale and the mask.

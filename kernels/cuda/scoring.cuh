@@ -19,9 +19,16 @@ inline constexpr float kLog2E = 1.4426950408889634F;
 inline constexpr float kLn2 = 0.6931471805599453F;
 
 __device__ constexpr int RowOf(int i) { return (i / 2) % 2; }
-// Counted from the thread's first column.
-__device__ constexpr int ColumnOf(int i) { return i / 4 * 8 + i % 2; }
-__device__ inline int FirstColumn() { return static_cast<int>(threadIdx.x % 4) * 2; }
+
+// Which of a tile's keys a thread meets first, and which at score i, counted from that one.
+struct KeysInOrder {
+  __device__ static int First() { return static_cast<int>(threadIdx.x % 4) * 2; }
+  __device__ static constexpr int At(int i) { return i / 4 * 8 + i % 2; }
+};
+struct KeysInPage {
+  __device__ static int First() { return static_cast<int>(threadIdx.x % 4) * kRunKeys; }
+  __device__ static constexpr int At(int i) { return i / 4 * 2 + i % 2; }
+};
 
 __device__ inline float FastExp2(float x) {
   float y;
@@ -47,7 +54,8 @@ __device__ inline uint32_t PackPair(float low, float high) {
 template <typename T, int N>
 __device__ inline void StoreRow(const StepArguments& step, int64_t row, int head, int half,
                                 float inverse, const float (&accumulator)[N]) {
-  const int64_t first = row * step.operands.out.stride + head * step.v_head_size + FirstColumn();
+  const int64_t first =
+      row * step.operands.out.stride + head * step.v_head_size + KeysInOrder::First();
   const auto store = [&](auto* out, auto pack) {
 #pragma unroll
     for (int i = 0; i < N / 4; ++i) {
@@ -57,7 +65,7 @@ __device__ inline void StoreRow(const StepArguments& step, int64_t row, int head
       *reinterpret_cast<std::remove_const_t<decltype(packed)>*>(out + first + 8 * i) = packed;
     }
   };
-  if (step.f32_out) {
+  if (step.out_dtype == DType::kF32) {
     store(static_cast<float*>(step.operands.out.data), [](float low, float high) {
       return float2{low, high};
     });
@@ -93,11 +101,17 @@ struct ScoreTile {
   int keys;  // Columns from here on hold no key of this block.
 
   // r at this thread's first score.
+  template <typename Keys>
   __device__ int ThreadOffset() const {
-    return key_position + FirstColumn() - query_position - thread_row;
+    return key_position + Keys::First() - query_position - thread_row;
   }
   __device__ int LowestOffset() const { return key_position - (query_position + rows - 1); }
   __device__ int HighestOffset() const { return key_position + keys - 1 - query_position; }
+
+  // Whether it has `width` keys, and every query sees them all.
+  __device__ bool IsWhole(const Mask& mask, int width) const {
+    return (keys == width) & (LowestOffset() >= -mask.left) & (HighestOffset() <= mask.right);
+  }
 };
 
 // A score in base 2 is factor * (stored value) + shift. Keeping the two apart folds the scale, and
@@ -107,28 +121,25 @@ struct Affine {
   float shift;
 };
 
-template <int N>
+template <typename Keys = KeysInOrder, int N>
 __device__ inline void ApplyMask(const Mask& mask, const ScoreTile& tile, float (&scores)[N]) {
-  if (tile.keys == 2 * N && tile.LowestOffset() >= -mask.left &&
-      tile.HighestOffset() <= mask.right) {
-    return;
-  }
+  if (tile.IsWhole(mask, 2 * N)) return;
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
-    const int diagonal = 8 * row - tile.ThreadOffset();
+    const int diagonal = 8 * row - tile.ThreadOffset<Keys>();
     const int first = diagonal - mask.left;
-    const int last = min(diagonal + mask.right, tile.keys - 1 - FirstColumn());
+    const int last = min(diagonal + mask.right, tile.keys - 1 - Keys::First());
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      if (RowOf(i) == row && (ColumnOf(i) < first || ColumnOf(i) > last)) scores[i] = -INFINITY;
+      if (RowOf(i) == row && (Keys::At(i) < first || Keys::At(i) > last)) scores[i] = -INFINITY;
     }
   }
 }
 
-template <typename T, int N>
+template <typename T, typename Keys, int N>
 __device__ inline void AddDenseBias(const Scoring& scoring, const ScoreTile& tile, float factor,
                                     float (&scores)[N]) {
-  const int columns = tile.keys - FirstColumn();
+  const int columns = tile.keys - Keys::First();
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
     // Rows past the last query are never stored, so any readable values do for them.
@@ -136,19 +147,19 @@ __device__ inline void AddDenseBias(const Scoring& scoring, const ScoreTile& til
         min(int64_t{tile.query_index} + tile.thread_row + 8 * row, scoring.dense_queries - 1);
     const T* bias = static_cast<const T*>(scoring.table) +
                     (tile.head * scoring.dense_queries + query) * scoring.dense_keys +
-                    tile.key_position + FirstColumn();
+                    tile.key_position + Keys::First();
     asm("" : "+l"(bias));  // Or the compiler works out the whole address again for each column.
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      if (RowOf(i) == row && ColumnOf(i) < columns) {
-        scores[i] = fmaf(scores[i], factor, static_cast<float>(__ldg(bias + ColumnOf(i))));
+      if (RowOf(i) == row && Keys::At(i) < columns) {
+        scores[i] = fmaf(scores[i], factor, static_cast<float>(__ldg(bias + Keys::At(i))));
       }
     }
   }
 }
 
 // Applies the cap and the bias to q.k.
-template <int N>
+template <typename Keys = KeysInOrder, int N>
 __device__ inline Affine Adjust(const Scoring& scoring, const ScoreTile& tile, float (&scores)[N]) {
   float factor = scoring.scale;
   if (scoring.softcap > 0) {
@@ -164,22 +175,22 @@ __device__ inline Affine Adjust(const Scoring& scoring, const ScoreTile& tile, f
     const float* centre = table + int64_t{tile.head} * (2 * radius + 1) + radius;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const int offset = tile.ThreadOffset() + ColumnOf(i) - 8 * RowOf(i);
+      const int offset = tile.ThreadOffset<Keys>() + Keys::At(i) - 8 * RowOf(i);
       scores[i] = fmaf(scores[i], factor, __ldg(centre + max(-radius, min(offset, radius))));
     }
   } else if (scoring.bias == BiasKind::kAlibi) {
     const float slope = __ldg(table + tile.head);
-    const auto offset = static_cast<float>(tile.ThreadOffset());
+    const auto offset = static_cast<float>(tile.ThreadOffset<Keys>());
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      scores[i] = fmaf(scores[i], factor, -slope * fabsf(offset + (ColumnOf(i) - 8 * RowOf(i))));
+      scores[i] = fmaf(scores[i], factor, -slope * fabsf(offset + (Keys::At(i) - 8 * RowOf(i))));
     }
   } else if (scoring.dense_dtype == DType::kF32) {
-    AddDenseBias<float>(scoring, tile, factor, scores);
+    AddDenseBias<float, Keys>(scoring, tile, factor, scores);
   } else if (scoring.dense_dtype == DType::kF16) {
-    AddDenseBias<__half>(scoring, tile, factor, scores);
+    AddDenseBias<__half, Keys>(scoring, tile, factor, scores);
   } else {
-    AddDenseBias<__nv_bfloat16>(scoring, tile, factor, scores);
+    AddDenseBias<__nv_bfloat16, Keys>(scoring, tile, factor, scores);
   }
   return {kLog2E, 0};
 }

@@ -9,10 +9,11 @@ namespace ringattn::kernels::hopper {
 namespace {
 
 Variant SmallestVariantFor(const AttentionProblem& problem) {
-  for (const auto make :
-       {Variant32, Variant64, Variant72, Variant80, Variant96, Variant128, Variant192}) {
+  for (const auto make : {SageVariant64, SageVariant72, SageVariant80, SageVariant128, Variant32,
+                          Variant64, Variant72, Variant80, Variant96, Variant128, Variant192}) {
     const Variant variant = make();
-    if (problem.head_size <= variant.shape.head_size &&
+    if (problem.quantized == variant.shape.quantized &&
+        problem.head_size <= variant.shape.head_size &&
         problem.v_head_size <= variant.shape.v_head_size) {
       return variant;
     }

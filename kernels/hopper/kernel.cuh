@@ -1,12 +1,14 @@
 // The `hopper` kernel: one persistent block a multiprocessor, of a producer and its consumers.
 #pragma once
 
-#include "kernels/hopper/consumer.cuh"
+#include "kernels/hopper/exact_loop.cuh"
 #include "kernels/hopper/producer.cuh"
+#include "kernels/hopper/sage_loop.cuh"
 
 namespace ringattn::kernels::hopper {
 
-// `Size` holds the shape, since nvcc cannot pass a struct as a kernel's template argument.
+// `Size` holds the shape, since nvcc cannot pass a struct as a kernel's template argument. `T` is
+// the type of Q and K, as the kernel reads them.
 template <typename T, typename Size, bool kAdjusted>
 __global__ void __launch_bounds__((Size::kShape.consumers + 1) * kWarpgroup, 1)
     Attention(const __grid_constant__ Arguments arguments) {
@@ -26,7 +28,9 @@ __global__ void __launch_bounds__((Size::kShape.consumers + 1) * kWarpgroup, 1)
     if (kShape.stages_state && threadIdx.x == 32) CarriedState<kShape>::RunMover(shared);
   } else {
     GrowRegistersTo<kShape.consumers == 2 ? 232 : 160>();
-    Consumer<T, kShape, kAdjusted>(arguments.step, shared, warp / 4 - 1).Run();
+    using Loop = std::conditional_t<kShape.quantized, SageLoop<kShape, kAdjusted>,
+                                    ExactLoop<T, kShape, kAdjusted>>;
+    Loop(arguments.step, shared, warp / 4 - 1).Run();
   }
   // A block must outlive the other's arrivals on its barriers.
   __syncwarp();
@@ -36,11 +40,12 @@ __global__ void __launch_bounds__((Size::kShape.consumers + 1) * kWarpgroup, 1)
 template <typename Size>
 Variant Instantiate() {
   const auto address = [](auto* kernel) { return reinterpret_cast<const void*>(kernel); };
+  using F16 = std::conditional_t<Size::kShape.quantized, int8_t, __half>;
+  using BF16 = std::conditional_t<Size::kShape.quantized, int8_t, __nv_bfloat16>;
   return {Size::kShape,
           sizeof(Shared<Size::kShape>),
-          {{address(Attention<__half, Size, false>), address(Attention<__half, Size, true>)},
-           {address(Attention<__nv_bfloat16, Size, false>),
-            address(Attention<__nv_bfloat16, Size, true>)}}};
+          {{address(Attention<F16, Size, false>), address(Attention<F16, Size, true>)},
+           {address(Attention<BF16, Size, false>), address(Attention<BF16, Size, true>)}}};
 }
 
 }  // namespace ringattn::kernels::hopper

@@ -12,22 +12,30 @@ namespace {
 
 constexpr int64_t kElementBytes = 2;
 
-struct Extent {
+// Sizes are in 16-bit elements, and strides in bytes.
+struct Tensor {
+  const void* data;
   int64_t rows;
-  int heads;
+  int64_t heads;
   int size;
+  int64_t row_stride;
+  int64_t head_stride;
 };
 
+Tensor TensorOf(ConstRows from, int64_t rows, int heads, int size) {
+  return {from.data, rows, heads, size, from.stride * kElementBytes, size * kElementBytes};
+}
+
 // Describes a tensor to TMA, in boxes of one head, 64 columns and `box_rows` rows.
-absl::Status Describe(CUtensorMap& map, ConstRows tensor, Extent extent, int box_rows) {
+absl::Status Describe(CUtensorMap& map, const Tensor& tensor, int box_rows) {
   static const absl::StatusOr<void*> entry =
       cuda::DriverEntryPoint("cuTensorMapEncodeTiled", 12000);
   RETURN_IF_ERROR(entry.status());
-  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(extent.size),
-                              static_cast<cuuint64_t>(extent.heads),
-                              static_cast<cuuint64_t>(extent.rows)};
-  const cuuint64_t strides[] = {static_cast<cuuint64_t>(extent.size * kElementBytes),
-                                static_cast<cuuint64_t>(tensor.stride * kElementBytes)};
+  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(tensor.size),
+                              static_cast<cuuint64_t>(tensor.heads),
+                              static_cast<cuuint64_t>(tensor.rows)};
+  const cuuint64_t strides[] = {static_cast<cuuint64_t>(tensor.head_stride),
+                                static_cast<cuuint64_t>(tensor.row_stride)};
   const cuuint32_t box[] = {64, 1, static_cast<cuuint32_t>(box_rows)};
   const cuuint32_t every_element[] = {1, 1, 1};
   const CUresult result = reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(*entry)(
@@ -36,9 +44,17 @@ absl::Status Describe(CUtensorMap& map, ConstRows tensor, Extent extent, int box
       CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result == CUDA_SUCCESS) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrFormat(
-      "TMA cannot read a [%d, %d, %d] tensor at %p with a row stride of %d (driver error %d)",
-      extent.rows, extent.heads, extent.size, tensor.data, tensor.stride,
+      "TMA cannot read a [%d, %d, %d] tensor at %p with rows %d bytes apart (driver error %d)",
+      tensor.rows, tensor.heads, tensor.size, tensor.data, tensor.row_stride,
       static_cast<int>(result)));
+}
+
+// A page is loaded whole. The keys that this adds were left out because the mask hides them.
+void StartAtPages(std::vector<KeySegment>& spans) {
+  for (KeySegment& span : spans) {
+    const int32_t added = span.row % kPageKeys;
+    span = {span.row - added, span.length + added, span.position - added};
+  }
 }
 
 class Launcher final : public BlockKernel {
@@ -66,6 +82,7 @@ class Launcher final : public BlockKernel {
     Arguments arguments{.step = plan_.Arguments(step, operands),
                         .next_item = next_item_.data<unsigned>(),
                         .heads_per_section = HeadsPerSection(operands.key_rows),
+                        .kv_heads = plan_.problem().kv_heads(),
                         .backwards = step % 2 == 1};
     const int64_t items = int64_t{arguments.step.tile_count} * arguments.step.heads;
     if (items == 0) return absl::OkStatus();
@@ -87,20 +104,37 @@ class Launcher final : public BlockKernel {
   }
 
  private:
-  absl::Status DescribeOperands(const Operands& operands, Arguments& arguments) const {
+  struct Tensors {
+    Tensor q, k, v;
+  };
+
+  Tensors TensorsOf(const Operands& operands) const {
     const AttentionProblem& problem = plan_.problem();
-    const Extent queries{query_rows_, problem.heads, problem.head_size};
-    const int key_box = variant_.shape.keys / cluster_size_;
-    RETURN_IF_ERROR(Describe(arguments.q, operands.q, queries, variant_.shape.rows()));
-    if (operands.key_rows == 0) {
-      // A map cannot be empty. Without keys, only boxes outside the tensor are loaded.
-      RETURN_IF_ERROR(Describe(arguments.k, operands.q, queries, key_box));
-      return Describe(arguments.v, operands.q, queries, key_box);
+    const int kv_heads = problem.kv_heads();
+    if (!problem.quantized) {
+      return {TensorOf(operands.q, query_rows_, problem.heads, problem.head_size),
+              TensorOf(operands.k, operands.key_rows, kv_heads, problem.head_size),
+              TensorOf(operands.v, operands.key_rows, kv_heads, problem.v_head_size)};
     }
-    RETURN_IF_ERROR(Describe(arguments.k, operands.k,
-                             {operands.key_rows, problem.kv_heads(), problem.head_size}, key_box));
-    return Describe(arguments.v, operands.v,
-                    {operands.key_rows, problem.kv_heads(), problem.v_head_size}, key_box);
+    const PageFormat format(problem.head_size, problem.v_head_size);
+    const int pairs = format.k_size / 2;
+    const std::byte* first = operands.quantized.pages;
+    const int64_t pages = operands.key_rows / kPageKeys * kv_heads;
+    return {TensorOf({operands.quantized.q, int64_t{problem.heads} * pairs}, query_rows_,
+                     problem.heads, pairs),
+            {first, kPageKeys, pages, pairs, format.k_size, format.bytes()},
+            {pages > 0 ? first + format.v_offset() : nullptr, format.v_size, pages, kPageKeys / 2,
+             kPageKeys, format.bytes()}};
+  }
+
+  absl::Status DescribeOperands(const Operands& operands, Arguments& arguments) const {
+    const TileShape& shape = variant_.shape;
+    Tensors tensors = TensorsOf(operands);
+    // A map cannot be empty. Without keys, only boxes outside the tensor are loaded.
+    if (operands.key_rows == 0) tensors.k = tensors.v = tensors.q;
+    RETURN_IF_ERROR(Describe(arguments.q, tensors.q, shape.rows()));
+    RETURN_IF_ERROR(Describe(arguments.k, tensors.k, shape.keys / cluster_size_));
+    return Describe(arguments.v, tensors.v, shape.v_rows() / cluster_size_);
   }
 
   // With equal tiles, one head at a time is kindest to the cache. Under a mask the tiles differ,
@@ -109,7 +143,8 @@ class Launcher final : public BlockKernel {
     constexpr int64_t kCacheBytes = 16 << 20;
     const AttentionProblem& problem = plan_.problem();
     if (problem.mask.right >= kUnbounded) return 1;
-    const int64_t head_bytes = key_rows * (problem.head_size + problem.v_head_size) * kElementBytes;
+    const int64_t head_bytes = key_rows * (problem.head_size + problem.v_head_size) *
+                               (problem.quantized ? 1 : kElementBytes);
     const int64_t kv_heads = std::max<int64_t>(kCacheBytes / std::max<int64_t>(head_bytes, 1), 1);
     return static_cast<int>(std::min<int64_t>(kv_heads * problem.heads_per_kv_head, problem.heads));
   }
@@ -131,6 +166,7 @@ absl::StatusOr<std::unique_ptr<BlockKernel>> PrepareLauncher(Device& device,
                                                              const Variant& variant,
                                                              int cluster_size) {
   TileSchedule tiles = CutIntoTiles(schedule, problem.mask, variant.shape.rows() * cluster_size);
+  if (problem.quantized) StartAtPages(tiles.spans);
   ASSIGN_OR_RETURN(cuda::LaunchPlan plan,
                    cuda::LaunchPlan::Create(device, problem, std::move(tiles),
                                             int64_t{variant.shape.state_floats()} * cluster_size));

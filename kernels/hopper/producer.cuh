@@ -6,6 +6,9 @@
 
 namespace ringattn::kernels::hopper {
 
+// The boosts and the scales of a tile that has no keys, and so no page.
+static __device__ const uint4 kNoPage[kPageKeys / sizeof(uint4)] = {};
+
 template <TileShape kShape>
 class Producer {
  public:
@@ -13,6 +16,7 @@ class Producer {
       : arguments_(arguments), step_(arguments.step), shared_(shared) {}
 
   __device__ void Run() {
+    if constexpr (kShape.quantized) ClearSpareRows();
     const int items = step_.tile_count * step_.heads;
     for (int item = Claim(items); item < items; item = Claim(items)) {
       // Within a section of heads, the tiles with most keys go first.
@@ -49,33 +53,30 @@ class Producer {
     return Uniform(item);
   }
 
-  // K runs one tile ahead of V, which is the order in which the consumers free them.
+  // K runs one tile ahead of V, which is the order in which the 16-bit loop frees them.
   __device__ void Feed(const Tile& tile, int head) {
     const int kv_head = step_.KvHead(head);
+    const int position = tile.queries.position + Cluster::Rank() * kShape.rows();
     const KeySegment* next = step_.spans + tile.first_span;
     int spans_left = tile.span_count - 1;
     // Queries that see nothing get one tile of no keys, from outside the tensor.
     KeySegment span = spans_left >= 0 ? *next++ : KeySegment{-kShape.keys, 0, 0};
-    LoadK(span, kv_head, spans_left <= 0);
+    LoadK(span, position, kv_head, spans_left <= 0);
     LoadQ(tile, head);
     for (bool more = true; more;) {
       const KeySegment previous = span;
       span = {span.row + kShape.keys, span.length - kShape.keys, span.position + kShape.keys};
       if (span.length <= 0 && spans_left-- > 0) span = *next++;
       more = span.length > 0;
-      if (more) LoadK(span, kv_head, spans_left <= 0);
+      if (more) LoadK(span, position, kv_head, spans_left <= 0);
       LoadV(previous.row, kv_head, previous.length);
     }
   }
 
   __device__ void LoadQ(const Tile& tile, int head) {
-    const int skip = Cluster::Rank() * kShape.rows();
     const int64_t state =
         (int64_t{tile.slot} * step_.heads + head) * Cluster::Size() + Cluster::Rank();
-    const Work work{.queries = {.row = tile.queries.row + skip,
-                                .length = tile.queries.length - skip,
-                                .index = tile.queries.index + skip,
-                                .position = tile.queries.position + skip},
+    const Work work{.queries = tile.queries.From(Cluster::Rank() * kShape.rows()),
                     .head = head,
                     .state = step_.states + state * kShape.state_floats(),
                     .resume = tile.resume,
@@ -95,15 +96,22 @@ class Producer {
   }
 
   // Loads the first tile of `span`.
-  __device__ void LoadK(const KeySegment& span, int head, bool last_span) {
+  __device__ void LoadK(const KeySegment& span, int query_position, int head, bool last_span) {
     const int slot = k_stage_.slot;
     shared_.k_empty[slot].Wait(k_stage_.lap ^ 1);
     k_stage_.Advance();
     if (Lane() == 0) {
-      shared_.key_tiles[slot] = {span.position,
-                                 static_cast<uint16_t>(min(span.length, kShape.keys)),
-                                 last_span && span.length <= kShape.keys};
-      LoadForCluster(shared_.k[slot], arguments_.k, span.row, head, shared_.k_full[slot]);
+      const cuda::ScoreTile tile = {.query_position = query_position,
+                                    .rows = kShape.rows(),
+                                    .key_position = span.position,
+                                    .keys = min(span.length, kShape.keys)};
+      shared_.key_tiles[slot] = {span.position, static_cast<uint16_t>(tile.keys),
+                                 last_span && span.length <= kShape.keys,
+                                 tile.IsWhole(step_.scoring.mask, kShape.keys)};
+      const Extra scales = {shared_.run_scales[slot], format().scales_offset(),
+                            4 * sizeof(RunScales)};
+      LoadForCluster<kShape.keys>(shared_.k[slot], arguments_.k, span.row, head, scales,
+                                  shared_.k_full[slot]);
     }
     __syncwarp();
   }
@@ -111,12 +119,13 @@ class Producer {
   __device__ void LoadV(int row, int head, int keys) {
     const int slot = v_stage_.slot;
     auto& v = shared_.v[slot];
-    const bool whole = keys >= kShape.keys;
+    const bool whole = kShape.quantized || keys >= kShape.keys;  // A page is one sequence's.
     shared_.v_empty[slot].Wait(v_stage_.lap ^ 1);
     v_stage_.Advance();
     if (Lane() == 0) {
-      LoadForCluster(v, arguments_.v, row, head,
-                     whole ? shared_.v_full[slot] : shared_.v_landed[slot]);
+      const Extra boosts = {v.panels[0] + kShape.v_rows(), format().boosts_offset(), kPageKeys};
+      LoadForCluster<kShape.v_rows()>(v, arguments_.v, row, head, boosts,
+                                      whole ? shared_.v_full[slot] : shared_.v_landed[slot]);
     }
     __syncwarp();
     if (whole) return;
@@ -134,11 +143,37 @@ class Producer {
     if (Lane() == 0) shared_.v_full[slot].Arrive();
   }
 
-  template <typename Destination>
+  __device__ void ClearSpareRows() {
+    for (auto& v : shared_.v) {
+      for (int at = Lane(); at < 8 * 8; at += 32)
+        v.panels[0][kShape.v_rows() + at / 8][at % 8] = uint4{};
+    }
+    FenceForAsyncReads();
+    __syncwarp();
+  }
+
+  __device__ PageFormat format() const { return {step_.head_size, step_.v_head_size}; }
+
+  // In 8 bits, a small part of the page that comes with a tile.
+  struct Extra {
+    void* to;
+    int offset;
+    int bytes;
+  };
+
+  template <int kRows, typename Destination>
   __device__ void LoadForCluster(Destination& tile, const CUtensorMap& map, int row, int head,
-                                 Barrier& barrier) {
-    barrier.ArriveAndExpect(sizeof tile);
-    const int skip = Cluster::Rank() * (kShape.keys / 2);
+                                 const Extra& extra, Barrier& barrier) {
+    barrier.ArriveAndExpect(tile.kPanels * kRows * tile.kRowBytes +
+                            (kShape.quantized ? extra.bytes : 0));
+    if constexpr (kShape.quantized) {
+      head += row / kPageKeys * arguments_.kv_heads;
+      const void* from =
+          step_.operands.quantized.pages + int64_t{head} * format().bytes() + extra.offset;
+      LoadBytes(extra.to, row < 0 ? kNoPage : from, extra.bytes, barrier);
+      row = 0;
+    }
+    const int skip = Cluster::Rank() * (kRows / 2);
 #pragma unroll
     for (int panel = 0; panel < tile.kPanels; ++panel) {
       const Box box{row + skip, head, panel * tile.kPanelColumns};

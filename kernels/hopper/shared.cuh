@@ -15,10 +15,15 @@ struct Work {
   bool finish;
 };
 
+// For a consumer, counted from the block's first query: its warp's first, and its own two.
+__device__ inline int WarpQuery() { return static_cast<int>(threadIdx.x - kWarpgroup) / 32 * 16; }
+__device__ inline int ThreadQuery(int half) { return WarpQuery() + Lane() / 4 + 8 * half; }
+
 struct alignas(8) KeyTile {
   int position;
   uint16_t keys;
-  uint16_t last;  // Of this work.
+  bool last;   // Of this work.
+  bool whole;  // It is full, and all of the block's queries see all of it.
 };
 
 // A place in a circular buffer, and the parity of the lap.
@@ -37,18 +42,26 @@ struct Cursor {
 
 template <TileShape kShape>
 struct Shared {
-  using QTile = SharedTile<kShape.rows(), kShape.head_size>;
-  using KTile = SharedTile<kShape.keys, kShape.head_size>;
-  using VTile = SharedTile<kShape.keys, kShape.v_head_size>;
+  // In 8 bits, a pair of values counts as one column. V is transposed, and has a further group of 8
+  // rows: the boosts, and zeros.
+  static constexpr int kKColumns = kShape.quantized ? kShape.head_size / 2 : kShape.head_size;
+  using QTile = SharedTile<kShape.rows(), kKColumns>;
+  using KTile = SharedTile<kShape.keys, kKColumns>;
+  using VTile =
+      std::conditional_t<kShape.quantized, SharedTile<kShape.v_rows() + 8, kShape.keys / 2>,
+                         SharedTile<kShape.v_rows(), kShape.v_head_size>>;
   static constexpr int kStages = kShape.stages;
 
   QTile q;
   KTile k[kStages];
   VTile v[kStages];
   float4 staged_state[kShape.stages_state ? kShape.rows() * kShape.v_head_size / 4 : 1];
-  KeyTile key_tiles[kStages];  // Published with K.
-  Work work[2];                // Published with Q. The next arrives while the last is being stored.
-  int items[2];                // From the cluster's first block.
+  // In 8 bits, each consumer thread's CarriedState::earlier_, for want of registers.
+  float2 earlier[kShape.quantized ? kShape.consumers * kWarpgroup : 2];
+  RunScales run_scales[kShape.quantized ? kStages : 1][4];  // These two are published with K.
+  KeyTile key_tiles[kStages];
+  Work work[2];  // Published with Q. The next arrives while the last is being stored.
+  int items[2];  // From the cluster's first block.
 
   Barrier q_full, q_empty;
   Barrier k_full[kStages], k_empty[kStages];

@@ -36,7 +36,8 @@ class CarriedState {
     }
   }
 
-  __device__ void Begin(const Work& work, cuda::Softmax& softmax, Accumulator& out) {
+  __device__ void Begin(const Work& work, Shared<kShape>& shared, cuda::Softmax& softmax,
+                        Accumulator& out) {
     softmax = {};
 #pragma unroll
     for (float& value : out) value = 0;
@@ -48,8 +49,8 @@ class CarriedState {
         for (int i = 0; i < kVectors; ++i) Set(out, i, __ldcs(Stored(work) + Index(i)));
       }
     }
-    earlier_[0] = softmax.reference[0];
-    earlier_[1] = softmax.reference[1];
+    earlier_ = {softmax.reference[0], softmax.reference[1]};
+    if constexpr (kShape.quantized) shared.earlier[Thread()] = earlier_;
   }
 
   // Leaves `out` complete, and stores the state unless this is the last step.
@@ -57,7 +58,7 @@ class CarriedState {
                       const cuda::Softmax& softmax, Accumulator& out) const {
     if constexpr (kShape.stages_state) {
       shared.state_loaded.Wait(parity);
-      if (work.resume) AddEarlier(shared.staged_state, softmax, out);
+      if (work.resume) AddEarlier(shared, softmax, out);
     }
     if (!work.finish) {
       Statistics(work)[Thread()] = {softmax.reference[0], softmax.reference[1], softmax.sum[0],
@@ -100,17 +101,17 @@ class CarriedState {
     out[4 * i + 3] = values.w;
   }
 
-  __device__ void AddEarlier(const float4* staged, const cuda::Softmax& softmax,
+  __device__ void AddEarlier(const Shared<kShape>& shared, const cuda::Softmax& softmax,
                              Accumulator& out) const {
-    const auto decay = [&](int row) {
-      return earlier_[row] == -INFINITY ? 0
-                                        : cuda::FastExp2(earlier_[row] - softmax.reference[row]);
+    const float2 earlier = kShape.quantized ? shared.earlier[Thread()] : earlier_;
+    const auto decay = [](float then, float now) {
+      return then == -INFINITY ? 0 : cuda::FastExp2(then - now);
     };
-    const float upper = decay(0);
-    const float lower = decay(1);
+    const float upper = decay(earlier.x, softmax.reference[0]);
+    const float lower = decay(earlier.y, softmax.reference[1]);
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
-      const float4 then = staged[Index(i)];
+      const float4 then = shared.staged_state[Index(i)];
       const float4 now = Get(out, i);
       Set(out, i,
           {fmaf(then.x, upper, now.x), fmaf(then.y, upper, now.y), fmaf(then.z, lower, now.z),
@@ -118,7 +119,7 @@ class CarriedState {
     }
   }
 
-  float earlier_[2];  // The references that the stored accumulator is scaled to.
+  float2 earlier_;  // The references that the stored accumulator is scaled to.
 };
 
 }  // namespace ringattn::kernels::hopper

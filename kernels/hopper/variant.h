@@ -13,11 +13,13 @@ struct TileShape {
   int v_head_size;
   int consumers;  // Warpgroups, of 64 queries each.
   int keys;
-  int stages;           // K and V tiles in shared memory.
-  bool q_in_registers;  // Saves a third of Q.K's reads from shared memory, where they are free.
-  bool stages_state;    // Moves the accumulator through shared memory, where there is room.
+  int stages;              // K and V tiles in shared memory.
+  bool q_in_registers;     // Saves a third of Q.K's reads from shared memory, where they are free.
+  bool stages_state;       // Moves the accumulator through shared memory, where there is room.
+  bool quantized = false;  // Reads 8-bit pages.
 
   constexpr int rows() const { return 64 * consumers; }
+  constexpr int v_rows() const { return quantized ? v_head_size : keys; }  // That TMA loads.
   // The accumulator, and four statistics a thread.
   constexpr int state_floats() const { return rows() * (v_head_size + 8); }
 };
@@ -25,10 +27,11 @@ struct TileShape {
 struct Arguments {
   CUtensorMap q;
   CUtensorMap k;  // In a cluster of two, each block loads half of K's and V's rows for both.
-  CUtensorMap v;
+  CUtensorMap v;  // Pages are described as heads, each with its own rows.
   cuda::StepArguments step;
   unsigned* next_item;    // 0 between launches.
   int heads_per_section;  // Heads whose K and V fit in the L2 cache together.
+  int kv_heads;
   bool backwards;  // Last head first: the step before left its queries and state in the cache.
 };
 
@@ -46,5 +49,10 @@ Variant Variant96();
 Variant Variant128();
 Variant Variant192();
 Variant Variant256();
+
+Variant SageVariant64();
+Variant SageVariant72();
+Variant SageVariant80();
+Variant SageVariant128();
 
 }  // namespace ringattn::kernels::hopper

@@ -1,4 +1,4 @@
-// Warpgroup matrix products, 64 rows by N columns by 16 deep, on tiles in shared memory.
+// Warpgroup matrix products, 64 rows by N columns by 32 bytes deep, on tiles in shared memory.
 #pragma once
 
 #include <cuda_fp16.h>
@@ -17,7 +17,7 @@ struct alignas(1024) SharedTile {
   static constexpr int kPanels = (kColumns + kPanelColumns - 1) / kPanelColumns;
   static constexpr int kRowBytes = 128;
   static constexpr int kPanelBytes = kRows * kRowBytes;
-  static_assert(kRows % 16 == 0, "each half of a tile starts a new 8-row swizzle pattern");
+  static_assert(kRows % 8 == 0, "the swizzle pattern has 8 rows");
 
   uint4 panels[kPanels][kRows][kRowBytes / sizeof(uint4)];
 
@@ -54,26 +54,36 @@ __device__ inline void Pin(float (&registers)[N]) {
 }
 
 template <int N>
+__device__ inline void Pin(int32_t (&registers)[N]) {
+#pragma unroll
+  for (int32_t& value : registers) asm volatile("" : "+r"(value)::"memory");
+}
+
+template <int N>
 __device__ inline void Pin(uint32_t (&fragments)[N][4]) {
 #pragma unroll
   for (int i = 0; i < 4 * N; ++i) asm volatile("" : "+r"(fragments[i / 4][i % 4])::"memory");
 }
 
 // Waits until only the last `kPending` committed groups are running, and so for `result`.
-template <int kPending, int N>
-__device__ inline void AwaitProducts(float (&result)[N]) {
+template <int kPending, typename T, int N>
+__device__ inline void AwaitProducts(T (&result)[N]) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
   Pin(result);
 }
 
 // d = A * B, plus d if kAdd. A is a descriptor, or a fragment in registers. B's rows run along the
-// depth if kDepthMajor (as V's do), and otherwise along N (as K's do).
+// depth if kDepthMajor (as V's do), and otherwise along N (as K's do). In 8 bits they
+// must run along N.
 template <typename T, int N>
 struct Wgmma;
 
+struct E4m3;
+
 // PTX wants every accumulator register by name, so the lists for each N are built by macros.
 // clang-format off
-#define RINGATTN_BIND_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define RINGATTN_BIND_4(i) \
+  RINGATTN_BIND(i), RINGATTN_BIND(i + 1), RINGATTN_BIND(i + 2), RINGATTN_BIND(i + 3)
 #define RINGATTN_BIND_16(i) \
   RINGATTN_BIND_4(i), RINGATTN_BIND_4(i + 4), RINGATTN_BIND_4(i + 8), RINGATTN_BIND_4(i + 12)
 #define RINGATTN_NAMES_32 \
@@ -88,12 +98,18 @@ struct Wgmma;
 #define RINGATTN_NAMES_80 RINGATTN_NAMES_72 \
   ", %36, %37, %38, %39"
 #define RINGATTN_ACCUMULATOR_80 RINGATTN_ACCUMULATOR_72, RINGATTN_BIND_4(36)
-#define RINGATTN_NAMES_96 RINGATTN_NAMES_80 \
-  ", %40, %41, %42, %43, %44, %45, %46, %47"
-#define RINGATTN_ACCUMULATOR_96 RINGATTN_ACCUMULATOR_80, RINGATTN_BIND_4(40), RINGATTN_BIND_4(44)
+#define RINGATTN_NAMES_88 RINGATTN_NAMES_80 \
+  ", %40, %41, %42, %43"
+#define RINGATTN_ACCUMULATOR_88 RINGATTN_ACCUMULATOR_80, RINGATTN_BIND_4(40)
+#define RINGATTN_NAMES_96 RINGATTN_NAMES_88 \
+  ", %44, %45, %46, %47"
+#define RINGATTN_ACCUMULATOR_96 RINGATTN_ACCUMULATOR_88, RINGATTN_BIND_4(44)
 #define RINGATTN_NAMES_128 RINGATTN_NAMES_96 \
   ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define RINGATTN_ACCUMULATOR_128 RINGATTN_ACCUMULATOR_96, RINGATTN_BIND_16(48)
+#define RINGATTN_NAMES_136 RINGATTN_NAMES_128 \
+  ", %64, %65, %66, %67"
+#define RINGATTN_ACCUMULATOR_136 RINGATTN_ACCUMULATOR_128, RINGATTN_BIND_4(64)
 #define RINGATTN_NAMES_160 RINGATTN_NAMES_128 \
   ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
 #define RINGATTN_ACCUMULATOR_160 RINGATTN_ACCUMULATOR_128, RINGATTN_BIND_16(64)
@@ -133,6 +149,19 @@ struct Wgmma;
     }                                                                                             \
   };
 
+#define RINGATTN_DEFINE_E4M3(n, i0, i1, i2, i3, i4, i5)                                           \
+  template <>                                                                                     \
+  struct Wgmma<E4m3, n> {                                                                         \
+    template <bool kAdd>                                                                          \
+    __device__ static void Issue(float (&d)[n / 2], const uint32_t (&a)[4], uint64_t b) {         \
+      asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k32.f32.e4m3.e4m3 {"                   \
+                   RINGATTN_NAMES_##n "}, {%" #i0 ", %" #i1 ", %" #i2 ", %" #i3 "}, %" #i4        \
+                   ", %" #i5 ", 1, 1;" : RINGATTN_ACCUMULATOR_##n                                 \
+                   : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kAdd}));         \
+    }                                                                                             \
+  };
+
+#define RINGATTN_BIND(i) "+f"(d[i])
 RINGATTN_DEFINE_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
 RINGATTN_DEFINE_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
 RINGATTN_DEFINE_WGMMA(72, 36, 37, 38, 39, 40, 41, 42)
@@ -143,6 +172,30 @@ RINGATTN_DEFINE_WGMMA(160, 80, 81, 82, 83, 84, 85, 86)
 RINGATTN_DEFINE_WGMMA(176, 88, 89, 90, 91, 92, 93, 94)
 RINGATTN_DEFINE_WGMMA(192, 96, 97, 98, 99, 100, 101, 102)
 RINGATTN_DEFINE_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
+RINGATTN_DEFINE_E4M3(64, 32, 33, 34, 35, 36, 37)
+RINGATTN_DEFINE_E4M3(72, 36, 37, 38, 39, 40, 41)
+RINGATTN_DEFINE_E4M3(80, 40, 41, 42, 43, 44, 45)
+RINGATTN_DEFINE_E4M3(88, 44, 45, 46, 47, 48, 49)
+RINGATTN_DEFINE_E4M3(136, 68, 69, 70, 71, 72, 73)
+#undef RINGATTN_BIND
+
+#define RINGATTN_BIND(i) "+r"(d[i])
+#define RINGATTN_ISSUE_INT8(tail, ...)                                                            \
+  static_assert(!kDepthMajor);                                                                    \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 {" RINGATTN_NAMES_128 "}, "     \
+               tail ";" : RINGATTN_ACCUMULATOR_128 : __VA_ARGS__, "l"(b), "n"(int{kAdd}))
+template <>
+struct Wgmma<int8_t, 128> {
+  template <bool kAdd, bool kDepthMajor>
+  __device__ static void Issue(int32_t (&d)[64], uint64_t a, uint64_t b) {
+    RINGATTN_ISSUE_INT8("%64, %65, %66", "l"(a));
+  }
+  template <bool kAdd, bool kDepthMajor>
+  __device__ static void Issue(int32_t (&d)[64], const uint32_t (&a)[4], uint64_t b) {
+    RINGATTN_ISSUE_INT8("{%64, %65, %66, %67}, %68, %69", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
+  }
+};
+#undef RINGATTN_BIND
 // clang-format on
 
 }  // namespace ringattn::kernels::hopper

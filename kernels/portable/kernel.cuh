@@ -171,7 +171,7 @@ class WarpRows {
       if (ThreadRow(strip) + 8 * half >= queries.length) continue;
 
       const int64_t row = queries.row + ThreadRow(strip) + 8 * half;
-      if (step.operands.lse != nullptr && cuda::FirstColumn() == 0) {
+      if (step.operands.lse != nullptr && cuda::KeysInOrder::First() == 0) {
         step.operands.lse[row * step.heads + head] = lse;
       }
       cuda::StoreRow<T>(step, row, head, half, inverse, sums_[strip]);

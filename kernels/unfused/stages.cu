@@ -136,7 +136,7 @@ __global__ void FinishKernel(Work work) {
   const int64_t row = work.queries.row + Row();
   const int64_t start = row * operands.out.stride + int64_t{HeadOf(work)} * size;
   for (int i = Lane(); i < size; i += 32) {
-    Store(work.step.f32_out ? DType::kF32 : work.dtype, operands.out.data, start + i,
+    Store(work.step.out_dtype, operands.out.data, start + i,
           total == 0 ? 0 : state.sums[i] / total);
   }
   if (Lane() == 0 && operands.lse != nullptr) {

@@ -5,6 +5,6 @@ target_compile_definitions(kernels_test PRIVATE DEVICE_UNDER_TEST=kCpu)
 
 if(RINGATTN_CUDA)
   ringattn_test(kernels_gpu_test GPU
-    SOURCES attention_test.cc large_tensor_test.cc DEPS ringattn_block_runner)
+    SOURCES attention_test.cc large_tensor_test.cc quantizer_test.cc DEPS ringattn_block_runner)
   target_compile_definitions(kernels_gpu_test PRIVATE DEVICE_UNDER_TEST=kCuda)
 endif()

@@ -1,4 +1,4 @@
-"""Asking for 8-bit attention, and what runs in its place. Its kernels have tests of their own."""
+"""Asking for 8-bit attention, what runs in its place, and inputs that are hard for it."""
 
 import json
 
@@ -167,3 +167,72 @@ class TestOnAGpu:
         result = gpus.attend(tensors, execution=Execution(cp_size=2, kernel=kernel, sage="auto"))
         assert_fell_back(result.report, cause)
         assert error(result.out, reference(**tensors)[0]) < 4e-4
+
+    @staticmethod
+    def attend(gpus, tensors, ranks=4):
+        result = gpus.attend(tensors, execution=Execution(cp_size=ranks, sage="auto"))
+        assert result.report.precision == "sage"
+        return result
+
+    @pytest.mark.parametrize("factor", [3, 50, 3000, 1e12])
+    def test_a_key_that_takes_all_the_weight_gives_its_value(self, gpus, factor):
+        tensors = random_qkv(tokens=1024, size=128, dtype=ml_dtypes.bfloat16)
+        tensors["q"] = (tensors["k"].astype(np.float32) * factor).astype(ml_dtypes.bfloat16)
+        assert error(self.attend(gpus, tensors).out, tensors["v"].astype(np.float64)) <= TOLERANCE
+
+    @pytest.mark.parametrize("size", [1e-3, 1, 7, 25])
+    def test_the_largest_integer_products_stay_finite(self, gpus, size):
+        tensors = random_qkv(tokens=1024, size=128, dtype=np.float16)
+        # The rotation turns these into rows whose every channel is at the end of INT8's range.
+        signs = (-1) ** np.arange(1024)[:, None, None]
+        tensors["k"] = np.zeros_like(tensors["k"])
+        tensors["k"][..., ::32] = size * signs
+        tensors["q"] = tensors["k"] * np.linspace(0.5, 1, 1024, dtype=np.float16)[:, None, None]
+        assert error(self.attend(gpus, tensors).out, reference(**tensors)[0]) <= TOLERANCE
+
+    @pytest.mark.parametrize("name", ["q", "k", "v"])
+    @pytest.mark.parametrize("constant", [0, 3])
+    def test_constant_blocks_are_no_trouble(self, gpus, name, constant):
+        tensors = random_qkv(tokens=700, size=64, dtype=np.float16)
+        tensors[name][:400] = constant if name == "v" else constant / 8
+        assert error(self.attend(gpus, tensors).out, reference(**tensors)[0]) <= TOLERANCE
+
+    @pytest.mark.parametrize("hidden", [-1e9, -np.inf, np.finfo(np.float32).min])
+    def test_a_dense_bias_can_hide_whole_tiles(self, gpus, hidden):
+        tensors = random_qkv(tokens=600, size=64, dtype=np.float16)
+        bias = np.zeros((4, 600, 600), np.float32)
+        bias[..., :300] = hidden
+        result = self.attend(gpus, tensors | {"relative_attention_bias": bias})
+        assert error(result.out, reference(**tensors, bias=bias)[0]) <= TOLERANCE
+
+    @pytest.mark.parametrize("name", ["q", "k", "v"])
+    @pytest.mark.parametrize("bad", [np.nan, np.inf])
+    def test_a_bad_value_shows_in_its_own_sequence_alone(self, gpus, name, bad):
+        tensors = random_qkv(tokens=900, size=64, dtype=np.float16)
+        tensors["input_lengths"] = np.array([290, 330, 280])
+        clean = self.attend(gpus, tensors, 2).out
+        tensors[name][300, 0, 5] = bad
+        out = self.attend(gpus, tensors, 2).out
+        assert not np.isfinite(out[300, 0]).all()
+        for rows in (slice(290), slice(620, None)):
+            np.testing.assert_array_equal(out[rows], clean[rows])
+
+    def test_a_bad_key_spares_the_queries_of_earlier_blocks(self, gpus):
+        tensors = random_qkv(tokens=600, size=64, dtype=np.float16)
+        expected = reference(**tensors, window=(np.inf, 0))[0]
+        tensors["k"][590, 0, 5] = np.nan
+        execution = Execution(cp_size=1, sage="auto")
+        out = gpus.attend(tensors, AttentionOptions(causal=True), execution=execution).out
+        assert error(out[:576], expected[:576]) <= TOLERANCE
+        assert np.isnan(out[590:, 0]).all()
+
+    def test_a_t5_bias_can_hide_far_keys(self, gpus):
+        tensors = random_qkv(tokens=1024, size=64, dtype=np.float16)
+        table = np.zeros((4, 32), np.float32)
+        table[:, [15, 31]] = np.finfo(np.float32).min
+        tensors["relative_attention_bias"] = table
+        exact, result = (
+            gpus.attend(tensors, AttentionOptions(max_distance=128), execution=Execution(sage=one))
+            for one in (None, "auto")
+        )
+        assert error(result.out, exact.out.astype(np.float64)) <= TOLERANCE

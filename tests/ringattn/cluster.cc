@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "kernels/status_macros.h"
+#include "tests/ringattn/paged_cpu.h"
 
 namespace ringattn::test {
 namespace {
@@ -122,12 +123,14 @@ std::vector<internal::Rendezvous> ThreadRendezvous(int ranks) {
 }
 
 absl::StatusOr<std::unique_ptr<Cluster>> Cluster::Create(DeviceKind device, int ranks,
-                                                         std::optional<TransportKind> transport) {
+                                                         std::optional<TransportKind> transport,
+                                                         bool paged) {
   auto cluster = std::make_unique<Cluster>();
   cluster->devices_.resize(ranks);
   cluster->transports_.resize(ranks);
   for (auto& opened : cluster->devices_) {
     ASSIGN_OR_RETURN(opened, kernels::OpenDevice({.kind = device, .sharers = ranks}));
+    if (paged) opened = WithPages(std::move(opened));
   }
   const std::vector<internal::Rendezvous> rendezvous = ThreadRendezvous(ranks);
   const auto mailbox = std::make_shared<Mailbox>();

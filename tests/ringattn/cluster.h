@@ -21,9 +21,11 @@ std::vector<internal::Rendezvous> ThreadRendezvous(int ranks);
 class Cluster {
  public:
   // With no `transport`, ranks copy straight from each other's memory. That one works for any
-  // number of ranks on one GPU, and checks each message's size and inbox offset.
+  // number of ranks on one GPU, and checks each message's size and inbox offset. With
+  // `paged`, CPUs take 8-bit jobs (paged_cpu.h).
   static absl::StatusOr<std::unique_ptr<Cluster>> Create(DeviceKind device, int ranks,
-                                                         std::optional<TransportKind> transport);
+                                                         std::optional<TransportKind> transport,
+                                                         bool paged = false);
 
   kernels::Device& device(int rank) { return *devices_[rank]; }
   internal::Transport& transport(int rank) { return *transports_[rank]; }

@@ -21,6 +21,36 @@ TEST_P(GpuExecutor, RandomJobsMatchTheReference) { Sweep(GetParam(), 200, Random
 
 TEST_P(GpuExecutor, RandomContextsMatchTheReference) { Sweep(GetParam(), 40, RandomContextJob); }
 
+TEST(GpuSage, RandomJobsMatchTheReference) { Sweep(KernelKind::kHopper, 200, RandomSageJob); }
+
+// Long enough for blocks to work in pairs, with ranks that end in partial pages.
+TEST(GpuSage, LongSequencesMatchTheReference) {
+  Sweep(KernelKind::kHopper, 16, [](uint64_t seed) {
+    constexpr int kSizes[] = {64, 72, 80, 128};
+    const AttentionSpec spec = {.dtype = DType::kF16,
+                                .heads = 2,
+                                .kv_heads = 1,
+                                .head_size = kSizes[seed % 4],
+                                .lengths = {1020},
+                                .kv_lengths = {1700},
+                                .causal = seed / 4 % 2 == 1,
+                                .sage = Sage{}};
+    return Job{.spec = spec,
+               .ranks = seed % 3 == 0 ? 1 : 2,
+               .values = seed < 8 ? Values::kNormal : Values::kCounted};
+  });
+}
+
+TEST(GpuSage, RunsWithEmptyShardsAndNoKeys) {
+  Sweep(KernelKind::kHopper, kEmptyJobs, [](uint64_t index) {
+    Job job = EmptyJob(index);
+    job.spec.dtype = DType::kBF16;
+    job.spec.sage = Sage{};
+    job.values = Values::kCounted;
+    return job;
+  });
+}
+
 std::vector<KernelKind> GpuKernels() {
   std::vector<KernelKind> kinds;
   for (const kernels::KernelCapabilities& kernel : kernels::KernelTable()) {

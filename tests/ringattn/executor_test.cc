@@ -34,18 +34,22 @@ TEST(ContextExecutor, RandomJobsMatchTheReference) {
 
 TEST(Executor, RunsWithEmptyShardsAndNoKeys) {
   ASSERT_OK_AND_ASSIGN(const auto cluster, GlooCluster(4));
-  const std::pair<int64_t, int64_t> shapes[] = {{1, 1}, {1, 50}, {50, 1}, {3, 0}, {0, 3}, {0, 0}};
-  for (const Strategy strategy : {Strategy::kRing, Strategy::kUlysses, Strategy::kHybrid}) {
-    for (const auto& [queries, keys] : shapes) {
-      const AttentionSpec spec = {.dtype = DType::kF32,
-                                  .heads = 2,
-                                  .head_size = 5,
-                                  .lengths = {queries},
-                                  .kv_lengths = {keys},
-                                  .causal = true};
-      ExpectCorrect(*cluster, {spec, 4, strategy}, KernelKind::kCpu);
-    }
-  }
+  ExpectCorrectSweep(*cluster, KernelKind::kCpu, 0, kEmptyJobs, EmptyJob);
+}
+
+TEST(Executor, PagesTravelAndRanksAgreeOnCentres) {
+  ASSERT_OK_AND_ASSIGN(const auto cluster,
+                       Cluster::Create(DeviceKind::kCpu, kMaxRanks, {}, /*paged=*/true));
+  ExpectCorrectSweep(*cluster, KernelKind::kCpu, 0, 120, RandomSageJob);
+}
+
+TEST(Executor, RefusesEightBitsWhereTheyCannotRun) {
+  ASSERT_OK_AND_ASSIGN(const auto device, kernels::OpenDevice({}));
+  AttentionSpec spec = {.heads = 1, .head_size = 64, .lengths = {8}, .sage = Sage{}};
+  const auto create = [&] { return Executor::Create(*device, {}, *ValidSpec::From(spec), {}, {}); };
+  EXPECT_TRUE(FailsWith(create(), StatusCode::kInvalidArgument, "cpu kernel has no 8-bit"));
+  spec.head_size = 192;
+  EXPECT_TRUE(FailsWith(create(), StatusCode::kInvalidArgument, "and not 192"));
 }
 
 TEST(Executor, RefusesTensorsThatItCannotUse) {

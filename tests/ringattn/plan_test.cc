@@ -264,12 +264,41 @@ TEST(Plan, SelfSendsFillTheSameBuffersFromOwnRows) {
     int64_t row = 0;
     for (const Transfer& send : alone.steps[step].sends) {
       EXPECT_EQ(std::tuple(send.peer, send.to_row, send.from_row),
-                std::tuple(0, row, row % plan.key_rows()));
-      EXPECT_LE(send.from_row + send.rows, plan.key_rows());
+                std::tuple(0, row, row % plan.key_rows));
+      EXPECT_LE(send.from_row + send.rows, plan.key_rows);
       row += send.rows;
     }
     EXPECT_EQ(row, plan.steps[step].key_rows);
   }
+}
+
+TEST(Plan, InEightBitsOnlyWholePagesMove) {
+  constexpr int kPage = kernels::kPageKeys;
+  for (uint64_t seed = 600; seed < 700; ++seed) {
+    SCOPED_TRACE(seed);
+    const Case job = RandomCase(seed);
+    AttentionSpec spec = *job.spec;
+    spec.sage = Sage{};
+    for (const PlanStep& step : MakePlan(Valid(spec), job.layout, 0).steps) {
+      EXPECT_EQ(step.key_rows % kPage, 0);
+      for (const Transfer& send : step.sends) {
+        EXPECT_EQ((send.from_row | send.to_row | send.rows) % kPage, 0);
+      }
+    }
+  }
+}
+
+TEST(Plan, SelfSendsInEightBitsNeedWholePages) {
+  const ValidSpec spec = Valid({.lengths = {1000}, .sage = Sage{}});
+  EXPECT_TRUE(test::FailsWith(WithSelfSends(MakePlan(spec, {{1, 4}}, 0)),
+                              absl::StatusCode::kInvalidArgument, "multiple of 128"));
+}
+
+TEST(Workspace, EightBitsHalveTheRingsTraffic) {
+  AttentionSpec spec = {.heads = 8, .lengths = {65536}};
+  const auto exact = static_cast<double>(ExchangedBytes(Valid(spec), {{1, 8}}));
+  spec.sage = Sage{};
+  EXPECT_NEAR(ExchangedBytes(Valid(spec), {{1, 8}}) / exact, 0.5, 0.01);
 }
 
 TEST(Workspace, CountsTheBytesOfEachStrategy) {

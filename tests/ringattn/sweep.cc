@@ -12,6 +12,7 @@
 #include "kernels/convert.h"
 #include "ringattn/context_executor.h"
 #include "ringattn/executor.h"
+#include "ringattn/sage_policy.h"
 #include "ringattn/workspace.h"
 #include "tests/support/reference.h"
 #include "tests/support/status_matchers.h"
@@ -96,6 +97,34 @@ bool IsWorthRunning(const AttentionSpec& spec) {
   }
   return rows * spec.heads >= 40 && rows * spec.heads * spec.v_head_size >= 2000 &&
          pairs * spec.heads * (spec.head_size + spec.v_head_size) < 100'000'000;
+}
+
+void AddOffsets(const AttentionSpec& spec, int size, std::vector<float>& values) {
+  const int64_t width =
+      values.size() /
+      std::max<int64_t>(std::reduce(spec.kv_lengths.begin(), spec.kv_lengths.end()), 1);
+  auto value = values.begin();
+  for (size_t sequence = 0; sequence < spec.kv_lengths.size(); ++sequence) {
+    const int64_t length = spec.kv_lengths[sequence];
+    for (int64_t i = 0; i < length * width; ++i, ++value) {
+      const float offset = (sequence + i % width / size) % 2 == 0 ? 7 : -9;
+      if (i % width % size % 11 == 0) *value += offset + 1.0F * i / (length * width);
+    }
+  }
+  std::vector<uint16_t> rounded(values.size());
+  kernels::FromFloat(spec.dtype, values.data(), rounded.data(), std::ssize(values));
+  kernels::ToFloat(spec.dtype, rounded.data(), values.data(), std::ssize(values));
+}
+
+Inputs MakeInputs(const Job& job) {
+  Inputs inputs = RandomInputs(job.spec, 1);
+  if (job.values == Values::kOffsetK) AddOffsets(job.spec, job.spec.head_size, inputs.k);
+  if (job.values == Values::kOffsetV) AddOffsets(job.spec, job.spec.v_head_size, inputs.v);
+  if (job.values == Values::kCounted) {
+    std::ranges::fill(inputs.q, 0);
+    for (float& value : inputs.v) value = std::clamp(std::round(value), -1.0F, 1.0F);
+  }
+  return inputs;
 }
 
 // One rank's rows of a packed tensor, on its device. Whatever is not data is NaN.
@@ -307,6 +336,36 @@ Job RandomJob(uint64_t seed) {
   return job;
 }
 
+Job RandomSageJob(uint64_t seed) {
+  Job job = RandomJob(seed);
+  Dice dice(~seed);
+  job.values = dice.Pick({Values::kNormal, Values::kOffsetK, Values::kOffsetV, Values::kCounted});
+  AttentionSpec& spec = job.spec;
+  const auto suits = [&] {
+    const bool biased = !spec.alibi_slopes.empty() || spec.bucketed_bias || spec.dense_bias;
+    return IsWorthRunning(spec) && !internal::SageObstacle(spec, {}, KernelKind::kHopper) &&
+           !(biased && job.values == Values::kCounted);
+  };
+  while (!suits()) spec = RandomSpec(dice);
+  spec.sage = dice.Pick({Sage{}, Sage{}, Sage{64, 64, 256}, Sage{64, 32, 32}});
+  return job;
+}
+
+Job EmptyJob(uint64_t index) {
+  constexpr Strategy kStrategies[] = {Strategy::kRing, Strategy::kUlysses, Strategy::kHybrid};
+  constexpr std::pair<int64_t, int64_t> kShapes[] = {{1, 1}, {1, 50}, {50, 1},
+                                                     {3, 0}, {0, 3},  {0, 0}};
+  static_assert(kEmptyJobs == std::size(kStrategies) * std::size(kShapes));
+  const auto [queries, keys] = kShapes[index % std::size(kShapes)];
+  const AttentionSpec spec = {.dtype = DType::kF32,
+                              .heads = 2,
+                              .head_size = 5,
+                              .lengths = {queries},
+                              .kv_lengths = {keys},
+                              .causal = true};
+  return {spec, 4, kStrategies[index / std::size(kShapes)]};
+}
+
 std::string Describe(const Job& job) {
   const AttentionSpec& spec = job.spec;
   return absl::StrCat(
@@ -316,12 +375,14 @@ std::string Describe(const Job& job) {
       ", q_scaling ", spec.q_scaling, ", softcap ", spec.softcap, spec.causal ? ", causal" : "",
       spec.window ? absl::StrCat(", window ", spec.window->left, ",", spec.window->right) : "",
       spec.alibi_slopes.empty() ? "" : ", alibi", spec.bucketed_bias ? ", t5" : "",
-      spec.dense_bias ? ", dense" : "", job.strided ? ", strided" : "");
+      spec.dense_bias ? ", dense" : "", job.strided ? ", strided" : "",
+      spec.sage ? absl::StrCat(", sage with V blocks of ", spec.sage->v_block) : "", ", values ",
+      static_cast<int>(job.values));
 }
 
 void ExpectCorrect(Cluster& cluster, const Job& job, KernelKind kernel) {
   SCOPED_TRACE(Describe(job));
-  const Inputs inputs = RandomInputs(job.spec, 1);
+  const Inputs inputs = MakeInputs(job);
   const Expected expected = ReferenceAttention(job.spec, inputs);
   std::vector<Results> passes(
       2, {std::vector(expected.out.size(), kNan), std::vector(expected.lse.size(), kNan)});
@@ -329,10 +390,12 @@ void ExpectCorrect(Cluster& cluster, const Job& job, KernelKind kernel) {
     return (job.context_processors ? RunContextRank : RunRank)(device, group, job, kernel, inputs,
                                                                passes);
   }));
-  EXPECT_LE(RelativeError(passes[0].out, expected.out), Tolerance(job.spec.dtype));
+  const bool rounded = job.spec.sage && job.values != Values::kCounted;
+  EXPECT_LE(RelativeError(passes[0].out, expected.out),
+            rounded ? kSageTolerance : Tolerance(job.spec.dtype));
   EXPECT_TRUE(passes[0].out == passes[1].out);
   if (!job.wants_lse) return;
-  EXPECT_LE(LseError(passes[0].lse, expected.lse), kLseTolerance);
+  EXPECT_LE(LseError(passes[0].lse, expected.lse), rounded ? kSageLseTolerance : kLseTolerance);
   EXPECT_TRUE(passes[0].lse == passes[1].lse);
 }
 

@@ -12,6 +12,13 @@ namespace ringattn::test {
 
 inline constexpr int kMaxRanks = 8;
 
+enum class Values {
+  kNormal,
+  kOffsetK,  // Some channels have a large offset, which differs by sequence and drifts along one.
+  kOffsetV,
+  kCounted,  // Q is 0, and V is -1, 0 or 1. Even in 8 bits, one key too many or too few then shows.
+};
+
 struct Job {
   AttentionSpec spec;
   int ranks = 1;
@@ -20,6 +27,7 @@ struct Job {
   bool wants_lse = true;
   // If set, the keys are a resident context, and are split for so many processors.
   std::optional<int> context_processors;
+  Values values = Values::kNormal;
 };
 
 // Any mix of features and shapes, on up to kMaxRanks ranks.
@@ -27,6 +35,13 @@ Job RandomJob(uint64_t seed);
 
 // The same features on one sequence, whose keys are a context that is often long.
 Job RandomContextJob(uint64_t seed);
+
+// The same in 8 bits, on values of every kind.
+Job RandomSageJob(uint64_t seed);
+
+// Jobs with fewer queries or keys than ranks, under each strategy.
+inline constexpr int kEmptyJobs = 18;
+Job EmptyJob(uint64_t index);
 
 std::string Describe(const Job& job);
 

@@ -22,12 +22,17 @@ TEST_P(GpuTransport, SendsToItselfUntilAborted) {
 TEST_P(GpuTransport, RunsARingShare) {
   SKIP_WITHOUT_GPU();
   ASSERT_OK_AND_ASSIGN(const auto cluster, Cluster::Create(DeviceKind::kCuda, 1, GetParam()));
-  ASSERT_OK_AND_ASSIGN(
-      const auto spec,
-      internal::ValidSpec::From({.heads = 8, .head_size = 128, .lengths = {8192}, .causal = true}));
-  EXPECT_OK(worker::BenchAttend(cluster->device(0), {&cluster->transport(0)}, spec,
-                                ChooseLayout(spec, 8, Strategy::kRing),
-                                {.ring_share = true, .ring_share_rank = 3}, 0.01, true));
+  AttentionSpec given = {.heads = 8, .head_size = 128, .lengths = {8192}, .causal = true};
+  const auto run = [&] {
+    const internal::ValidSpec spec = *internal::ValidSpec::From(given);
+    return worker::BenchAttend(cluster->device(0), {&cluster->transport(0)}, spec,
+                               ChooseLayout(spec, 8, Strategy::kRing),
+                               {.ring_share = true, .ring_share_rank = 3}, 0.01, true);
+  };
+  EXPECT_OK(run());
+  if (kernels::KernelsFor(cluster->device(0).info())[0] != KernelKind::kHopper) return;
+  given.sage = Sage{};
+  EXPECT_OK(run());
 }
 
 TEST_P(GpuTransport, CarriesAttentionBetweenProcessesAndRecoversFromAnAbort) {

@@ -38,4 +38,7 @@ constexpr double Tolerance(DType dtype) {
 }
 inline constexpr double kLseTolerance = 1e-4;
 
+inline constexpr double kSageTolerance = 6e-2;
+inline constexpr double kSageLseTolerance = 0.15;
+
 }  // namespace ringattn::test

@@ -55,7 +55,7 @@ std::vector<KeyRun> KeysSentToSelf(const ValidSpec& spec, const Layout& layout, 
     for (const kernels::Block& block : step) {
       if (block.queries != query_range) continue;
       for (const kernels::KeySegment& keys : block.keys) {
-        runs.push_back({rank, plan.key_rows(), keys.row, keys.position, keys.length});
+        runs.push_back({rank, plan.key_rows, keys.row, keys.position, keys.length});
       }
     }
   }

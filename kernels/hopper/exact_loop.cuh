@@ -1,0 +1,135 @@
+// A consumer's main loop in 16 bits.
+#pragma once
+
+#include "kernels/hopper/consumer.cuh"
+
+namespace ringattn::kernels::hopper {
+
+template <typename T, TileShape kShape, bool kAdjusted>
+class ExactLoop : public Consumer<ExactLoop<T, kShape, kAdjusted>, kShape, kAdjusted> {
+  using Base = Consumer<ExactLoop, kShape, kAdjusted>;
+  using Base::far_bias_, Base::out_, Base::shared_, Base::softmax_, Base::step_;
+
+ public:
+  using Base::Base;
+
+  // Each turn issues this tile's Q.K and the previous tile's P.V. The softmax of this tile then
+  // starts beside that P.V, and runs beside the other warpgroups' turns.
+  __device__ void Attend(const Work& work) {
+    tile_ = Base::TileOf(work);
+    AwaitKeys();
+    MultiplyKeys();
+    AwaitScores<0>();
+    if (Base::kQInRegisters) Base::ReleaseQueries();
+    Weigh();
+    bool more = AwaitMoreKeys();
+    Carry();
+
+    while (more) {
+      turn_.Take();
+      MultiplyKeys();
+      MultiplyValues();
+      turn_.Pass();
+      AwaitScores<1>();
+      Weigh();
+      more = AwaitMoreKeys();
+      AwaitValues();
+      Carry();
+    }
+
+    if (!Base::kQInRegisters) Base::ReleaseQueries();
+    MultiplyValues();
+    AwaitValues();
+  }
+
+  __device__ void Store(const Work& work, int half, float inverse, float& /*lse*/) const {
+    cuda::StoreRow<T>(step_, work.queries.row + ThreadQuery(half), work.head, half, inverse, out_);
+  }
+
+ private:
+  static constexpr int kKeySteps = kShape.keys / 16;
+  static_assert(kShape.keys % 16 == 0);
+
+  __device__ void AwaitKeys() {
+    shared_.k_full[k_stage_.slot].Wait(k_stage_.lap);
+    const KeyTile keys = shared_.key_tiles[k_stage_.slot];
+    tile_.key_position = keys.position;
+    tile_.keys = keys.keys;
+    whole_ = __all_sync(~0U, keys.whole);
+    last_ = __any_sync(~0U, keys.last);  // Votes show the compiler that branches are uniform.
+  }
+
+  __device__ bool AwaitMoreKeys() {
+    if (last_) return false;
+    AwaitKeys();
+    return true;
+  }
+
+  __device__ void MultiplyKeys() {
+    BeginProducts();
+    Base::template MultiplyKeys<T>(k_stage_.slot, scores_);
+    CommitProducts();
+  }
+
+  template <int kPending>
+  __device__ void AwaitScores() {
+    AwaitProducts<kPending>(scores_);
+    Base::Release(shared_.k_empty[k_stage_.slot]);
+    k_stage_.Advance();
+  }
+
+  __device__ void MultiplyValues() {
+    using VTile = typename Shared<kShape>::VTile;
+    const uint32_t v = shared_.v[v_stage_.slot].Origin();
+    shared_.v_full[v_stage_.slot].Wait(v_stage_.lap);
+    BeginProducts();
+#pragma unroll
+    for (int i = 0; i < kKeySteps; ++i) {
+      Wgmma<T, kShape.v_head_size>::template Issue<true, true>(
+          out_, weights_[i], VTile::Descriptor(v + VTile::RowOffset(16 * i)));
+    }
+    CommitProducts();
+  }
+
+  __device__ void AwaitValues() {
+    AwaitProducts<0>(out_);
+    Base::Release(shared_.v_empty[v_stage_.slot]);
+    v_stage_.Advance();
+  }
+
+  __device__ void Weigh() {
+    const auto weigh = [&](cuda::Affine affine) {
+      if (!whole_) cuda::ApplyMask(step_.scoring.mask, tile_, scores_);
+      softmax_.Weigh(affine, scores_, decay_);
+    };
+    // Each path has its own softmax. Joining them sooner makes ptxas copy every score on both.
+    if (kAdjusted && cuda::IsNear(far_bias_, tile_)) {
+      weigh(cuda::Adjust(step_.scoring, tile_, scores_));
+    } else {
+      weigh(cuda::Plain<kAdjusted>(step_.scoring, far_bias_, tile_));
+    }
+    Pin(scores_);
+  }
+
+  // Readies the weights and the accumulator for the next P.V.
+  __device__ void Carry() {
+#pragma unroll
+    for (int i = 0; i < 4 * kKeySteps; ++i) {
+      weights_[i / 4][i % 4] = cuda::PackPair<T>(scores_[2 * i], scores_[2 * i + 1]);
+    }
+    cuda::Softmax::Rescale(decay_, out_);
+    Pin(weights_);
+    Pin(out_);
+  }
+
+  const Turn<kShape.consumers> turn_{Base::warpgroup_};
+  Cursor<kShape.stages> k_stage_, v_stage_;
+  cuda::ScoreTile tile_;
+  bool whole_;
+  bool last_;
+  float decay_[2];
+  float scores_[kShape.keys / 2];
+  uint32_t weights_[kKeySteps][4];
+};
+
+}  // namespace ringattn::kernels::hopper

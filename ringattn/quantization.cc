@@ -1,0 +1,42 @@
+#include "ringattn/quantization.h"
+
+#include <utility>
+
+#include "kernels/status_macros.h"
+
+namespace ringattn::internal {
+
+Quantization::Quantization(const Assignment& job, Exchange& exchange, std::byte* scratch,
+                           std::unique_ptr<kernels::Quantizer> quantizer)
+    : job_(job),
+      exchange_(exchange),
+      quantizer_(std::move(quantizer)),
+      summaries_(reinterpret_cast<kernels::KeySummary*>(job.mesh.ring_size > 1
+                                                            ? exchange.inbox(job.space.summaries)
+                                                            : scratch + job.space.summaries)),
+      count_(std::ssize(job.spec->kv_lengths) * job.heads(job.group).kv.count) {}
+
+absl::StatusOr<kernels::Operands> Quantization::Apply(kernels::Operands operands) {
+  RETURN_IF_ERROR(quantizer_->Summarize(operands, summaries_ + job_.position * count_));
+  RETURN_IF_ERROR(ShareSummaries());
+  ASSIGN_OR_RETURN(operands.quantized,
+                   quantizer_->Quantize(operands, summaries_, job_.mesh.ring_size));
+  operands.key_rows = job_.plan.steps[0].key_rows;
+  return operands;
+}
+
+absl::Status Quantization::ShareSummaries() {
+  const int64_t bytes = count_ * int64_t{sizeof(kernels::KeySummary)};
+  const auto place = [&](int position) { return job_.space.summaries + position * bytes; };
+  for (int other = 0; other < job_.mesh.ring_size; ++other) {
+    if (other == job_.position) continue;
+    const int peer = job_.ring_share ? 0 : job_.RankOf(other, job_.group);
+    exchange_.AddSend(peer, exchange_.inbox(place(job_.position)), bytes,
+                      place(job_.ring_share ? other : job_.position));
+    exchange_.AddReceive(peer, place(other), bytes);
+  }
+  RETURN_IF_ERROR(exchange_.Start());
+  return exchange_.Finish();
+}
+
+}  // namespace ringattn::internal
