@@ -30,6 +30,7 @@ def attend(client: ringattn.Client, tokens: int, heads: int, cp_size: int) -> No
         {"q": ones, "k": ones, "v": ones},
         ringattn.AttentionOptions(window=(1, 1)),
         execution=ringattn.Execution(cp_size=cp_size),
+        route="coordinator",
         timeout=TIMEOUT_SECONDS,
     )
     if not (result.out == 1).all():
