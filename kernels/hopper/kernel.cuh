@@ -1,6 +1,8 @@
-// The `hopper` kernel: one persistent block a multiprocessor, of a producer and its consumers.
+// The `hopper` kernel: one persistent block a multiprocessor, of consumers and the warps that feed
+// them.
 #pragma once
 
+#include "kernels/hopper/dispatcher.cuh"
 #include "kernels/hopper/exact_loop.cuh"
 #include "kernels/hopper/producer.cuh"
 #include "kernels/hopper/sage_loop.cuh"
@@ -25,7 +27,8 @@ __global__ void __launch_bounds__((Size::kShape.consumers + 1) * kWarpgroup, 1)
   if (warp < 4) {
     ShrinkRegistersTo<kShape.consumers == 2 ? 40 : 32>();
     if (warp == 0) Producer<kShape>(arguments, shared).Run();
-    if (kShape.stages_state && threadIdx.x == 32) CarriedState<kShape>::RunMover(shared);
+    if (warp == 1) Dispatcher<kShape>(arguments, shared).Run();
+    if (warp == 2 && kShape.stages_state) CarriedState<kShape>::RunMover(shared);
   } else {
     GrowRegistersTo<kShape.consumers == 2 ? 232 : 160>();
     using Loop = std::conditional_t<kShape.quantized, SageLoop<kShape, kAdjusted>,

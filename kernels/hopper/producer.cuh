@@ -1,8 +1,8 @@
-// The warp that claims work and keeps shared memory filled.
+// The warp that keeps shared memory filled with K and V.
 #pragma once
 
+#include "kernels/cuda/scoring.cuh"
 #include "kernels/hopper/shared.cuh"
-#include "kernels/hopper/state.cuh"
 
 namespace ringattn::kernels::hopper {
 
@@ -17,82 +17,41 @@ class Producer {
 
   __device__ void Run() {
     if constexpr (kShape.quantized) ClearSpareRows();
-    const int items = step_.tile_count * step_.heads;
-    for (int item = Claim(items); item < items; item = Claim(items)) {
-      // Within a section of heads, the tiles with most keys go first.
-      const int section_items = step_.tile_count * arguments_.heads_per_section;
-      const int first_head = item / section_items * arguments_.heads_per_section;
-      const int heads = min(arguments_.heads_per_section, step_.heads - first_head);
-      const int within = item % section_items;
-      const int head = first_head + within % heads;
-      Feed(step_.tiles[within / heads], arguments_.backwards ? step_.heads - 1 - head : head);
-      work_.Advance();
-    }
-    shared_.q_empty.Wait(work_.slot ^ 1);
     if (Lane() == 0) {
-      shared_.work[work_.slot].head = -1;
-      shared_.q_full.Arrive();
+      PrefetchMap(arguments_.k);
+      PrefetchMap(arguments_.v);
+    }
+    for (uint32_t parity = 0;; parity ^= 1) {
+      shared_.keys_known.Wait(parity);
+      const KeyWork work = shared_.key_work;
+      if (Uniform(work.kv_head) < 0) return;
+      Feed(work);
     }
   }
 
  private:
-  // Work is claimed as blocks come free, so those that start late, behind NCCL's, do less of it.
-  // Every cluster's last claim fails, and the last of those wraps the counter round to 0.
-  __device__ int Claim(int items) {
-    int item = 0;
-    if (Lane() == 0 && Cluster::Rank() == 0) {
-      item = atomicInc(arguments_.next_item, items + gridDim.x / Cluster::Size() - 1);
-      if (Cluster::Size() > 1) {
-        shared_.item_full[work_.slot].SendTo(1, &shared_.items[work_.slot], item);
-      }
-    } else if (Lane() == 0) {
-      shared_.item_full[work_.slot].ArriveAndExpect(sizeof(int));
-      shared_.item_full[work_.slot].Wait(work_.lap);
-      item = shared_.items[work_.slot];
-    }
-    return Uniform(item);
-  }
+  // The next work is claimed this many keys before the end. Any sooner would spoil the balance.
+  static constexpr int kLead = 3 * kShape.keys;
 
   // K runs one tile ahead of V, which is the order in which the 16-bit loop frees them.
-  __device__ void Feed(const Tile& tile, int head) {
-    const int kv_head = step_.KvHead(head);
-    const int position = tile.queries.position + Cluster::Rank() * kShape.rows();
-    const KeySegment* next = step_.spans + tile.first_span;
-    int spans_left = tile.span_count - 1;
-    // Queries that see nothing get one tile of no keys, from outside the tensor.
-    KeySegment span = spans_left >= 0 ? *next++ : KeySegment{-kShape.keys, 0, 0};
-    LoadK(span, position, kv_head, spans_left <= 0);
-    LoadQ(tile, head);
+  __device__ void Feed(KeyWork work) {
+    KeySegment& span = work.span;
+    bool asked = false;
+    const auto load_k = [&] {
+      LoadK(span, work.query_position, work.kv_head, work.spans_left <= 0);
+      if (asked || work.spans_left > 0 || span.length > kLead) return;
+      if (Lane() == 0) shared_.keys_wanted.Arrive();
+      asked = true;
+    };
+    load_k();
     for (bool more = true; more;) {
       const KeySegment previous = span;
       span = {span.row + kShape.keys, span.length - kShape.keys, span.position + kShape.keys};
-      if (span.length <= 0 && spans_left-- > 0) span = *next++;
+      if (span.length <= 0 && work.spans_left-- > 0) span = step_.spans[work.next_span++];
       more = span.length > 0;
-      if (more) LoadK(span, position, kv_head, spans_left <= 0);
-      LoadV(previous.row, kv_head, previous.length);
+      if (more) load_k();
+      LoadV(previous.row, work.kv_head, previous.length);
     }
-  }
-
-  __device__ void LoadQ(const Tile& tile, int head) {
-    const int64_t state =
-        (int64_t{tile.slot} * step_.heads + head) * Cluster::Size() + Cluster::Rank();
-    const Work work{.queries = tile.queries.From(Cluster::Rank() * kShape.rows()),
-                    .head = head,
-                    .state = step_.states + state * kShape.state_floats(),
-                    .resume = tile.resume,
-                    .finish = tile.finish};
-    if (Lane() == 0 && work.resume) CarriedState<kShape>::Prefetch(work);
-    shared_.q_empty.Wait(work_.slot ^ 1);
-    if (Lane() == 0) {
-      shared_.work[work_.slot] = work;
-      shared_.q_full.ArriveAndExpect(sizeof shared_.q);
-#pragma unroll
-      for (int panel = 0; panel < shared_.q.kPanels; ++panel) {
-        LoadBox(shared_.q.panels[panel], arguments_.q,
-                {work.queries.row, head, panel * shared_.q.kPanelColumns}, shared_.q_full);
-      }
-    }
-    __syncwarp();
   }
 
   // Loads the first tile of `span`.
@@ -188,7 +147,6 @@ class Producer {
   const Arguments& arguments_;
   const cuda::StepArguments& step_;
   Shared<kShape>& shared_;
-  Cursor<2> work_;  // Its slot is also the parity of Q's barriers.
   Cursor<kShape.stages> k_stage_, v_stage_;
   uint32_t landed_laps_ = 0;  // One bit a stage.
 };

@@ -61,24 +61,13 @@ class Barrier {
   }
 
   // Waits for the phase of this parity to end. On a new barrier, parity 1 counts as ended.
-  // The last operand lets the thread sleep for that many nanoseconds, rather than spin.
+  // The last operand lets the thread sleep for that many nanoseconds, rather than spin. It
+  // works only if the whole warp waits: lanes that stand elsewhere keep waking it.
   __device__ void Wait(uint32_t parity) {
     asm volatile(
         "{\n.reg .pred done;\n"
         "again:\n"
         "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1, 10000000;\n"
-        "@!done bra again;\n}" ::"r"(address()),
-        "r"(parity)
-        : "memory");
-  }
-
-  // For a long wait whose end is not urgent. Spinning would spend power, which limits the clock.
-  __device__ void Doze(uint32_t parity) {
-    asm volatile(
-        "{\n.reg .pred done;\n"
-        "again:\n"
-        "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-        "@!done nanosleep.u32 500;\n"
         "@!done bra again;\n}" ::"r"(address()),
         "r"(parity)
         : "memory");
@@ -112,6 +101,16 @@ __device__ inline void LoadBox(void* to, const CUtensorMap& map, Box box, Barrie
       " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(SharedAddress(to)),
       "l"(&map), "r"(box.column), "r"(box.head), "r"(box.row), "r"(barrier.address())
       : "memory");
+}
+
+__device__ inline void PrefetchBox(const CUtensorMap& map, Box box) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
+               "r"(box.column), "r"(box.head), "r"(box.row)
+               : "memory");
+}
+
+__device__ inline void PrefetchMap(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
 // One read fills `to`, and counts on `barrier`, in both blocks of a pair.

@@ -1,4 +1,4 @@
-// What the producer hands to the consumers, and the barriers that pace them.
+// What the warps of a block hand to each other, and the barriers that pace them.
 #pragma once
 
 #include "kernels/hopper/variant.h"
@@ -13,6 +13,15 @@ struct Work {
   float* state;
   bool resume;
   bool finish;
+};
+
+// The same work, as the producer needs it.
+struct KeyWork {
+  int kv_head;  // -1: there is no more work.
+  int query_position;
+  KeySegment span;
+  int next_span;
+  int spans_left;
 };
 
 // For a consumer, counted from the block's first query: its warp's first, and its own two.
@@ -62,7 +71,9 @@ struct Shared {
   KeyTile key_tiles[kStages];
   Work work[2];  // Published with Q. The next arrives while the last is being stored.
   int items[2];  // From the cluster's first block.
+  KeyWork key_work;
 
+  Barrier keys_known, keys_wanted;  // `key_work` is written, and it is time for the next.
   Barrier q_full, q_empty;
   Barrier k_full[kStages], k_empty[kStages];
   Barrier v_full[kStages], v_empty[kStages];
@@ -72,6 +83,8 @@ struct Shared {
 
   __device__ void InitBarriers() {
     constexpr int kWarps = 4 * kShape.consumers;
+    keys_known.Init(1);
+    keys_wanted.Init(1);
     q_full.Init(1);
     q_empty.Init(kWarps + kShape.stages_state);
     state_loaded.Init(1);

@@ -2,7 +2,7 @@
 //
 // It is stored in register order, 16 bytes a thread: first the statistics, then the accumulator.
 // All blocks reach the end of a tile together, so moving the accumulator at that moment stalls
-// them. With TileShape::stages_state, a spare thread moves it through shared memory behind the main
+// them. With TileShape::stages_state, a spare warp moves it through shared memory behind the main
 // loop, and consumers add the earlier steps' part last.
 #pragma once
 
@@ -21,18 +21,22 @@ class CarriedState {
     PrefetchToL2(work.state, (kShape.stages_state ? 1 : 1 + kVectors) * kThreads * sizeof(float4));
   }
 
-  // The spare thread's whole job.
+  // The spare warp's whole job.
   __device__ static void RunMover(Shared<kShape>& shared) {
     constexpr int kBytes = sizeof shared.staged_state;
     for (uint32_t parity = 0;; parity ^= 1) {
       shared.q_full.Wait(parity);
       const Work work = shared.work[parity];
-      if (work.head < 0) return;
-      shared.q_empty.Arrive();
-      shared.state_loaded.ArriveAndExpect(work.resume ? kBytes : 0);
-      if (work.resume) LoadBytes(shared.staged_state, Stored(work), kBytes, shared.state_loaded);
-      shared.state_used.Doze(parity);
-      if (!work.finish) StoreBytes(Stored(work), shared.staged_state, kBytes);
+      if (Uniform(work.head) < 0) return;
+      if (Lane() == 0) {
+        shared.q_empty.Arrive();
+        shared.state_loaded.ArriveAndExpect(work.resume ? kBytes : 0);
+        if (work.resume) LoadBytes(shared.staged_state, Stored(work), kBytes, shared.state_loaded);
+      }
+      __syncwarp();
+      shared.state_used.Wait(parity);
+      if (Lane() == 0 && !work.finish) StoreBytes(Stored(work), shared.staged_state, kBytes);
+      __syncwarp();
     }
   }
 
