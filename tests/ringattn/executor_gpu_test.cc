@@ -21,6 +21,17 @@ TEST_P(GpuExecutor, RandomJobsMatchTheReference) { Sweep(GetParam(), 200, Random
 
 TEST_P(GpuExecutor, RandomContextsMatchTheReference) { Sweep(GetParam(), 40, RandomContextJob); }
 
+// Every block takes many tiles in quick succession, each with very few keys.
+TEST(GpuHopper, ManyShortSequencesMatchTheReference) {
+  Sweep(KernelKind::kHopper, 6, [](uint64_t seed) {
+    AttentionSpec spec = {.heads = 4, .head_size = seed % 2 == 0 ? 64 : 128, .causal = seed < 4};
+    for (int i = 0; i < 400; ++i) spec.lengths.push_back(i % 40 == 0 ? 400 : 1 + i * 7 % 60);
+    spec.kv_lengths = spec.lengths;
+    if (seed / 2 == 1) spec.sage = Sage{};
+    return Job{spec, seed < 4 ? 1 : 2};
+  });
+}
+
 TEST(GpuSage, RandomJobsMatchTheReference) { Sweep(KernelKind::kHopper, 200, RandomSageJob); }
 
 // Long enough for blocks to work in pairs, with ranks that end in partial pages.
