@@ -3,7 +3,6 @@ it ten times as many. Exits 1 unless throughput holds, memory stays flat and the
 
 import argparse
 import contextlib
-import itertools
 import json
 import math
 import os
@@ -24,8 +23,7 @@ from service import coordinator_pid, memory_mib
 OVERLOAD = 10
 MARGIN = 1.03  # So that what is measured to arrive is no less.
 LEAST_SHARE = 0.9
-MOST_STEADY_GROWTH = 0.02
-MOST_GROWTH = 0.1  # A peak can rise in one step, when a batch's memory is freed a moment late.
+MOST_GROWTH = 0.02
 MOST_REFUSAL_MS = 100  # For 99 in 100.
 # The flood sends what is due and reads the answers this often, as each waking costs the generator
 # more than several calls do. A refusal's time thus includes up to two ticks.
@@ -178,13 +176,8 @@ def find_peak(load: Load, ranks: int) -> Tally:
 
 
 def check_memory(whose: str, peaks: tuple[float, ...]) -> dict[str, bool]:
-    steps = [after - before for before, after in itertools.pairwise(peaks)]
-    growth, steady = sum(steps) / peaks[0], len(steps) * statistics.median(steps) / peaks[0]
-    check = (
-        f"{whose} memory grew {growth:.1%} (at most {MOST_GROWTH:.0%}), "
-        f"and {steady:.1%} at its median pace (at most {MOST_STEADY_GROWTH:.0%})"
-    )
-    return {check: growth <= MOST_GROWTH and steady <= MOST_STEADY_GROWTH}
+    growth = peaks[-1] / peaks[0] - 1
+    return {f"{whose} memory grew {growth:.1%} (at most {MOST_GROWTH:.0%})": growth <= MOST_GROWTH}
 
 
 def measure(load: Load, ranks: int, seconds: float) -> dict[str, bool]:
