@@ -6,8 +6,8 @@ target_include_directories(ringattn_kernel_contract
   PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 
 ringattn_library(ringattn_kernels
-  SOURCES device.cc cpu/attention.cc cpu/device.cc cpu/merge.cc cpu/parallel.cc cpu/softmax.cc
-          host_memory.cc
+  SOURCES device.cc cpu/attention.cc cpu/block_pool.cc cpu/device.cc cpu/merge.cc cpu/parallel.cc
+          cpu/softmax.cc host_memory.cc
   PUBLIC ringattn_kernel_contract PkgConfig::OpenBLAS absl::function_ref
   PRIVATE hwy::hwy OpenMP::OpenMP_CXX)
 set_source_files_properties(convert.cc cpu/attention.cc

@@ -21,11 +21,11 @@ class EncodeTask final : public Task {
     ASSIGN_OR_RETURN(
         pass_, context_.rank.model->Start(context_.group, options_,
                                           std::span(encode_.ids().data(), encode_.ids().size())));
-    slices_left_ = pass_->slices();
+    slices_ = slices_left_ = pass_->slices();
     return absl::OkStatus();
   }
 
-  int slices() const override { return pass_->slices(); }
+  int slices() const override { return slices_; }
 
   absl::Status Step(int slices, internal::Stepped& stepped) override {
     for (; slices > 0 && slices_left_ > 0; --slices, --slices_left_) {
@@ -42,7 +42,10 @@ class EncodeTask final : public Task {
       if (!absl::IsOutOfRange(embeddings_.status())) RETURN_IF_ERROR(embeddings_.status());
       if (context_.group.rank == 0) values_ = embeddings_.ok() ? std::ssize(*embeddings_) : 1;
     }
-    return internal::Drain(*context_.rank.device, context_.group);
+    RETURN_IF_ERROR(internal::Drain(*context_.rank.device, context_.group));
+    // This step's reply lets the next job line up, which can then have the same memory.
+    if (!hidden()) pass_.reset();
+    return absl::OkStatus();
   }
 
   bool has_output() const override { return taken_ < values_; }
@@ -69,6 +72,7 @@ class EncodeTask final : public Task {
   const internal::EncodeTask& encode_;
   const encoder::PassOptions options_;
   std::unique_ptr<encoder::Pass> pass_;
+  int slices_ = 0;
   int slices_left_ = 0;
   absl::StatusOr<std::vector<float>> embeddings_;
   int64_t values_ = 0;  // Of this rank's output.

@@ -5,13 +5,13 @@
 
 #include <algorithm>
 #include <chrono>
-#include <cstdlib>
 #include <cstring>
 
 #include "absl/strings/str_cat.h"
 #include "kernels/arithmetic.h"
 #include "kernels/convert.h"
 #include "kernels/cpu/attention.h"
+#include "kernels/cpu/block_pool.h"
 #include "kernels/cpu/merge.h"
 #include "kernels/cpu/parallel.h"
 #include "kernels/random.h"
@@ -19,7 +19,7 @@
 namespace ringattn::kernels::cpu {
 namespace {
 
-constexpr int64_t kAlignment = 256;
+constexpr size_t kMostSpareBytes = size_t{256} << 20;  // A few batches of a base-size encoder.
 
 class CpuEvent final : public Event {
  public:
@@ -104,10 +104,12 @@ class CpuDevice final : public Device {
 
  private:
   absl::StatusOr<void*> AllocateRaw(int64_t bytes) override {
-    if (void* data = std::aligned_alloc(kAlignment, RoundUp(bytes, kAlignment))) return data;
+    if (void* data = pool_.Allocate(bytes)) return data;
     return absl::ResourceExhaustedError(absl::StrCat("the host cannot give ", bytes, " bytes"));
   }
-  void FreeRaw(void* data) override { std::free(data); }
+  void FreeRaw(void* data) override { pool_.Free(data); }
+
+  BlockPool pool_{kMostSpareBytes};
 };
 
 // A launcher may have bound this rank to its share of the cores already.

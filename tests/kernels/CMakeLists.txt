@@ -1,6 +1,7 @@
 ringattn_library(ringattn_block_runner SOURCES block_runner.cc PUBLIC ringattn_test_support)
 
-ringattn_test(kernels_test SOURCES attention_test.cc contract_test.cc DEPS ringattn_block_runner)
+ringattn_test(kernels_test
+  SOURCES attention_test.cc block_pool_test.cc contract_test.cc DEPS ringattn_block_runner)
 target_compile_definitions(kernels_test PRIVATE DEVICE_UNDER_TEST=kCpu)
 
 if(RINGATTN_CUDA)
