@@ -17,6 +17,9 @@ find_package(MPI REQUIRED COMPONENTS CXX)
 
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(OpenBLAS REQUIRED IMPORTED_TARGET openblas)
+if(NOT RINGATTN_SANITIZERS)  # They bring their own allocator.
+  pkg_check_modules(jemalloc REQUIRED IMPORTED_TARGET jemalloc)
+endif()
 
 if(RINGATTN_CUDA)
   find_package(CUDAToolkit REQUIRED)

@@ -13,9 +13,14 @@ ringattn_library(ringattn_coordination
   PRIVATE prometheus-cpp::core)
 
 add_executable(ringattn-coordinator
-  call.cc call_server.cc cluster_service.cc main.cc metrics_server.cc public_service.cc server.cc)
+  call.cc call_server.cc cluster_service.cc heap.cc main.cc metrics_server.cc public_service.cc
+  server.cc)
 target_link_libraries(ringattn-coordinator
   PRIVATE ringattn_coordination civetweb::civetweb civetweb::civetweb-cpp gRPC::grpc++_reflection)
+if(TARGET PkgConfig::jemalloc)
+  target_link_libraries(ringattn-coordinator PRIVATE PkgConfig::jemalloc)
+  set_source_files_properties(heap.cc PROPERTIES COMPILE_DEFINITIONS RINGATTN_JEMALLOC)
+endif()
 if(TARGET ringattn_health_proto)
   target_link_libraries(ringattn-coordinator PRIVATE ringattn_health_proto)
 endif()

@@ -9,6 +9,7 @@
 #include <system_error>
 #include <utility>
 
+#include "coordinator/heap.h"
 #include "coordinator/services.h"
 #include "kernels/status_macros.h"
 
@@ -64,7 +65,7 @@ CallServer::CallServer(Cluster& cluster, std::string token, absl::Duration idle_
                        int64_t max_bytes)
     : cluster_(cluster),
       token_(std::move(token)),
-      guards_{Watchdog(idle_limit), MemoryGuard(max_bytes)} {}
+      guards_{Watchdog(idle_limit), MemoryGuard(max_bytes, ResidentBytes, ReleaseFreeMemory)} {}
 
 CallServer::~CallServer() {
   if (queue_ != nullptr) queue_->Shutdown();

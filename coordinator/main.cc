@@ -1,6 +1,4 @@
 // ringattn-coordinator: the public API, and the order of all work.
-#include <malloc.h>
-
 #include <cstdio>
 #include <cstdlib>
 #include <fstream>
@@ -120,8 +118,6 @@ absl::Status Announce(const Options& options, int port, bool mpi) {
 absl::Status Main(int argc, char** argv) {
   daemon::HandleSignals();
   daemon::SkipDeadlockChecks();
-  // Calls come and go on many threads, and each arena would grow to the most that it ever held.
-  mallopt(M_ARENA_MAX, 1);
   daemon::SetLogName("coordinator");
   ASSIGN_OR_RETURN(Options options, ParseOptions(argc, argv));
   const bool mpi = MeetsWorkersThroughMpi(options);

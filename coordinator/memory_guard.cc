@@ -1,6 +1,5 @@
 #include "coordinator/memory_guard.h"
 
-#include <malloc.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -55,7 +54,7 @@ absl::Status MemoryGuard::Entry::status() const {
 
 void MemoryGuard::Tick(absl::Time now) {
   if (measure_() <= limit_) return;
-  malloc_trim(0);
+  release_();
   const int64_t bytes = measure_();
   if (bytes <= limit_) return;
 

@@ -47,8 +47,9 @@ class MemoryGuard {
     absl::Status status_;
   };
 
-  explicit MemoryGuard(int64_t limit, std::function<int64_t()> measure = ResidentBytes)
-      : limit_(limit), measure_(std::move(measure)) {}
+  // `release` gives the system back what has been freed, before any call is ended for it.
+  MemoryGuard(int64_t limit, std::function<int64_t()> measure, std::function<void()> release)
+      : limit_(limit), measure_(std::move(measure)), release_(std::move(release)) {}
 
   // Nothing says which call has the memory, so it ends the newer half of the likeliest: those whose
   // message is slow to come, or else those that may still send, or else all.
@@ -57,6 +58,7 @@ class MemoryGuard {
  private:
   const int64_t limit_;
   const std::function<int64_t()> measure_;
+  const std::function<void()> release_;
   absl::Mutex mutex_;
   std::list<Entry*> entries_ ABSL_GUARDED_BY(mutex_);  // Newest first.
   int leaving_ ABSL_GUARDED_BY(mutex_) = 0;            // Ended, but with their memory still.

@@ -30,7 +30,8 @@ class MemoryGuardTest : public testing::Test {
 
   const absl::Time now_ = absl::UnixEpoch();
   int64_t bytes_ = 0;
-  MemoryGuard guard_{1600, [this] { return bytes_; }};
+  int64_t freed_ = 0;  // Of `bytes_`.
+  MemoryGuard guard_{1600, [this] { return bytes_; }, [this] { bytes_ -= freed_; }};
   std::map<int, MemoryGuard::Entry> calls_;
   std::vector<int> ended_;
 };
@@ -41,6 +42,12 @@ TEST_F(MemoryGuardTest, EndsTheNewerHalfAndNamesTheLimit) {
   EXPECT_OK(calls_.at(1).status());
   EXPECT_TRUE(test::FailsWith(calls_.at(2).status(), absl::StatusCode::kResourceExhausted,
                               "takes 1601 bytes, but --max-memory is 1600"));
+}
+
+TEST_F(MemoryGuardTest, EndsNoCallForMemoryThatIsAlreadyFree) {
+  freed_ = 100;
+  EXPECT_THAT(EndedAt(1700), IsEmpty());
+  EXPECT_THAT(EndedAt(1701), ElementsAre(4, 3, 2));
 }
 
 TEST_F(MemoryGuardTest, WaitsForEndedCallsToLeaveUnlessMemoryGrows) {
