@@ -43,8 +43,9 @@ class EncodeTask final : public Task {
       if (context_.group.rank == 0) values_ = embeddings_.ok() ? std::ssize(*embeddings_) : 1;
     }
     RETURN_IF_ERROR(internal::Drain(*context_.rank.device, context_.group));
-    // This step's reply lets the next job line up, which can then have the same memory.
-    if (!hidden()) pass_.reset();
+    // This step's reply lets the next job line up, which can then have the same host memory. A GPU
+    // would stand idle while this delayed the reply.
+    if (!hidden() && context_.rank.device->info().kind == DeviceKind::kCpu) pass_.reset();
     return absl::OkStatus();
   }
 
