@@ -3,23 +3,26 @@
 add_compile_options(${RINGATTN_LIGHT_OPTIMIZATION})
 
 ringattn_library(ringattn_coordination
-  SOURCES access.cc attend_job.cc attend_request.cc batch_runner.cc batcher.cc bench_job.cc
-          bench_request.cc context_jobs.cc context_request.cc contexts.cc demands.cc
-          encode_job.cc encode_request.cc footprint.cc gang.cc handover.cc kserve.cc
-          kserve_request.cc membership.cc memory_guard.cc metrics.cc placement.cc plan_job.cc
-          plugin_config.cc precision.cc request_limits.cc routing.cc scheduler.cc sizing.cc
-          switchboard.cc transfer_plan.cc
+  SOURCES cluster/membership.cc cluster/task_streams.cc jobs/attempt.cc jobs/attend_job.cc
+          jobs/batch_runner.cc jobs/bench_job.cc jobs/client_transfer.cc jobs/context_jobs.cc
+          jobs/encode_job.cc jobs/kserve_job.cc jobs/plan_job.cc jobs/row_owners.cc
+          jobs/transfer_plan.cc requests/attend_request.cc requests/bench_request.cc
+          requests/context_request.cc requests/encode_request.cc requests/footprint.cc
+          requests/kserve_request.cc requests/plugin_config.cc requests/request_limits.cc
+          scheduling/batcher.cc scheduling/contexts.cc scheduling/demands.cc scheduling/placement.cc
+          scheduling/precision.cc scheduling/scheduler.cc scheduling/sizing.cc server/access.cc
+          server/memory_guard.cc server/metrics.cc
   PUBLIC ringattn_daemon ringattn_bench_proto ringattn_kserve_proto absl::synchronization
   PRIVATE prometheus-cpp::core)
 
 add_executable(ringattn-coordinator
-  call.cc call_server.cc cluster_service.cc heap.cc main.cc metrics_server.cc public_service.cc
-  server.cc)
+  main.cc server/call.cc server/call_server.cc server/cluster_service.cc server/heap.cc
+  server/metrics_server.cc server/public_service.cc server/server.cc)
 target_link_libraries(ringattn-coordinator
   PRIVATE ringattn_coordination civetweb::civetweb civetweb::civetweb-cpp gRPC::grpc++_reflection)
 if(TARGET PkgConfig::jemalloc)
   target_link_libraries(ringattn-coordinator PRIVATE PkgConfig::jemalloc)
-  set_source_files_properties(heap.cc PROPERTIES COMPILE_DEFINITIONS RINGATTN_JEMALLOC)
+  set_source_files_properties(server/heap.cc PROPERTIES COMPILE_DEFINITIONS RINGATTN_JEMALLOC)
 endif()
 if(TARGET ringattn_health_proto)
   target_link_libraries(ringattn-coordinator PRIVATE ringattn_health_proto)

@@ -7,12 +7,12 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
-#include "coordinator/batcher.h"
-#include "coordinator/contexts.h"
-#include "coordinator/membership.h"
-#include "coordinator/metrics.h"
-#include "coordinator/scheduler.h"
-#include "coordinator/switchboard.h"
+#include "coordinator/cluster/membership.h"
+#include "coordinator/cluster/task_streams.h"
+#include "coordinator/scheduling/batcher.h"
+#include "coordinator/scheduling/contexts.h"
+#include "coordinator/scheduling/scheduler.h"
+#include "coordinator/server/metrics.h"
 #include "daemon/address.h"
 
 namespace ringattn::coordinator {

@@ -5,14 +5,14 @@
 #include <optional>
 #include <string>
 
-#include "coordinator/metrics_server.h"
-#include "coordinator/request_limits.h"
-#include "coordinator/server.h"
+#include "base/status_macros.h"
+#include "coordinator/requests/request_limits.h"
+#include "coordinator/server/metrics_server.h"
+#include "coordinator/server/server.h"
 #include "daemon/flags.h"
 #include "daemon/introduction.h"
 #include "daemon/log.h"
 #include "daemon/process.h"
-#include "kernels/status_macros.h"
 
 namespace ringattn::coordinator {
 namespace {

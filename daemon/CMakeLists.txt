@@ -6,5 +6,3 @@ ringattn_library(ringattn_daemon
   PUBLIC ringattn_cluster_proto ringattn_plan absl::statusor absl::strings absl::time
   PRIVATE absl::synchronization MPI::MPI_CXX)
 target_compile_definitions(ringattn_daemon PUBLIC RINGATTN_VERSION="${PROJECT_VERSION}")
-
-add_subdirectory(link)

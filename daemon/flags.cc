@@ -11,8 +11,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
+#include "base/status_macros.h"
 #include "daemon/process.h"
-#include "kernels/status_macros.h"
 
 namespace ringattn::daemon {
 

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "base/status_macros.h"
 #include "daemon/process.h"
-#include "kernels/status_macros.h"
 
 namespace ringattn::daemon {
 namespace {

@@ -4,9 +4,9 @@
 #include <cstdint>
 
 #include "absl/status/status.h"
-#include "ringattn/cost_model.h"
 #include "ringattn/internal/cluster.pb.h"
-#include "ringattn/sharding.h"
+#include "ringattn/plan/cost_model.h"
+#include "ringattn/plan/sharding.h"
 #include "ringattn/spec.h"
 
 namespace ringattn::daemon {

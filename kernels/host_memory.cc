@@ -1,6 +1,6 @@
 #include "kernels/host_memory.h"
 
-#include "kernels/status_macros.h"
+#include "base/status_macros.h"
 #ifdef RINGATTN_CUDA
 #include "kernels/cuda/runtime.h"
 #endif

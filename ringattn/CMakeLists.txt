@@ -1,14 +1,14 @@
 # Pure and free of CUDA, so that the coordinator can plan on a host without a GPU.
 ringattn_library(ringattn_plan
-  SOURCES context_plan.cc cost_model.cc plan.cc problem.cc sage_policy.cc sharding.cc spec.cc
-          workspace.cc
+  SOURCES plan/context_plan.cc plan/cost_model.cc plan/plan.cc plan/problem.cc plan/sage_policy.cc
+          plan/sharding.cc plan/spec.cc plan/workspace.cc
   PUBLIC ringattn_kernel_contract absl::status absl::statusor
   PRIVATE absl::strings)
 target_include_directories(ringattn_plan PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 
 ringattn_library(ringattn
   SOURCES context_executor.cc exchange.cc executor.cc quantization.cc staging.cc timeline.cc
-          transport.cc transports/gloo.cc transports/shared_gpu.cc
+          transports/gloo.cc transports/shared_gpu.cc transports/transport.cc
   PUBLIC ringattn_plan ringattn_kernels
   PRIVATE absl::strings absl::synchronization absl::str_format gloo Threads::Threads ${CMAKE_DL_LIBS})
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "kernels/status_macros.h"
+#include "base/status_macros.h"
 
 namespace ringattn::internal {
 namespace {

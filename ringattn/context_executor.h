@@ -6,8 +6,8 @@
 
 #include "absl/status/statusor.h"
 #include "kernels/device.h"
-#include "ringattn/context_plan.h"
 #include "ringattn/exchange.h"
+#include "ringattn/plan/context_plan.h"
 
 namespace ringattn::internal {
 

@@ -5,10 +5,10 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "kernels/status_macros.h"
+#include "base/status_macros.h"
 #include "ringattn/exchange.h"
+#include "ringattn/plan/sage_policy.h"
 #include "ringattn/quantization.h"
-#include "ringattn/sage_policy.h"
 #include "ringattn/staging.h"
 #include "ringattn/timeline.h"
 

@@ -6,9 +6,9 @@
 
 #include "absl/status/statusor.h"
 #include "kernels/device.h"
-#include "ringattn/sharding.h"
-#include "ringattn/transport.h"
-#include "ringattn/valid_spec.h"
+#include "ringattn/plan/sharding.h"
+#include "ringattn/plan/valid_spec.h"
+#include "ringattn/transports/transport.h"
 
 namespace ringattn::internal {
 

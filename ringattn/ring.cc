@@ -5,9 +5,9 @@
 #include <optional>
 
 #include "absl/strings/str_cat.h"
-#include "kernels/status_macros.h"
+#include "base/status_macros.h"
 #include "ringattn/executor.h"
-#include "ringattn/sage_policy.h"
+#include "ringattn/plan/sage_policy.h"
 #include "ringattn/transports/connect.h"
 
 #ifdef RINGATTN_CUDA

@@ -1,7 +1,7 @@
 #include "ringattn/staging.h"
 
 #include "absl/strings/str_cat.h"
-#include "kernels/status_macros.h"
+#include "base/status_macros.h"
 
 namespace ringattn::internal {
 namespace {

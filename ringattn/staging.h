@@ -7,9 +7,9 @@
 #include "absl/status/status.h"
 #include "kernels/device.h"
 #include "ringattn/exchange.h"
-#include "ringattn/plan.h"
-#include "ringattn/problem.h"
-#include "ringattn/workspace.h"
+#include "ringattn/plan/plan.h"
+#include "ringattn/plan/problem.h"
+#include "ringattn/plan/workspace.h"
 
 namespace ringattn::internal {
 

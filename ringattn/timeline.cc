@@ -4,7 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "kernels/status_macros.h"
+#include "base/status_macros.h"
 
 #ifdef RINGATTN_CUDA
 #include "kernels/cuda/runtime.h"

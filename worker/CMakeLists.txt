@@ -1,4 +1,3 @@
-add_subdirectory(encoder)
 add_subdirectory(bench)
 
 ringattn_library(ringattn_gpus SOURCES gpus.cc PRIVATE ringattn_kernels absl::strings)
@@ -7,9 +6,10 @@ ringattn_library(ringattn_gpus SOURCES gpus.cc PRIVATE ringattn_kernels absl::st
 add_compile_options(${RINGATTN_LIGHT_OPTIMIZATION})
 
 ringattn_library(ringattn_rank
-  SOURCES attend_task.cc bench_task.cc context_task.cc device_thread.cc encode_task.cc epoch.cc
-          options.cc rank.cc session.cc task_runner.cc tensor_task.cc
-          routes/door.cc routes/handover.cc routes/listener.cc routes/regions.cc
+  SOURCES device_thread.cc epoch.cc options.cc rank.cc session.cc routes/client_transfer.cc
+          routes/data_port.cc routes/listener.cc routes/regions.cc tasks/attend_task.cc
+          tasks/bench_task.cc tasks/context_task.cc tasks/encode_task.cc tasks/task_runner.cc
+          tasks/tensor_task.cc
   PUBLIC ringattn ringattn_bench ringattn_daemon ringattn_encoder ringattn_gpus ringattn_link
          absl::synchronization)
 

@@ -5,10 +5,10 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/notification.h"
+#include "base/status_macros.h"
 #include "daemon/process.h"
 #include "daemon/wire.h"
-#include "kernels/status_macros.h"
-#include "worker/bench.h"
+#include "worker/bench/bench.h"
 
 namespace ringattn::worker {
 namespace {

@@ -13,9 +13,9 @@
 
 #include "absl/synchronization/mutex.h"
 #include "ringattn/internal/cluster.pb.h"
-#include "ringattn/transport.h"
+#include "ringattn/transports/transport.h"
 #include "worker/rank.h"
-#include "worker/task_runner.h"
+#include "worker/tasks/task_runner.h"
 
 namespace ringattn::worker {
 

@@ -1,7 +1,7 @@
 // ringattn-worker: one rank of the service.
+#include "base/status_macros.h"
 #include "daemon/log.h"
 #include "daemon/process.h"
-#include "kernels/status_macros.h"
 #include "ringattn/transports/shared_gpu.h"
 #include "worker/options.h"
 #include "worker/rank.h"

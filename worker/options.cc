@@ -5,11 +5,11 @@
 #include <fstream>
 
 #include "absl/strings/str_cat.h"
+#include "base/status_macros.h"
 #include "daemon/address.h"
 #include "daemon/flags.h"
 #include "daemon/introduction.h"
 #include "daemon/secrets.h"
-#include "kernels/status_macros.h"
 #include "worker/gpus.h"
 
 namespace ringattn::worker {

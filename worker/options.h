@@ -6,9 +6,9 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "encoder/encoder.h"
 #include "kernels/device.h"
 #include "ringattn/spec.h"
-#include "worker/encoder/encoder.h"
 
 namespace ringattn::worker {
 

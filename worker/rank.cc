@@ -2,9 +2,9 @@
 
 #include <unistd.h>
 
+#include "base/status_macros.h"
 #include "daemon/process.h"
 #include "daemon/wire.h"
-#include "kernels/status_macros.h"
 
 namespace ringattn::worker {
 namespace {

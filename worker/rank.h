@@ -6,13 +6,13 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "encoder/encoder.h"
 #include "kernels/device.h"
 #include "ringattn/context_executor.h"
 #include "ringattn/internal/cluster.pb.h"
 #include "worker/device_thread.h"
-#include "worker/encoder/encoder.h"
 #include "worker/options.h"
-#include "worker/routes/door.h"
+#include "worker/routes/data_port.h"
 
 namespace ringattn::worker {
 

@@ -13,9 +13,9 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "base/status_macros.h"
 #include "client/cpp/results.h"
 #include "client/cpp/routes.h"
-#include "kernels/status_macros.h"
 #include "ringattn/v1/ringattn.grpc.pb.h"
 
 namespace ringattn::client {

@@ -3,10 +3,10 @@
 #include <future>
 #include <thread>
 
+#include "base/status_macros.h"
 #include "client/cpp/results.h"
 #include "client/cpp/routes.h"
-#include "daemon/link/rows.h"
-#include "kernels/status_macros.h"
+#include "link/rows.h"
 
 namespace ringattn::client {
 namespace {

@@ -6,9 +6,9 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
+#include "base/status_macros.h"
 #include "client/cpp/results.h"
-#include "daemon/link/rows.h"
-#include "kernels/status_macros.h"
+#include "link/rows.h"
 
 namespace ringattn::client {
 namespace {

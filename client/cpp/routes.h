@@ -9,7 +9,7 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "client/cpp/shared_memory.h"
-#include "daemon/link/connection.h"
+#include "link/connection.h"
 #include "ringattn/client.h"
 
 namespace ringattn::client {

@@ -9,7 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
-#include "daemon/link/sockets.h"
+#include "link/sockets.h"
 
 namespace ringattn::client {
 

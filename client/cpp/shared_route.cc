@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/status_macros.h"
 #include "client/cpp/results.h"
 #include "client/cpp/routes.h"
-#include "kernels/status_macros.h"
 
 namespace ringattn::client {
 namespace {

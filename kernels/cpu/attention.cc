@@ -7,10 +7,10 @@
 #include <cstdlib>
 #include <vector>
 
+#include "base/status_macros.h"
 #include "kernels/convert.h"
 #include "kernels/cpu/parallel.h"
 #include "kernels/cpu/softmax.h"
-#include "kernels/status_macros.h"
 #include "kernels/tiles.h"
 
 namespace ringattn::kernels::cpu {

@@ -1,6 +1,6 @@
 #include "kernels/cuda/launch_plan.h"
 
-#include "kernels/status_macros.h"
+#include "base/status_macros.h"
 
 namespace ringattn::kernels::cuda {
 

@@ -7,8 +7,8 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
+#include "base/status_macros.h"
 #include "kernels/device.h"
-#include "kernels/status_macros.h"
 
 #define RETURN_IF_CUDA_ERROR(call) RETURN_IF_ERROR(::ringattn::kernels::cuda::ToStatus(call, #call))
 

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "ringattn/transport.h"
+#include "ringattn/transports/transport.h"
 
 namespace ringattn::internal {
 

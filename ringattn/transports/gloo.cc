@@ -10,7 +10,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
-#include "kernels/status_macros.h"
+#include "base/status_macros.h"
 #include "ringattn/transports/connect.h"
 
 namespace ringattn::internal {

@@ -52,5 +52,5 @@ def test_alerts_use_real_metrics(root):
     used = set(re.findall(r"ringattn_\w+", (root / "deploy/prometheus/alerts.yaml").read_text()))
     assert used
     assert used <= set(
-        re.findall(r'"(ringattn_\w+)"', (root / "coordinator/metrics.cc").read_text())
+        re.findall(r'"(ringattn_\w+)"', (root / "coordinator/server/metrics.cc").read_text())
     )

@@ -1,4 +1,4 @@
-#include "worker/bench.h"
+#include "worker/bench/bench.h"
 
 #include "tests/encoder/harness.h"
 #include "tests/ringattn/cluster.h"

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "ringattn/workspace.h"
+#include "ringattn/plan/workspace.h"
 #include "tests/ringattn/cluster.h"
 #include "tests/support/reference.h"
 #include "tests/support/status_matchers.h"

@@ -4,8 +4,8 @@
 #include <filesystem>
 #include <vector>
 
+#include "encoder/encoder.h"
 #include "tests/encoder/checkpoint.h"
-#include "worker/encoder/encoder.h"
 
 namespace ringattn::test {
 

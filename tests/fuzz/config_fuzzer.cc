@@ -4,10 +4,10 @@
 #include <vector>
 
 #include "absl/strings/str_split.h"
+#include "encoder/architecture.h"
+#include "encoder/checkpoint/sentence_files.h"
 #include "tests/encoder/checkpoint.h"
 #include "tests/fuzz/fuzz.h"
-#include "worker/encoder/architecture.h"
-#include "worker/encoder/sentence_files.h"
 
 namespace ringattn::test {
 namespace {

@@ -3,19 +3,19 @@
 #include <numeric>
 #include <string>
 
-#include "coordinator/attend_request.h"
-#include "coordinator/bench_request.h"
-#include "coordinator/context_request.h"
-#include "coordinator/demands.h"
-#include "coordinator/encode_request.h"
-#include "coordinator/footprint.h"
-#include "coordinator/kserve_request.h"
-#include "coordinator/precision.h"
-#include "coordinator/request_limits.h"
-#include "coordinator/routing.h"
-#include "coordinator/transfer_plan.h"
+#include "coordinator/jobs/row_owners.h"
+#include "coordinator/jobs/transfer_plan.h"
+#include "coordinator/requests/attend_request.h"
+#include "coordinator/requests/bench_request.h"
+#include "coordinator/requests/context_request.h"
+#include "coordinator/requests/encode_request.h"
+#include "coordinator/requests/footprint.h"
+#include "coordinator/requests/kserve_request.h"
+#include "coordinator/requests/request_limits.h"
+#include "coordinator/scheduling/demands.h"
+#include "coordinator/scheduling/precision.h"
 #include "google/protobuf/text_format.h"
-#include "ringattn/context_plan.h"
+#include "ringattn/plan/context_plan.h"
 #include "tests/fuzz/fuzz.h"
 
 namespace ringattn::coordinator {

@@ -4,9 +4,9 @@
 #include <vector>
 
 #include "absl/strings/str_split.h"
+#include "encoder/checkpoint/safetensors.h"
 #include "tests/encoder/checkpoint.h"
 #include "tests/fuzz/fuzz.h"
-#include "worker/encoder/safetensors.h"
 
 namespace ringattn::test {
 namespace {

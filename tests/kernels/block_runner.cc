@@ -2,8 +2,8 @@
 
 #include <cmath>
 
+#include "base/status_macros.h"
 #include "kernels/convert.h"
-#include "kernels/status_macros.h"
 
 namespace ringattn::test {
 namespace {

@@ -5,9 +5,9 @@
 #include <cmath>
 #include <cstring>
 
+#include "base/status_macros.h"
 #include "kernels/convert.h"
 #include "kernels/device.h"
-#include "kernels/status_macros.h"
 #include "tests/support/reference.h"
 #include "tests/support/status_matchers.h"
 

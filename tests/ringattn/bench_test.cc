@@ -1,4 +1,4 @@
-#include "worker/bench.h"
+#include "worker/bench/bench.h"
 
 #include <nlohmann/json.hpp>
 

@@ -9,7 +9,7 @@
 #include <set>
 #include <thread>
 
-#include "kernels/status_macros.h"
+#include "base/status_macros.h"
 #include "tests/ringattn/paged_cpu.h"
 
 namespace ringattn::test {

@@ -8,7 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "kernels/device.h"
-#include "ringattn/transport.h"
+#include "ringattn/transports/transport.h"
 
 namespace ringattn::test {
 

@@ -1,5 +1,5 @@
 // Where a context's tokens lie, and how its keys are split.
-#include "ringattn/context_plan.h"
+#include "ringattn/plan/context_plan.h"
 
 #include <algorithm>
 

@@ -1,9 +1,9 @@
-#include "ringattn/cost_model.h"
+#include "ringattn/plan/cost_model.h"
 
 #include <random>
 
-#include "ringattn/plan.h"
-#include "ringattn/workspace.h"
+#include "ringattn/plan/plan.h"
+#include "ringattn/plan/workspace.h"
 #include "tests/support/status_matchers.h"
 
 namespace ringattn::internal {

@@ -6,8 +6,8 @@
 #include <cstring>
 #include <vector>
 
+#include "base/status_macros.h"
 #include "kernels/convert.h"
-#include "kernels/status_macros.h"
 
 namespace ringattn::test {
 namespace {

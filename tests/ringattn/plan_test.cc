@@ -1,12 +1,12 @@
 // Properties of the sharding and the plan, on random jobs. Keys are followed by name through every
 // transfer, so nothing here trusts the plan's own idea of what a buffer holds.
-#include "ringattn/plan.h"
+#include "ringattn/plan/plan.h"
 
 #include <algorithm>
 #include <random>
 #include <set>
 
-#include "ringattn/workspace.h"
+#include "ringattn/plan/workspace.h"
 #include "tests/support/status_matchers.h"
 
 namespace ringattn::internal {

@@ -12,8 +12,8 @@
 #include "kernels/convert.h"
 #include "ringattn/context_executor.h"
 #include "ringattn/executor.h"
-#include "ringattn/sage_policy.h"
-#include "ringattn/workspace.h"
+#include "ringattn/plan/sage_policy.h"
+#include "ringattn/plan/workspace.h"
 #include "tests/support/reference.h"
 #include "tests/support/status_matchers.h"
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/device.h"
-#include "ringattn/transport.h"
+#include "ringattn/transports/transport.h"
 
 namespace ringattn::test {
 

@@ -3,7 +3,7 @@
 #include "tests/ringattn/mpirun.h"
 #include "tests/ringattn/transport_checks.h"
 #include "tests/support/status_matchers.h"
-#include "worker/bench.h"
+#include "worker/bench/bench.h"
 
 namespace ringattn::test {
 namespace {

@@ -4,10 +4,10 @@
 #include <iostream>
 
 #include "absl/strings/str_replace.h"
-#include "kernels/status_macros.h"
+#include "base/status_macros.h"
 #include "ringattn/mpi.h"
 #include "tests/ringattn/transport_checks.h"
-#include "worker/bench.h"
+#include "worker/bench/bench.h"
 
 namespace ringattn::test {
 namespace {

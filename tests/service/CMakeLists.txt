@@ -1,12 +1,3 @@
-ringattn_test(coordinator_test
-  SOURCES batcher_test.cc contexts_test.cc memory_guard_test.cc placement_test.cc precision_test.cc
-          request_test.cc scheduling_test.cc
-  DEPS ringattn_coordination ringattn_test_support)
-if(RINGATTN_SANITIZERS STREQUAL thread)
-  target_sources(coordinator_test PRIVATE tsan_abseil.cc)
-  set_target_properties(coordinator_test PROPERTIES ENABLE_EXPORTS ON)
-endif()
-
 ringattn_test(launch_test SOURCES launch_test.cc DEPS ringattn_daemon ringattn_gpus)
 
 add_executable(breakable_worker breakable_worker.cc)

@@ -5,9 +5,9 @@
 #include <thread>
 
 #include "absl/time/clock.h"
+#include "base/status_macros.h"
 #include "daemon/log.h"
 #include "daemon/process.h"
-#include "kernels/status_macros.h"
 #include "worker/session.h"
 
 namespace ringattn::worker {

@@ -5,7 +5,7 @@
 #include <grpcpp/security/credentials.h>
 
 #include "absl/time/clock.h"
-#include "kernels/status_macros.h"
+#include "base/status_macros.h"
 #include "tests/service/harness.h"
 
 namespace ringattn::test {

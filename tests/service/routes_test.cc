@@ -4,7 +4,7 @@
 #include <fstream>
 #include <future>
 
-#include "coordinator/transfer_plan.h"
+#include "coordinator/jobs/transfer_plan.h"
 #include "tests/service/calls.h"
 #include "tests/support/status_matchers.h"
 

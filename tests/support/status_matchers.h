@@ -6,7 +6,7 @@
 
 #include <string>
 
-#include "kernels/status_macros.h"
+#include "base/status_macros.h"
 
 namespace ringattn::test {
 

@@ -1,7 +1,7 @@
 #include "worker/bench/attend_workload.h"
 
-#include "kernels/status_macros.h"
-#include "ringattn/plan.h"
+#include "base/status_macros.h"
+#include "ringattn/plan/plan.h"
 #include "worker/bench/sample_check.h"
 
 namespace ringattn::worker {

@@ -1,8 +1,8 @@
 #include "absl/strings/str_cat.h"
-#include "kernels/status_macros.h"
+#include "base/status_macros.h"
 #include "ringattn/timeline.h"
-#include "worker/bench.h"
 #include "worker/bench/attend_workload.h"
+#include "worker/bench/bench.h"
 #include "worker/bench/sample_check.h"
 #include "worker/bench/timing.h"
 

@@ -3,8 +3,8 @@
 #include <cmath>
 
 #include "absl/strings/str_cat.h"
-#include "kernels/status_macros.h"
-#include "worker/bench.h"
+#include "base/status_macros.h"
+#include "worker/bench/bench.h"
 #include "worker/bench/timing.h"
 
 namespace ringattn::worker {

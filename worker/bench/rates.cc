@@ -2,10 +2,10 @@
 #include <algorithm>
 #include <map>
 
-#include "kernels/status_macros.h"
+#include "base/status_macros.h"
 #include "ringattn/exchange.h"
-#include "worker/bench.h"
 #include "worker/bench/attend_workload.h"
+#include "worker/bench/bench.h"
 #include "worker/bench/timing.h"
 
 namespace ringattn::worker {

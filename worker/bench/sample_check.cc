@@ -9,12 +9,12 @@
 #include <utility>
 #include <vector>
 
+#include "base/status_macros.h"
 #include "kernels/convert.h"
 #include "kernels/cpu/parallel.h"
 #include "kernels/random.h"
-#include "kernels/status_macros.h"
-#include "ringattn/plan.h"
-#include "ringattn/problem.h"
+#include "ringattn/plan/plan.h"
+#include "ringattn/plan/problem.h"
 
 namespace ringattn::worker {
 namespace {

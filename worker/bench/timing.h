@@ -5,7 +5,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "worker/bench.h"
+#include "worker/bench/bench.h"
 
 namespace ringattn::worker {
 

@@ -4,7 +4,7 @@
 #include <functional>
 #include <thread>
 
-#include "daemon/link/sockets.h"
+#include "link/sockets.h"
 
 namespace ringattn::worker {
 

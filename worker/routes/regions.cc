@@ -11,9 +11,9 @@
 #include <algorithm>
 
 #include "absl/time/clock.h"
+#include "base/status_macros.h"
 #include "daemon/log.h"
 #include "kernels/host_memory.h"
-#include "kernels/status_macros.h"
 
 namespace ringattn::worker {
 namespace {

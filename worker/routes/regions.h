@@ -15,8 +15,8 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
-#include "daemon/link/sockets.h"
 #include "kernels/device.h"
+#include "link/sockets.h"
 #include "worker/device_thread.h"
 
 namespace ringattn::worker {

@@ -1,0 +1,21 @@
+// How tensors pass through the coordinator, for the jobs that share Attend's streams.
+#pragma once
+
+#include <vector>
+
+#include "coordinator/jobs/attempt.h"
+#include "coordinator/jobs/jobs.h"
+#include "coordinator/jobs/row_owners.h"
+#include "coordinator/requests/attend_request.h"
+
+namespace ringattn::coordinator {
+
+// Reads the client's chunks to their end. `keys` routes the rows of K and V.
+absl::Status ScatterInputs(const AttendJob& job, const std::vector<Run>& keys, Gang& gang,
+                           const AttendReader& read);
+
+// Sends the results' header, and then their chunks.
+absl::Status GatherResults(const AttendJob& job, Gang& gang,
+                           const Writer<v1::AttendResponse>& write);
+
+}  // namespace ringattn::coordinator

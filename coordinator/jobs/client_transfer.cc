@@ -1,0 +1,84 @@
+#include "coordinator/jobs/client_transfer.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "base/status_macros.h"
+#include "coordinator/jobs/transfer_plan.h"
+#include "coordinator/requests/request_limits.h"
+
+namespace ringattn::coordinator {
+namespace {
+
+using internal::TaskReply;
+
+constexpr absl::Duration kTicketLife = absl::Seconds(10);
+
+internal::Handover Terms(const Cluster& cluster, int rank, const v1::RankPlan& plan) {
+  const DataPortOptions& options = cluster.options.data_ports;
+  internal::Handover terms;
+  *terms.mutable_inputs() = plan.inputs();
+  *terms.mutable_outputs() = plan.outputs();
+  terms.set_host(DataHost(options.coordinator, cluster.membership.AddressOf(rank)));
+  terms.set_tls(options.tls);
+  terms.set_ticket_seconds(absl::ToDoubleSeconds(std::min(kTicketLife, options.idle_limit / 2)));
+  terms.set_idle_seconds(absl::ToDoubleSeconds(options.idle_limit));
+  return terms;
+}
+
+absl::Status SendMove(Gang& gang, v1::Route route) {
+  internal::TaskCommand command;
+  command.set_move(route);
+  for (int rank = 0; rank < gang.size(); ++rank) RETURN_IF_ERROR(gang.Send(rank, command));
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<v1::Route> AgreeOnRoute(Cluster& cluster, const AttendJob& job, Gang& gang,
+                                       internal::Task task, const AttendReader& read,
+                                       const Writer<v1::AttendResponse>& write) {
+  v1::AttendResponse response;
+  v1::TransferPlan& plan = *response.mutable_plan() = PlanTransfers(job, gang.layout());
+  const bool offered = plan.ranks_size() > 0;
+  for (int rank = 0; rank < gang.size(); ++rank) {
+    if (offered) {
+      *task.mutable_attend()->mutable_handover() =
+          Terms(cluster, gang.ranks()[rank], plan.ranks(rank));
+    }
+    RETURN_IF_ERROR(gang.Assign(rank, task));
+  }
+  for (int rank = 0; rank < plan.ranks_size(); ++rank) {
+    ASSIGN_OR_RETURN(const TaskReply reply, gang.Expect(rank, TaskReply::kDoor));
+    v1::RankPlan& own = *plan.mutable_ranks(rank);
+    own.MergeFrom(reply.door());
+    if (daemon::Address{.host = own.host()}.IsWildcard()) own.clear_host();
+  }
+  RETURN_IF_ERROR(write(response));
+
+  v1::AttendRequest answer;
+  RETURN_IF_ERROR(read(answer).status());
+  const v1::Route route = answer.route();
+  if (!answer.has_route()) return Invalid("route is unset in the message after the plan");
+  RETURN_IF_ERROR(CheckRange("route", route, v1::ROUTE_COORDINATOR,
+                             offered ? v1::Route_MAX : v1::ROUTE_COORDINATOR));
+  if (offered && route == v1::ROUTE_COORDINATOR) RETURN_IF_ERROR(SendMove(gang, route));
+  return route;
+}
+
+absl::Status MoveTensors(Gang& gang, v1::Route route, const Patience& patience) {
+  RETURN_IF_ERROR(SendMove(gang, route));
+  std::vector<bool> moved(gang.size());
+  while (std::ranges::count(moved, false) > 0) {
+    for (int rank = 0; rank < gang.size(); ++rank) {
+      if (moved[rank]) continue;
+      const absl::StatusOr<TaskReply> reply = gang.Expect(rank, TaskReply::kMoved);
+      RETURN_IF_ERROR(patience());  // A client that cancels also breaks its streams.
+      RETURN_IF_ERROR(reply.status());
+      moved[rank] = reply->moved();
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace ringattn::coordinator

@@ -1,0 +1,21 @@
+// Lets a client move an Attend's tensors to and from the ranks by itself.
+#pragma once
+
+#include "absl/status/statusor.h"
+#include "coordinator/jobs/attempt.h"
+#include "coordinator/jobs/jobs.h"
+#include "coordinator/requests/attend_request.h"
+
+namespace ringattn::coordinator {
+
+// Assigns `task` to the gang, sends the client the plan with the ranks' tickets, and passes on the
+// route that the client chooses.
+absl::StatusOr<v1::Route> AgreeOnRoute(Cluster& cluster, const AttendJob& job, Gang& gang,
+                                       internal::Task task, const AttendReader& read,
+                                       const Writer<v1::AttendResponse>& write);
+
+// Has the ranks take their inputs, or give their outputs, and waits until they have. It comes
+// between steps, so a client that fails meanwhile leaves no rank in an exchange.
+absl::Status MoveTensors(Gang& gang, v1::Route route, const Patience& patience);
+
+}  // namespace ringattn::coordinator

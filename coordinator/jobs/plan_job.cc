@@ -1,0 +1,96 @@
+#include <cmath>
+
+#include "base/status_macros.h"
+#include "coordinator/jobs/jobs.h"
+#include "coordinator/requests/bench_request.h"
+#include "coordinator/requests/request_limits.h"
+#include "coordinator/scheduling/demands.h"
+#include "coordinator/scheduling/precision.h"
+#include "daemon/wire.h"
+
+namespace ringattn::coordinator {
+namespace {
+
+void AddPrediction(const internal::Estimate& estimate, double flops, internal::PlanResult& result) {
+  const internal::Mesh& mesh = estimate.layout.mesh;
+  internal::Prediction& prediction = *result.add_predictions();
+  prediction.set_cp_size(mesh.ranks());
+  prediction.set_strategy(std::string(Name(mesh.strategy())));
+  prediction.add_mesh(mesh.head_groups);
+  prediction.add_mesh(mesh.ring_size);
+  prediction.set_ms(estimate.seconds * 1e3);
+  prediction.set_tflops(flops / estimate.seconds / 1e12);
+  if (result.predictions_size() > 1) return;
+  for (const internal::StepCost& cost : estimate.steps) {
+    internal::PredictedStep& step = *prediction.add_steps();
+    step.set_name(cost.name);
+    step.set_bytes(cost.bytes);
+    step.set_compute_ms(cost.compute_seconds * 1e3);
+    step.set_transfer_ms(cost.transfer_seconds * 1e3);
+    step.set_ms(cost.seconds * 1e3);
+  }
+}
+
+absl::Status CheckRates(const internal::Rates& rates) {
+  for (const double rate : {rates.flops(), rates.f32_flops(), rates.node_bytes(),
+                            rates.network_bytes(), rates.latency_seconds()}) {
+    if (!std::isfinite(rate) || rate < 0) {
+      return Invalid("rates has ", rate, ", but each must be finite and at least 0");
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<internal::PlanResult> RunPlan(const Cluster& cluster,
+                                             const internal::PlanRequest& request) {
+  ASSIGN_OR_RETURN(const internal::ValidSpec exact, BenchSpec(request.job()));
+  RETURN_IF_ERROR(CheckRates(request.rates()));
+  const std::shared_ptr<const Epoch> epoch = cluster.scheduler.epoch();
+  if (epoch == nullptr) return absl::UnavailableError("no rank is up");
+
+  internal::PlanResult result;
+  *result.mutable_rates() = daemon::ToProto(epoch->hardware);
+  result.mutable_rates()->MergeFrom(request.rates());
+  internal::Hardware hardware = daemon::FromProto(result.rates());
+  hardware.ranks_per_node = epoch->hardware.ranks_per_node;
+  int live = static_cast<int>(epoch->budgets.size());
+  DeviceKind device = epoch->device;
+  KernelKind weakest = WeakestKernel(*epoch, {});
+  if (request.nodes() != 0) {
+    RETURN_IF_ERROR(CheckRange("ranks_per_node", request.ranks_per_node(), 1, kMaxRanks));
+    RETURN_IF_ERROR(CheckRange("nodes", request.nodes(), 1, kMaxRanks / request.ranks_per_node()));
+    hardware.ranks_per_node = request.ranks_per_node();
+    live = request.nodes() * request.ranks_per_node();
+    device = DeviceKind::kCuda;
+    weakest = KernelKind::kHopper;
+  }
+  RETURN_IF_ERROR(CheckExecution(request.execution(), live));
+  const Precision precision(exact, request.execution(), weakest);
+  precision.Report(result);
+  const internal::ValidSpec& spec = precision.spec();
+  if (!CanEstimate(hardware, spec->dtype, live)) {
+    return Invalid(live, " ranks need rates that the service has not measured: give ",
+                   "--tflops, --node-gb-s and --network-gb-s");
+  }
+
+  const Strategy strategy = daemon::FromProto(request.execution().strategy());
+  const Work work = AttendWork(spec);
+  int chosen = request.execution().cp_size();
+  std::vector<int> counts = {chosen};
+  if (chosen == 0) {
+    chosen = ChooseCpSize(spec, strategy, work, device, hardware, live);
+    counts = internal::RankCounts(live);
+    std::erase(counts, chosen);
+    counts.insert(counts.begin(), chosen);
+  }
+  for (const int ranks : counts) {
+    for (const auto& estimate : EstimateStrategies({spec}, hardware, ranks, strategy)) {
+      AddPrediction(estimate, work.flops, result);
+    }
+  }
+  return result;
+}
+
+}  // namespace ringattn::coordinator

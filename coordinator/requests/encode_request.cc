@@ -1,0 +1,108 @@
+#include "coordinator/requests/encode_request.h"
+
+#include <algorithm>
+
+#include "base/status_macros.h"
+#include "coordinator/requests/request_limits.h"
+
+namespace ringattn::coordinator {
+namespace {
+
+int FullWidth(const v1::EncodeRequest& request, const v1::Model& model) {
+  return request.pooling() == v1::POOLING_AUTO ? model.embedding_width() : model.width();
+}
+
+absl::Status CheckOutputs(const v1::EncodeRequest& request, const v1::Model& model) {
+  const bool pooled = request.pooling() != v1::POOLING_NONE;
+  if (!pooled && request.dimensions() != 0) {
+    return Invalid("dimensions is ", request.dimensions(), ", but pooling none gives whole rows");
+  }
+  RETURN_IF_ERROR(CheckRange("dimensions", request.dimensions(), 0, FullWidth(request, model)));
+  int64_t covered = 0;
+  for (int index = 0; index < request.sequences_size(); ++index) {
+    const v1::Sequence& sequence = request.sequences(index);
+    if (!pooled && !sequence.spans().empty()) {
+      return Invalid("sequences[", index, "] has spans, but pooling none gives every token");
+    }
+    for (int at = 0; at < sequence.spans_size(); ++at) {
+      const v1::Span& span = sequence.spans(at);
+      if (span.begin() < 0 || span.begin() >= span.end() || span.end() > sequence.ids_size()) {
+        return Invalid("sequences[", index, "].spans[", at, "] is [", span.begin(), ", ",
+                       span.end(), "), but must hold some of the sequence's ", sequence.ids_size(),
+                       " tokens and no others");
+      }
+      covered += span.end() - span.begin();
+    }
+  }
+  RETURN_IF_ERROR(CheckRange("the number of tokens in spans", covered, 0, kMaxSpanTokens));
+  return CheckRange("the number of vectors", CountVectors(request), 1, kMaxSequences);
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<int64_t>> ParseEncode(const v1::EncodeRequest& request,
+                                                 const v1::Model& model, int ranks) {
+  RETURN_IF_ERROR(CheckExecution(request.execution(), ranks));
+  RETURN_IF_ERROR(CheckRange("pooling", request.pooling(), 0, v1::Pooling_MAX));
+  RETURN_IF_ERROR(
+      CheckRange("the number of sequences", request.sequences_size(), 1, kMaxSequences));
+  std::vector<int64_t> lengths;
+  int64_t total = 0;
+  for (const v1::Sequence& sequence : request.sequences()) {
+    const size_t index = lengths.size();
+    if (sequence.ids().empty()) {
+      return Invalid("sequences[", index, "] has 0 tokens, but needs at least 1");
+    }
+    if (sequence.ids_size() > model.max_tokens()) {
+      return Invalid("sequences[", index, "] has ", sequence.ids_size(),
+                     " tokens, but the model's limit is ", model.max_tokens());
+    }
+    for (int position = 0; position < sequence.ids_size(); ++position) {
+      const int32_t id = sequence.ids(position);
+      if (id < 0 || id >= model.vocab_size()) {
+        return Invalid("sequences[", index, "].ids[", position, "] is ", id,
+                       ", but the vocabulary has ", model.vocab_size(), " token ids");
+      }
+    }
+    lengths.push_back(sequence.ids_size());
+    total += sequence.ids_size();
+  }
+  RETURN_IF_ERROR(CheckRange("the number of tokens in sequences", total, 1, kMaxEncodeTokens));
+  RETURN_IF_ERROR(CheckOutputs(request, model));
+  return lengths;
+}
+
+int64_t CountVectors(const v1::Sequence& sequence) { return std::max(sequence.spans_size(), 1); }
+
+int64_t CountVectors(const v1::EncodeRequest& request) {
+  int64_t count = 0;
+  for (const v1::Sequence& sequence : request.sequences()) count += CountVectors(sequence);
+  return count;
+}
+
+int VectorWidth(const v1::EncodeRequest& request, const v1::Model& model) {
+  return request.dimensions() > 0 ? request.dimensions() : FullWidth(request, model);
+}
+
+std::string BatchKind(const v1::EncodeRequest& request) {
+  const v1::Execution& execution = request.execution();
+  const v1::Sage& sage = execution.sage();
+  return absl::StrCat(request.pooling(), " ", request.dimensions(), " ", execution.strategy(), " ",
+                      execution.kernel(), execution.has_sage() ? " sage " : " exact ",
+                      sage.q_block(), " ", sage.k_block(), " ", sage.v_block());
+}
+
+std::vector<Batch> CutIntoBatches(std::span<const int64_t> lengths, int64_t max_tokens) {
+  std::vector<Batch> batches;
+  int64_t token = 0;
+  for (int64_t sequence = 0; sequence < std::ssize(lengths); ++sequence) {
+    if (batches.empty() || token + lengths[sequence] - batches.back().first_token > max_tokens) {
+      batches.push_back({sequence, token, {}});
+    }
+    batches.back().lengths.push_back(lengths[sequence]);
+    token += lengths[sequence];
+  }
+  return batches;
+}
+
+}  // namespace ringattn::coordinator

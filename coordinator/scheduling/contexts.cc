@@ -1,0 +1,141 @@
+#include "coordinator/scheduling/contexts.h"
+
+#include <algorithm>
+#include <random>
+#include <utility>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/time/clock.h"
+#include "base/status_macros.h"
+#include "coordinator/requests/request_limits.h"
+
+namespace ringattn::coordinator {
+namespace {
+
+// Clients that share a credential cannot guess each other's.
+std::string RandomId() {
+  std::random_device random;
+  std::string id;
+  for (int word = 0; word < 4; ++word) absl::StrAppend(&id, absl::Hex(random(), absl::kZeroPad8));
+  return id;
+}
+
+absl::Status Lost() {
+  return absl::DataLossError(
+      "the context is lost, as a rank has died, left or joined since it was created: create it "
+      "again, and append its keys and values");
+}
+
+}  // namespace
+
+absl::Status ContextUse::Check() const { return holding->intact() ? absl::OkStatus() : Lost(); }
+
+absl::StatusOr<ContextUse> Contexts::Create(const std::string& owner, absl::Duration idle,
+                                            const Hold& hold) {
+  {
+    const absl::MutexLock lock(&mutex_);
+    if (CountHeld() + creating_ >= limits_.count) {
+      return absl::ResourceExhaustedError(absl::StrCat(
+          "the service has ", limits_.count, " contexts, which is its limit: drop one first"));
+    }
+    ++creating_;
+  }
+  const absl::Cleanup done = [this] {
+    const absl::MutexLock lock(&mutex_);
+    --creating_;
+  };
+  const std::string id = RandomId();
+  ASSIGN_OR_RETURN(std::shared_ptr<const Holding> holding, hold(id));
+  const auto entry = std::make_shared<Entry>(Entry{owner, idle, std::move(holding), absl::Now()});
+  const absl::MutexLock lock(&mutex_);
+  entries_[id] = entry;
+  return Enter(id, entry, Access::kRead);
+}
+
+absl::StatusOr<std::shared_ptr<Contexts::Entry>> Contexts::Find(const std::string& id,
+                                                                const std::string& owner) const {
+  const auto found = entries_.find(id);
+  if (found != entries_.end() && found->second->owner == owner) return found->second;
+  return absl::NotFoundError(absl::StrCat(
+      "there is no context ", Quoted(id),
+      ": it has expired or was dropped, the service has restarted, or another credential made it"));
+}
+
+absl::StatusOr<ContextUse> Contexts::Use(const std::string& id, const std::string& owner,
+                                         Access access, const Patience& patience) {
+  const absl::MutexLock lock(&mutex_);
+  ASSIGN_OR_RETURN(const std::shared_ptr<Entry> entry, Find(id, owner));
+  const auto await = [&](const auto& ready) -> absl::Status {
+    for (;; changed_.WaitWithTimeout(&mutex_, PatiencePoll(0))) {
+      RETURN_IF_ERROR(Find(id, owner).status());
+      if (entry->holding == nullptr || !entry->holding->intact()) return Lost();
+      if (ready()) return absl::OkStatus();
+      RETURN_IF_ERROR(patience());
+    }
+  };
+  RETURN_IF_ERROR(await([&] { return !entry->claimed; }));
+  if (access == Access::kWrite) {
+    entry->claimed = true;
+    if (absl::Status alone = await([&] { return entry->users == 0; }); !alone.ok()) {
+      entry->claimed = false;
+      return alone;
+    }
+  }
+  return Enter(id, entry, access);
+}
+
+ContextUse Contexts::Enter(const std::string& id, const std::shared_ptr<Entry>& entry,
+                           Access access) {
+  ++entry->users;
+  const auto leave = [this, entry, access](void*) {
+    const absl::MutexLock lock(&mutex_);
+    --entry->users;
+    if (access == Access::kWrite) entry->claimed = false;
+    entry->last_used = absl::Now();
+    changed_.SignalAll();
+  };
+  return {id, entry->holding, entry->tokens, entry->idle, Lease(this, leave)};
+}
+
+void Contexts::SetTokens(ContextUse& use, int64_t tokens) {
+  const absl::MutexLock lock(&mutex_);
+  use.tokens = tokens;
+  if (const auto found = entries_.find(use.id); found != entries_.end()) {
+    found->second->tokens = tokens;
+  }
+}
+
+absl::Status Contexts::Drop(const std::string& id, const std::string& owner) {
+  std::shared_ptr<const Holding> freed;  // After the lock.
+  const absl::MutexLock lock(&mutex_);
+  ASSIGN_OR_RETURN(const std::shared_ptr<Entry> entry, Find(id, owner));
+  freed = std::move(entry->holding);
+  entries_.erase(id);
+  return absl::OkStatus();
+}
+
+// A lost context stays known until it would have expired, so that its owner learns why.
+void Contexts::Tick(absl::Time now) {
+  std::vector<std::shared_ptr<const Holding>> freed;  // After the lock.
+  const absl::MutexLock lock(&mutex_);
+  for (auto at = entries_.begin(); at != entries_.end();) {
+    Entry& entry = *at->second;
+    const bool expired = entry.users == 0 && now - entry.last_used > entry.idle;
+    if (entry.holding != nullptr && (expired || !entry.holding->intact())) {
+      freed.push_back(std::move(entry.holding));
+    }
+    at = expired ? entries_.erase(at) : std::next(at);
+  }
+}
+
+int64_t Contexts::CountHeld() const {
+  return std::ranges::count_if(entries_,
+                               [](const auto& named) { return named.second->holding != nullptr; });
+}
+
+int64_t Contexts::count() const {
+  const absl::MutexLock lock(&mutex_);
+  return CountHeld();
+}
+
+}  // namespace ringattn::coordinator

@@ -1,0 +1,55 @@
+#include "coordinator/scheduling/precision.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "daemon/wire.h"
+#include "kernels/capabilities.h"
+#include "ringattn/plan/sage_policy.h"
+
+namespace ringattn::coordinator {
+
+KernelKind BestKernel(const v1::Rank& rank) {
+  for (const kernels::KernelCapabilities& kernel : kernels::KernelTable()) {
+    if (std::ranges::count(rank.kernels(), Name(kernel.kind)) > 0) return kernel.kind;
+  }
+  return KernelKind::kCpu;
+}
+
+KernelKind WeakestKernel(const Epoch& epoch, std::span<const int> group) {
+  KernelKind weakest = KernelKind::kHopper;
+  for (const auto& [rank, best] : epoch.best_kernels) {
+    if (group.empty() || std::ranges::count(group, rank) > 0) weakest = std::max(weakest, best);
+  }
+  return weakest;
+}
+
+Precision::Precision(const internal::ValidSpec& exact, const v1::Execution& execution,
+                     KernelKind weakest)
+    : exact_(&exact) {
+  if (!execution.has_sage()) return;
+  const Sage sage = daemon::FromProto(execution.sage());
+  obstacle_ = internal::SageObstacle(*exact, sage,
+                                     std::max(weakest, daemon::FromProto(execution.kernel())));
+  if (obstacle_) return;
+  AttentionSpec spec = *exact;
+  spec.sage = sage;
+  absl::StatusOr<internal::ValidSpec> valid = internal::ValidSpec::From(std::move(spec));
+  if (valid.ok()) {
+    quantised_ = *std::move(valid);
+  } else {
+    obstacle_.emplace(valid.status().message());
+  }
+}
+
+void Precision::Apply(internal::Task& task) const {
+  const std::optional<Sage>& blocks = spec()->sage;
+  if (!blocks) return;
+  const v1::Sage sage = daemon::ToProto(*blocks);
+  if (task.has_attend()) *task.mutable_attend()->mutable_attention()->mutable_sage() = sage;
+  if (task.has_encode()) *task.mutable_encode()->mutable_sage() = sage;
+  if (task.bench().has_attend()) *task.mutable_bench()->mutable_attend()->mutable_sage() = sage;
+  if (task.bench().has_encode()) *task.mutable_bench()->mutable_encode()->mutable_sage() = sage;
+}
+
+}  // namespace ringattn::coordinator

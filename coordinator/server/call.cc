@@ -1,0 +1,122 @@
+#include "coordinator/server/call.h"
+
+#include <grpc/grpc.h>
+#include <grpcpp/impl/codegen/proto_utils.h>
+
+#include <memory>
+#include <utility>
+
+#include "absl/synchronization/notification.h"
+#include "base/status_macros.h"
+#include "coordinator/requests/footprint.h"
+#include "daemon/log.h"
+
+namespace ringattn::coordinator {
+namespace {
+
+using google::protobuf::Message;
+using Completion = std::function<void(bool)>;
+using Codec = grpc::SerializationTraits<Message>;
+
+// How early a client's cancellation at its own deadline may seem to come.
+constexpr absl::Duration kDeadlineSlack = absl::Milliseconds(5);
+
+absl::Status Parse(grpc::ByteBuffer& buffer, Message& request) {
+  if (Codec::Deserialize(&buffer, &request).ok()) return absl::OkStatus();
+  return absl::InvalidArgumentError("the request is not a valid " + request.GetTypeName());
+}
+
+}  // namespace
+
+void* Tag(Completion on_completion) { return new Completion(std::move(on_completion)); }
+
+void Complete(void* tag, bool ok) {
+  const std::unique_ptr<Completion> completion(static_cast<Completion*>(tag));
+  (*completion)(ok);
+}
+
+void CancelWith(grpc::ServerContextBase& context, const absl::Status& status) {
+  grpc_call_cancel_with_status(context.c_call(), static_cast<grpc_status_code>(status.code()),
+                               absl::StrCat(status.message()).c_str(), nullptr);
+}
+
+Call::Call(CallStream& stream, CallGuards& guards, const char* job, Lease place)
+    : stream_(stream),
+      watchdog_(guards.watchdog),
+      memory_(guards.memory, std::bind_front(CancelWith, std::ref(stream.context))),
+      job_(job),
+      place_(std::move(place)) {}
+
+absl::Status Call::Ended() const {
+  RETURN_IF_ERROR(memory_.status());
+  if (absl::Now() + kDeadlineSlack >= absl::FromChrono(context().deadline())) {
+    return absl::DeadlineExceededError("the call's deadline has passed");
+  }
+  return absl::CancelledError("the call was cancelled");
+}
+
+absl::Status Call::Wanted() const { return stream_.cancelled ? Ended() : absl::OkStatus(); }
+
+bool Call::Await(const std::function<void(void*)>& start) {
+  bool succeeded = false;
+  absl::Notification done;
+  start(Tag([&](bool ok) {
+    succeeded = ok;
+    done.Notify();
+  }));
+  const auto wait = [&] {
+    done.WaitForNotification();
+    return succeeded;
+  };
+  return watchdog_.Watch(wait, [this] {
+    daemon::Log("cancelling a call from ", context().peer(), ": idle past --client-timeout");
+    context().TryCancel();
+  });
+}
+
+absl::StatusOr<bool> Call::Read(Message& request) {
+  grpc::ByteBuffer buffer;
+  memory_.BeginRead(absl::Now());
+  const bool read = Await([&](void* tag) { stream_.messages.Read(&buffer, tag); });
+  memory_.EndRead();
+  if (!read) {
+    memory_.EndInput();
+    // The news of a cancellation may come after the read that it ended.
+    if (grpc_call_failed_before_recv_message(stream_.context.c_call()) != 0) return Ended();
+    RETURN_IF_ERROR(Wanted());
+    return false;
+  }
+  RETURN_IF_ERROR(buffer.Length() > kHarmlessBytes ? CheckAndParse(buffer, request)
+                                                   : Parse(buffer, request));
+  return true;
+}
+
+// One at a time, as each takes several times its size, and cannot be stopped once it has begun.
+absl::Status Call::CheckAndParse(grpc::ByteBuffer& buffer, Message& request) const {
+  ABSL_CONST_INIT static absl::Mutex mutex(absl::kConstInit);
+  const absl::MutexLock lock(&mutex);
+  RETURN_IF_ERROR(Wanted());
+  grpc::Slice whole;
+  if (!buffer.DumpToSingleSlice(&whole).ok()) return Ended();
+  buffer = grpc::ByteBuffer(&whole, 1);
+  RETURN_IF_ERROR(CheckFootprint({reinterpret_cast<const char*>(whole.begin()), whole.size()},
+                                 *request.GetDescriptor()));
+  return Parse(buffer, request);
+}
+
+absl::Status Call::ReadOne(Message& request) {
+  ASSIGN_OR_RETURN(const bool read, Read(request));
+  memory_.EndInput();
+  return read ? absl::OkStatus() : absl::InvalidArgumentError("the call has no request");
+}
+
+absl::Status Call::Write(const Message& response) {
+  grpc::ByteBuffer buffer;
+  if (bool owned = false; !Codec::Serialize(response, &buffer, &owned).ok()) {
+    return absl::InternalError("the response cannot be serialised");
+  }
+  const bool written = Await([&](void* tag) { stream_.messages.Write(buffer, tag); });
+  return written ? absl::OkStatus() : Ended();
+}
+
+}  // namespace ringattn::coordinator

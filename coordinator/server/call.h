@@ -1,0 +1,71 @@
+// One client's call, as its own thread sees it. gRPC hands its messages over unparsed, and only
+// when asked.
+#pragma once
+
+#include <grpcpp/server_context.h>
+#include <grpcpp/support/async_stream.h>
+#include <grpcpp/support/byte_buffer.h>
+
+#include <atomic>
+#include <functional>
+
+#include "absl/status/statusor.h"
+#include "coordinator/scheduling/scheduler.h"
+#include "coordinator/server/memory_guard.h"
+#include "coordinator/server/watchdog.h"
+#include "google/protobuf/message.h"
+
+namespace ringattn::coordinator {
+
+// A tag for a completion queue. Whoever polls that passes it to Complete, once.
+void* Tag(std::function<void(bool ok)> on_completion);
+void Complete(void* tag, bool ok);
+
+// Ends a call at once, from any thread. Its client gets `status`.
+void CancelWith(grpc::ServerContextBase& context, const absl::Status& status);
+
+struct CallStream {
+  grpc::ServerContext context;
+  grpc::ServerAsyncReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer> messages{&context};
+  std::atomic<bool> cancelled = false;
+};
+
+// What may end a call from outside its thread.
+struct CallGuards {
+  Watchdog watchdog;
+  MemoryGuard memory;
+};
+
+class Call {
+ public:
+  // A job has a name, and a `place` in the queue. Other calls have neither.
+  Call(CallStream& stream, CallGuards& guards, const char* job, Lease place);
+
+  const grpc::ServerContext& context() const { return stream_.context; }
+  const char* job() const { return job_; }
+  void LeaveQueue() { place_.reset(); }
+
+  // Not OK once the client has cancelled, or its deadline has passed.
+  absl::Status Wanted() const;
+
+  // False at the end of the client's stream.
+  absl::StatusOr<bool> Read(google::protobuf::Message& request);
+  // For a method that takes one request.
+  absl::Status ReadOne(google::protobuf::Message& request);
+
+  absl::Status Write(const google::protobuf::Message& response);
+
+ private:
+  // Whether the operation succeeded.
+  bool Await(const std::function<void(void* tag)>& start);
+  absl::Status CheckAndParse(grpc::ByteBuffer& buffer, google::protobuf::Message& request) const;
+  absl::Status Ended() const;
+
+  CallStream& stream_;
+  Watchdog& watchdog_;
+  MemoryGuard::Entry memory_;
+  const char* const job_;
+  Lease place_;
+};
+
+}  // namespace ringattn::coordinator

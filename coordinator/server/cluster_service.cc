@@ -1,0 +1,124 @@
+#include <deque>
+#include <thread>
+
+#include "absl/strings/str_replace.h"
+#include "absl/time/clock.h"
+#include "base/status_macros.h"
+#include "coordinator/server/services.h"
+#include "daemon/address.h"
+#include "daemon/log.h"
+#include "ringattn/internal/cluster.grpc.pb.h"
+
+namespace ringattn::coordinator {
+namespace {
+
+using JoinStream = grpc::ServerReaderWriter<internal::CoordinatorMessage, internal::WorkerMessage>;
+using WorkStream = grpc::ServerReaderWriter<internal::TaskCommand, internal::TaskReply>;
+
+// From "ipv4:10.0.0.1:4321" or "ipv6:%5B::1%5D:4321".
+std::string PeerHost(const grpc::ServerContext& context) {
+  const std::string peer = absl::StrReplaceAll(context.peer(), {{"%5B", "["}, {"%5D", "]"}});
+  const auto address = daemon::Address::Parse("peer", peer.substr(peer.find(':') + 1));
+  return address.ok() ? address->host : "127.0.0.1";
+}
+
+// Writes on a thread of its own, so that a stalled worker holds up nobody.
+class QueuedLink final : public WorkerLink {
+ public:
+  QueuedLink(grpc::ServerContext& context, JoinStream& stream)
+      : context_(context), writer_([this, &stream] { WriteAll(stream); }) {}
+
+  ~QueuedLink() override {
+    const absl::MutexLock lock(&mutex_);
+    finished_ = true;
+  }
+
+  void Send(const internal::CoordinatorMessage& message) override {
+    const absl::MutexLock lock(&mutex_);
+    outbox_.push_back(message);
+  }
+
+  void Close() override { context_.TryCancel(); }
+
+ private:
+  bool HasNews() const { return finished_ || !outbox_.empty(); }
+
+  void WriteAll(JoinStream& stream) {
+    while (true) {
+      internal::CoordinatorMessage message;
+      {
+        const absl::MutexLock lock(&mutex_, absl::Condition(this, &QueuedLink::HasNews));
+        if (finished_) return;
+        message = std::move(outbox_.front());
+        outbox_.pop_front();
+      }
+      if (!stream.Write(message)) return;
+    }
+  }
+
+  grpc::ServerContext& context_;
+  absl::Mutex mutex_;
+  std::deque<internal::CoordinatorMessage> outbox_ ABSL_GUARDED_BY(mutex_);
+  bool finished_ ABSL_GUARDED_BY(mutex_) = false;
+  std::jthread writer_;
+};
+
+class GrpcTaskStream final : public TaskStream {
+ public:
+  GrpcTaskStream(grpc::ServerContext& context, WorkStream& stream)
+      : context_(context), stream_(stream) {}
+
+  bool Read(internal::TaskReply& reply) override { return stream_.Read(&reply); }
+  bool Write(const internal::TaskCommand& command) override { return stream_.Write(command); }
+  void Cancel() override { context_.TryCancel(); }
+
+ private:
+  grpc::ServerContext& context_;
+  WorkStream& stream_;
+};
+
+class ClusterService final : public internal::Cluster::Service {
+ public:
+  ClusterService(Cluster& cluster, std::string token)
+      : cluster_(cluster), token_(std::move(token)) {}
+
+  grpc::Status Join(grpc::ServerContext* context, JoinStream* stream) override {
+    const absl::Status status = Serve(*context, *stream);
+    if (!status.ok()) daemon::Log("refused a worker: ", status.message());
+    return ToGrpc(status);
+  }
+
+  grpc::Status Work(grpc::ServerContext* context, WorkStream* stream) override {
+    const absl::Status status = Authenticate(*context, token_);
+    GrpcTaskStream task(*context, *stream);
+    if (status.ok()) cluster_.switchboard.Serve(task);
+    return ToGrpc(status);
+  }
+
+ private:
+  absl::Status Serve(grpc::ServerContext& context, JoinStream& stream) {
+    RETURN_IF_ERROR(Authenticate(context, token_));
+    internal::WorkerMessage message;
+    if (!stream.Read(&message) || !message.has_hello()) {
+      return absl::InvalidArgumentError("hello is unset in the first message");
+    }
+    const int rank = message.hello().rank().rank();
+    Membership& membership = cluster_.membership;
+    QueuedLink link(context, stream);
+    RETURN_IF_ERROR(membership.Join(message.hello(), PeerHost(context), link, absl::Now()));
+    while (stream.Read(&message)) membership.Receive(rank, link, message, absl::Now());
+    membership.Leave(rank, link);
+    return absl::OkStatus();
+  }
+
+  Cluster& cluster_;
+  const std::string token_;
+};
+
+}  // namespace
+
+std::unique_ptr<grpc::Service> MakeClusterService(Cluster& cluster, const std::string& token) {
+  return std::make_unique<ClusterService>(cluster, token);
+}
+
+}  // namespace ringattn::coordinator

@@ -1,0 +1,50 @@
+// The weights of an architecture, on a device and in the type that the model runs in.
+#pragma once
+
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "encoder/architecture.h"
+#include "encoder/checkpoint/safetensors.h"
+#include "kernels/device.h"
+
+namespace ringattn::encoder {
+
+struct Affine {
+  kernels::Buffer weight;
+  kernels::Buffer bias;  // Empty if there is none.
+};
+
+struct LayerWeights {
+  Affine qkv;
+  kernels::Buffer head_norm;  // Q's weights and then K's, or empty.
+  Affine attention_out;
+  Affine attention_norm;
+  Affine up;
+  Affine down;
+  Affine feed_forward_norm;
+};
+
+// What an architecture lacks is empty.
+struct Weights {
+  kernels::Buffer words;
+  kernels::Buffer positions;
+  kernels::Buffer token_types;
+  Affine embedding_norm;
+  std::vector<float> relative_bias;  // [heads, buckets]
+  std::vector<LayerWeights> layers;
+};
+
+// Tensors' names may share a prefix, and tensors that the architecture does not name are left out.
+// If `checkpoint` is null the weights are random, and the same on every rank.
+absl::StatusOr<Weights> LoadWeights(kernels::Device& device, const Architecture& architecture,
+                                    DType dtype, const TensorIndex* checkpoint);
+
+absl::StatusOr<Affine> LoadLinear(kernels::Device& device, const LinearSpec& linear, DType dtype,
+                                  const TensorIndex& checkpoint);
+
+// The arguments that apply a loaded linear layer to `rows` rows.
+kernels::LinearArgs Product(const LinearSpec& spec, const Affine& weights, int64_t rows,
+                            const void* in, void* out);
+
+}  // namespace ringattn::encoder

@@ -1,0 +1,117 @@
+// An encoder model on one rank. Every rank holds all the weights, and a shard of the tokens.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "kernels/device.h"
+#include "ringattn/plan/sharding.h"
+#include "ringattn/transports/transport.h"
+
+namespace ringattn::encoder {
+
+enum class Pooling { kCls, kMean, kLast, kNone };
+
+// Layers that attend alike.
+struct LayerKind {
+  AttentionSpec attention;  // Without lengths, and without the values of a bias.
+  int layers = 0;
+};
+
+// What the coordinator and clients need to know of a checkpoint.
+struct ModelInfo {
+  std::string architecture;
+  DType dtype = DType::kF32;
+  int64_t vocab_size = 0;
+  int64_t max_tokens = 0;
+  int width = 0;            // Of a hidden state.
+  int embedding_width = 0;  // Of the checkpoint's own pooled output.
+  int layers = 0;
+  std::vector<LayerKind> layer_kinds;  // Those without a window come first.
+  int64_t layer_weights = 0;           // In all the matrices that a token is multiplied by.
+  Pooling pooling = Pooling::kMean;    // The checkpoint's own, or the mean if it names none.
+  bool normalize = false;
+  bool exclude_prompt = false;  // Whether the checkpoint pools only the tokens after its prompt.
+  bool lowercase = false;       // Whether text is lower-cased before the tokenizer sees it.
+  std::string tokenizer_json;   // Empty if the checkpoint has none.
+  std::map<std::string, std::string> prompts;
+  std::string default_prompt_name;
+
+  // A pass needs at most fixed_bytes + bytes_per_token * (most tokens on one rank) +
+  // bytes_per_sequence * sequences * ranks of device memory, beside ExecutorBytes for each layer
+  // kind.
+  int64_t fixed_bytes = 0;
+  int64_t bytes_per_token = 0;
+  int64_t bytes_per_sequence = 0;
+};
+
+// INVALID_ARGUMENT unless there is a sequence, and the model takes each length.
+absl::Status CheckLengths(const ModelInfo& info, std::span<const int64_t> lengths);
+
+struct ModelOptions {
+  std::optional<DType> dtype;   // By default fp32 on a CPU, and 16 bits on a GPU.
+  int64_t max_tokens = 0;       // 0: the checkpoint's own limit.
+  bool random_weights = false;  // For benchmarks: only config.json is read.
+};
+
+// The tokens of one sequence from `begin` up to `end`.
+struct Span {
+  int64_t sequence = 0;
+  int64_t begin = 0;
+  int64_t end = 0;
+};
+
+struct PassOptions {
+  std::vector<int64_t> lengths;  // Of the whole sequences. Each is at least 1.
+  internal::Layout layout;
+  std::optional<Pooling> pooling;  // By default the checkpoint's own, with its later modules.
+  KernelKind kernel = KernelKind::kAuto;
+  std::vector<Span> spans;   // Each is pooled to a vector. If empty, each whole sequence is.
+  int dimensions = 0;        // If above 0, the leading values that are kept before normalisation.
+  std::optional<Sage> sage;  // For every layer. No rank may have a SageObstacle.
+};
+
+// One batch on its way through the model. Passes of one model may interleave between slices, if
+// every rank does so in the same order.
+class Pass {
+ public:
+  virtual ~Pass() = default;
+
+  virtual int slices() const = 0;
+  virtual KernelKind kernel() const = 0;
+
+  // Collective. Queues the next slice, and waits for no more than the one before it.
+  virtual absl::Status Advance() = 0;
+
+  // Collective, after the last slice. Gives every rank all the vectors, end to end.
+  virtual absl::StatusOr<std::vector<float>> Pool() = 0;
+
+  // After the last slice: the last hidden state of this rank's rows from `first_row` on.
+  virtual absl::Status ReadHidden(int64_t first_row, std::span<float> rows) = 0;
+};
+
+class Model {
+ public:
+  // INVALID_ARGUMENT names the file and the field of a checkpoint that is broken or unknown.
+  static absl::StatusOr<std::unique_ptr<Model>> Load(kernels::Device& device,
+                                                     const std::filesystem::path& folder,
+                                                     const ModelOptions& options);
+  virtual ~Model() = default;
+
+  virtual const ModelInfo& info() const = 0;
+
+  // `ids` are this rank's tokens, in the order of ShardOf. Reserves all memory, and does not
+  // communicate.
+  virtual absl::StatusOr<std::unique_ptr<Pass>> Start(internal::Group group,
+                                                      const PassOptions& options,
+                                                      std::span<const int32_t> ids) = 0;
+};
+
+}  // namespace ringattn::encoder

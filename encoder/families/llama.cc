@@ -1,0 +1,152 @@
+// Llama, and the decoders that differ from it in their biases, windows and head norms.
+#include "absl/strings/str_cat.h"
+#include "base/status_macros.h"
+#include "encoder/families/families.h"
+#include "kernels/capabilities.h"
+
+namespace ringattn::encoder {
+namespace {
+
+struct Dialect {
+  Sizes defaults;
+  int kv_heads = 0;   // By default. 0: as many as the query heads.
+  int head_size = 0;  // By default. 0: an equal share of the width.
+  bool qkv_bias = false;
+  bool out_bias = false;
+  bool feed_forward_bias = false;
+  bool head_norm = false;
+  int64_t window = 0;  // 0: none.
+  int64_t first_sliding_layer = 0;
+};
+
+absl::StatusOr<AttentionSpec> DescribeAttention(const Json& config, const Sizes& sizes,
+                                                const Dialect& dialect) {
+  AttentionSpec attention = {.heads = sizes.heads};
+  if (config["head_dim"].present() || dialect.head_size > 0) {
+    ASSIGN_OR_RETURN(attention.head_size,
+                     config["head_dim"].IntOr(dialect.head_size, 1, kernels::kMaxHeadSize));
+  } else {
+    ASSIGN_OR_RETURN(attention, SplitIntoHeads(config, sizes));
+  }
+  const Json kv_heads = config["num_key_value_heads"];
+  const int fallback = dialect.kv_heads == 0 || kv_heads.is_null() ? sizes.heads : dialect.kv_heads;
+  ASSIGN_OR_RETURN(attention.kv_heads, kv_heads.IntOr(fallback, 1, kMaxHeads));
+  if (sizes.heads % attention.kv_heads != 0) {
+    return kv_heads.Refuse(absl::StrCat("must divide num_attention_heads, ", sizes.heads));
+  }
+  ASSIGN_OR_RETURN(const bool both_ways, config["use_bidirectional_attention"].BoolOr(false));
+  ASSIGN_OR_RETURN(attention.causal, config["is_causal"].BoolOr(!both_ways));
+  return attention;
+}
+
+absl::Status DescribeKinds(const Json& config, const AttentionSpec& attention, const Sizes& sizes,
+                           const Dialect& dialect, Architecture& model) {
+  AttentionKind full = {attention};
+  ASSIGN_OR_RETURN(full.rotary, ParseRotary(config["rope_scaling"].Or(config["rope_parameters"]),
+                                            config["rope_theta"], 1e4, config, attention.head_size,
+                                            sizes.positions));
+  AttentionKind sliding = full;
+  if (const int64_t window = dialect.window; window > 0) {
+    // A causal window counts the query's own token, and a two-sided one does not.
+    sliding.attention.window = attention.causal ? Window{window - 1, 0} : Window{window, window};
+  }
+  const auto slides = [&](int layer) {
+    return dialect.window > 0 && layer >= dialect.first_sliding_layer;
+  };
+  return AssignKinds(config["layer_types"], slides, full, sliding, model);
+}
+
+absl::StatusOr<Architecture> Describe(const Json& config, const Dialect& dialect) {
+  ASSIGN_OR_RETURN(const Sizes sizes, ParseSizes(config, dialect.defaults));
+  ASSIGN_OR_RETURN(const auto activation, ParseActivation(config["hidden_act"], "silu"));
+  ASSIGN_OR_RETURN(const float epsilon, ParseEpsilon(config["rms_norm_eps"], 1e-6));
+  ASSIGN_OR_RETURN(const AttentionSpec attention, DescribeAttention(config, sizes, dialect));
+  const auto norm = [&](const std::string& name) {
+    return NormSpec{name, epsilon, kernels::NormKind::kRms, false, /*replaces_stream=*/false};
+  };
+  const auto input_norm = [&](int i) {
+    return norm(i == sizes.layers ? "norm" : absl::StrCat("layers.", i, ".input_layernorm"));
+  };
+
+  const int width = sizes.width;
+  const int queries = attention.heads * attention.head_size;
+  const int keys = attention.kv_heads * attention.head_size;
+  Architecture model = {.width = width,
+                        .max_tokens = sizes.positions,
+                        .half_dtype = DType::kBF16,
+                        .words = {"embed_tokens", sizes.words},
+                        .embedding_norm = input_norm(0)};
+  for (int i = 0; i < sizes.layers; ++i) {
+    const std::string layer = absl::StrCat("layers.", i, ".");
+    const std::string attn = layer + "self_attn.";
+    const std::string mlp = layer + "mlp.";
+    model.layers.push_back({
+        .qkv = {{{attn + "q_proj", queries}, {attn + "k_proj", keys}, {attn + "v_proj", keys}},
+                width,
+                dialect.qkv_bias},
+        .attention_out = {{{attn + "o_proj", width}}, queries, dialect.out_bias},
+        .attention_norm = norm(layer + "post_attention_layernorm"),
+        .up = {{{mlp + "gate_proj", sizes.inner}, {mlp + "up_proj", sizes.inner}},
+               width,
+               dialect.feed_forward_bias},
+        .activation = activation,
+        .gated = true,
+        .down = {{{mlp + "down_proj", width}}, sizes.inner, dialect.feed_forward_bias},
+        .feed_forward_norm = input_norm(i + 1),
+    });
+    if (dialect.head_norm) {
+      model.layers.back().head_norm = {attn + "q_norm", attn + "k_norm", epsilon};
+    }
+  }
+  RETURN_IF_ERROR(DescribeKinds(config, attention, sizes, dialect, model));
+  return model;
+}
+
+// Null means no window, where a missing field means the default.
+absl::StatusOr<int64_t> ParseWindow(const Json& config) {
+  const Json window = config["sliding_window"];
+  return window.IntOr(window.is_null() ? 0 : 4096, 1, kMaxLength);
+}
+
+absl::StatusOr<Dialect> QwenDialect(const Json& config) {
+  Dialect dialect = {.defaults = {4096, 22016, 32, 32, 151936, 32768}, .kv_heads = 32};
+  ASSIGN_OR_RETURN(const bool slides, config["use_sliding_window"].BoolOr(false));
+  if (!slides) return dialect;
+  ASSIGN_OR_RETURN(dialect.window, ParseWindow(config));
+  ASSIGN_OR_RETURN(dialect.first_sliding_layer,
+                   config["max_window_layers"].IntOr(28, 0, INT32_MAX));
+  return dialect;
+}
+
+}  // namespace
+
+absl::StatusOr<Architecture> DescribeLlama(const Json& config) {
+  Dialect dialect = {.defaults = {4096, 11008, 32, 32, 32000, 2048}};
+  ASSIGN_OR_RETURN(dialect.qkv_bias, config["attention_bias"].BoolOr(false));
+  dialect.out_bias = dialect.qkv_bias;
+  ASSIGN_OR_RETURN(dialect.feed_forward_bias, config["mlp_bias"].BoolOr(false));
+  return Describe(config, dialect);
+}
+
+absl::StatusOr<Architecture> DescribeMistral(const Json& config) {
+  Dialect dialect = {.defaults = {4096, 14336, 32, 32, 32000, 131072}, .kv_heads = 8};
+  ASSIGN_OR_RETURN(dialect.window, ParseWindow(config));
+  return Describe(config, dialect);
+}
+
+absl::StatusOr<Architecture> DescribeQwen2(const Json& config) {
+  ASSIGN_OR_RETURN(Dialect dialect, QwenDialect(config));
+  dialect.qkv_bias = true;
+  return Describe(config, dialect);
+}
+
+absl::StatusOr<Architecture> DescribeQwen3(const Json& config) {
+  ASSIGN_OR_RETURN(Dialect dialect, QwenDialect(config));
+  ASSIGN_OR_RETURN(dialect.qkv_bias, config["attention_bias"].BoolOr(false));
+  dialect.out_bias = dialect.qkv_bias;
+  dialect.head_size = 128;
+  dialect.head_norm = true;
+  return Describe(config, dialect);
+}
+
+}  // namespace ringattn::encoder

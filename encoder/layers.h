@@ -1,0 +1,84 @@
+// The one forward pass, which runs any Architecture on one rank's shard of a batch.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "encoder/network.h"
+#include "ringattn/executor.h"
+
+namespace ringattn::encoder {
+
+// Attention takes the whole shard. All that lies between one attention and the next runs on a chunk
+// of tokens at a time, which bounds its memory. Methods queue their work and do not wait for it.
+class Layers {
+ public:
+  // Adds to the fields of `info` that bound a pass's memory.
+  static void CountMemory(const Architecture& architecture, DeviceKind device, ModelInfo& info);
+
+  // The arguments outlive it.
+  Layers(const Network& network, const internal::Group& group, const PassOptions& options,
+         std::span<const TokenRange> shard);
+
+  // Allocates all that the others need, and does not communicate.
+  absl::Status Reserve();
+
+  // Both are collective. After Embed, the layers run in order.
+  absl::Status Embed(std::span<const int32_t> ids);
+  absl::Status Run(int layer);
+
+  KernelKind kernel() const { return kinds_.front().executor->kernel(); }
+
+  // After the last layer, the last hidden state from `row` on.
+  const std::byte* hidden(int64_t row) const { return At(kStream, row); }
+
+ private:
+  // Those before kBranch have a row for each token, and the rest for each in a chunk.
+  enum Tensor { kIds, kPositions, kStream, kQkv, kAttended, kBranch, kInner, kGated, kTensors };
+
+  struct Chunk {
+    int64_t row = 0;
+    int64_t rows = 0;
+  };
+
+  struct Kind {
+    std::unique_ptr<internal::Executor> executor;
+    kernels::Buffer angles;  // Empty without rotary positions.
+  };
+
+  // Each tensor's bytes a row, from which the memory is both counted and allocated.
+  static std::array<int64_t, kTensors> RowBytes(const Architecture& architecture, DType dtype);
+
+  absl::Status UploadTokens(std::span<const int32_t> ids);
+  absl::Status FillAngles(const RotarySpec& rotary, float* angles);
+  absl::Status Attend(const LayerSpec& spec);
+  absl::StatusOr<const void*> FeedForward(int layer, const Chunk& chunk);
+  absl::Status ProjectQkv(int layer, const Chunk& chunk, const void* in);
+  absl::StatusOr<const void*> AddAndNorm(const NormSpec& spec, const Affine& weights,
+                                         const Chunk& chunk, const void* branch);
+
+  template <typename T = std::byte>
+  T* At(Tensor tensor, int64_t row = 0) const {
+    return reinterpret_cast<T*>(tensors_[tensor].data() + row * row_bytes_[tensor]);
+  }
+
+  const Architecture& architecture_;
+  const Weights& weights_;
+  const DType dtype_;
+  kernels::Device& device_;
+  kernels::EncoderOps& ops_;
+  const internal::Group& group_;
+  const PassOptions& options_;
+  const std::span<const TokenRange> shard_;
+  const int64_t rows_;
+  const std::array<int64_t, kTensors> row_bytes_;
+
+  std::vector<Chunk> chunks_;
+  std::array<kernels::Buffer, kTensors> tensors_;
+  std::vector<Kind> kinds_;  // As Architecture::kinds.
+};
+
+}  // namespace ringattn::encoder

@@ -1,0 +1,171 @@
+#include "encoder/pass.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "absl/strings/str_cat.h"
+#include "base/status_macros.h"
+#include "encoder/layers.h"
+#include "encoder/pooling.h"
+#include "kernels/convert.h"
+
+namespace ringattn::encoder {
+namespace {
+
+absl::Status CheckBatch(const ModelInfo& info, const internal::Group& group,
+                        const PassOptions& options) {
+  RETURN_IF_ERROR(CheckLengths(info, options.lengths));
+  if (options.layout.mesh.ranks() != group.size()) {
+    return absl::InvalidArgumentError(absl::StrCat("the layout has ", options.layout.mesh.ranks(),
+                                                   " ranks, but the group has ", group.size()));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckIds(const ModelInfo& info, std::span<const TokenRange> shard,
+                      std::span<const int32_t> ids) {
+  if (std::ssize(ids) != internal::CountRows(shard)) {
+    return absl::InvalidArgumentError(absl::StrCat("there are ", ids.size(),
+                                                   " ids, but the lengths give this rank ",
+                                                   internal::CountRows(shard)));
+  }
+  for (const TokenRange& range : shard) {
+    for (int64_t i = 0; i < range.length; ++i) {
+      if (const int32_t id = ids[range.row + i]; id < 0 || id >= info.vocab_size) {
+        return absl::InvalidArgumentError(
+            absl::StrCat("token ", range.position + i, " of sequence ", range.sequence, " has id ",
+                         id, ", but the vocabulary has ", info.vocab_size, " entries"));
+      }
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckFinite(std::span<const float> values, DType dtype) {
+  if (std::ranges::all_of(values, [](float value) { return std::isfinite(value); })) {
+    return absl::OkStatus();
+  }
+  return absl::OutOfRangeError(absl::StrCat(
+      "the model's output is not finite in ", std::string(Name(dtype)),
+      dtype == DType::kF16 ? ": try --dtype bf16 or f32" : ": the checkpoint may be damaged"));
+}
+
+// A slice is one layer.
+class LayerPass final : public Pass {
+ public:
+  LayerPass(const Network& network, internal::Group group, const PassOptions& options,
+            std::span<const int32_t> ids)
+      : network_(network),
+        info_(network.info),
+        device_(*network.device),
+        group_(std::move(group)),
+        options_(options),
+        ids_(ids.begin(), ids.end()),
+        shard_(internal::ShardOf(options.lengths, options.layout, group_.rank)),
+        layers_(network, group_, options_, shard_) {}
+
+  absl::Status Reserve() {
+    RETURN_IF_ERROR(CheckIds(info_, shard_, ids_));
+    if (const Pooling pooling = options_.pooling.value_or(info_.pooling);
+        pooling != Pooling::kNone) {
+      if (options_.dimensions < 0 || options_.dimensions > full_width()) {
+        return absl::InvalidArgumentError(absl::StrCat(
+            "dimensions is ", options_.dimensions, ", but a vector has ", full_width(), " values"));
+      }
+      ASSIGN_OR_RETURN(pooler_, Pooler::Create(device_, pooling, info_.width, options_, shard_));
+    }
+    for (auto& event : slice_done_) {
+      ASSIGN_OR_RETURN(event, device_.CreateEvent());
+    }
+    return layers_.Reserve();
+  }
+
+  int slices() const override { return info_.layers; }
+  KernelKind kernel() const override { return layers_.kernel(); }
+
+  absl::Status Advance() override {
+    if (next_ == slices()) return absl::FailedPreconditionError("the pass has no slice left");
+    const int slice = next_;
+    if (slice == 0) RETURN_IF_ERROR(layers_.Embed(ids_));
+    RETURN_IF_ERROR(layers_.Run(slice));
+    ++next_;
+    RETURN_IF_ERROR(slice_done_[slice % 2]->Record());
+    return slice == 0 ? absl::OkStatus() : slice_done_[(slice - 1) % 2]->Wait();
+  }
+
+  absl::StatusOr<std::vector<float>> Pool() override {
+    RETURN_IF_ERROR(CheckFinished());
+    if (!pooler_) return absl::FailedPreconditionError("the pass was started without pooling");
+    ASSIGN_OR_RETURN(std::vector<float> pooled,
+                     pooler_->Pool(*network_.ops, group_, layers_.hidden(0)));
+    RETURN_IF_ERROR(CheckFinite(pooled, info_.dtype));
+    if (!options_.pooling && !network_.projection.empty()) {
+      ASSIGN_OR_RETURN(pooled, network_.projection.Apply(std::move(pooled)));
+      RETURN_IF_ERROR(CheckFinite(pooled, DType::kF32));
+    }
+    const int kept = options_.dimensions > 0 ? options_.dimensions : full_width();
+    ShortenRows(pooled, full_width(), kept);
+    if (!options_.pooling && info_.normalize) NormalizeRows(pooled, kept);
+    return pooled;
+  }
+
+  absl::Status ReadHidden(int64_t first_row, std::span<float> rows) override {
+    RETURN_IF_ERROR(CheckFinished());
+    const int64_t width = info_.width;
+    const int64_t count = std::ssize(rows) / width;
+    if (std::ssize(rows) % width != 0 || first_row < 0 || first_row > std::ssize(ids_) - count) {
+      return absl::InvalidArgumentError(absl::StrCat("cannot read ", rows.size(),
+                                                     " values from row ", first_row, " of ",
+                                                     ids_.size(), " rows of width ", width));
+    }
+    RETURN_IF_ERROR(internal::Drain(device_, group_));
+    if (count == 0) return absl::OkStatus();
+    std::vector<std::byte> stored(rows.size() * SizeOf(info_.dtype));
+    RETURN_IF_ERROR(device_.Download(stored.data(), layers_.hidden(first_row), std::ssize(stored)));
+    kernels::ToFloat(info_.dtype, stored.data(), rows.data(), std::ssize(rows));
+    return CheckFinite(rows, info_.dtype);
+  }
+
+ private:
+  // Of a pooled vector, before `dimensions` shortens it.
+  int full_width() const { return options_.pooling ? info_.width : info_.embedding_width; }
+
+  absl::Status CheckFinished() const {
+    if (next_ == slices()) return absl::OkStatus();
+    return absl::FailedPreconditionError(
+        absl::StrCat("the pass has run ", next_, " of its ", slices(), " slices"));
+  }
+
+  const Network& network_;
+  const ModelInfo& info_;
+  kernels::Device& device_;
+  const internal::Group group_;
+  const PassOptions options_;
+  const std::vector<int32_t> ids_;
+  const std::vector<TokenRange> shard_;
+  Layers layers_;
+  std::optional<Pooler> pooler_;
+
+  int next_ = 0;
+  std::array<std::unique_ptr<kernels::Event>, 2> slice_done_;
+};
+
+}  // namespace
+
+void DescribePassMemory(const Architecture& architecture, DeviceKind device, ModelInfo& info) {
+  constexpr int64_t kAlignmentSlack = 64 << 10;
+  info.fixed_bytes = kAlignmentSlack + Pooler::MostBytes(architecture.width);
+  Layers::CountMemory(architecture, device, info);
+}
+
+absl::StatusOr<std::unique_ptr<Pass>> StartPass(const Network& network, internal::Group group,
+                                                const PassOptions& options,
+                                                std::span<const int32_t> ids) {
+  RETURN_IF_ERROR(CheckBatch(network.info, group, options));
+  auto pass = std::make_unique<LayerPass>(network, std::move(group), options, ids);
+  RETURN_IF_ERROR(pass->Reserve());
+  return pass;
+}
+
+}  // namespace ringattn::encoder

@@ -1,0 +1,24 @@
+// The position of each token of a shard in its whole sequence.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "encoder/encoder.h"
+
+namespace ringattn::encoder {
+
+// The part of a shard that belongs to one sequence.
+std::span<const TokenRange> RangesOf(std::span<const TokenRange> shard, int64_t sequence);
+
+std::vector<int32_t> PositionsOf(std::span<const TokenRange> shard);
+
+// Collective. Numbers them as Architecture::padding_id describes, which takes a count of the
+// padding tokens that other ranks hold.
+absl::StatusOr<std::vector<int32_t>> PositionsPastPadding(
+    kernels::Device& device, const internal::Group& group, std::span<const int64_t> lengths,
+    const internal::Layout& layout, std::span<const int32_t> ids, int32_t padding_id);
+
+}  // namespace ringattn::encoder

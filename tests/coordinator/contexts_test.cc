@@ -1,0 +1,94 @@
+// The register of resident contexts, with a clock that the tests set.
+#include "coordinator/scheduling/contexts.h"
+
+#include "absl/time/clock.h"
+#include "tests/support/status_matchers.h"
+
+namespace ringattn::coordinator {
+namespace {
+
+using absl::StatusCode;
+using test::FailsWith;
+using Access = Contexts::Access;
+
+constexpr absl::Duration kIdle = absl::Hours(1);
+
+absl::Status NoPatience() { return absl::CancelledError("gave up"); }
+
+struct FakeHolding final : Holding {
+  const internal::ValidSpec& shape() const override { return *spec; }
+  const std::vector<int>& ranks() const override { return members; }
+  bool intact() const override { return whole; }
+
+  absl::StatusOr<internal::ValidSpec> spec;
+  std::vector<int> members;
+  bool whole = true;
+};
+
+class ContextsTest : public testing::Test {
+ protected:
+  absl::StatusOr<std::string> Create() {
+    auto holding = std::make_shared<FakeHolding>();
+    const absl::StatusOr<ContextUse> use =
+        contexts_.Create("ann", kIdle, [&](const std::string&) { return holding; });
+    if (!use.ok()) return use.status();
+    holding_ = holding;
+    return use->id;
+  }
+
+  absl::StatusOr<ContextUse> Use(const std::string& id, Access access = Access::kRead) {
+    return contexts_.Use(id, "ann", access, NoPatience);
+  }
+
+  Contexts contexts_{{.count = 1}};
+  std::weak_ptr<FakeHolding> holding_;
+};
+
+TEST_F(ContextsTest, OneExpiresOnlyWhileUnusedAndThenMakesRoom) {
+  ASSERT_OK_AND_ASSIGN(const std::string id, Create());
+  EXPECT_TRUE(FailsWith(Create(), StatusCode::kResourceExhausted));
+  contexts_.Tick(absl::Now() + kIdle / 2);
+  ASSERT_OK_AND_ASSIGN(ContextUse use, Use(id));
+  contexts_.Tick(absl::Now() + 2 * kIdle);
+  use = {};
+  EXPECT_OK(Use(id));
+
+  contexts_.Tick(absl::Now() + 2 * kIdle);
+  EXPECT_TRUE(holding_.expired());
+  EXPECT_TRUE(FailsWith(Use(id), StatusCode::kNotFound));
+  EXPECT_OK(Create());
+}
+
+TEST_F(ContextsTest, ReadersShareAndAWriterIsAlone) {
+  ASSERT_OK_AND_ASSIGN(const std::string id, Create());
+  ASSERT_OK_AND_ASSIGN(ContextUse use, Use(id));
+  EXPECT_TRUE(FailsWith(Use(id, Access::kWrite), StatusCode::kCancelled));
+  EXPECT_OK(Use(id));
+  use = {};
+  ASSERT_OK_AND_ASSIGN(use, Use(id, Access::kWrite));
+  EXPECT_TRUE(FailsWith(Use(id), StatusCode::kCancelled));
+  EXPECT_TRUE(FailsWith(Use(id, Access::kWrite), StatusCode::kCancelled));
+}
+
+TEST_F(ContextsTest, ADroppedOneKeepsItsMemoryForTheCallsThatUseIt) {
+  ASSERT_OK_AND_ASSIGN(const std::string id, Create());
+  ASSERT_OK_AND_ASSIGN(ContextUse use, Use(id));
+  EXPECT_TRUE(FailsWith(contexts_.Drop(id, "bob"), StatusCode::kNotFound));
+  EXPECT_OK(contexts_.Drop(id, "ann"));
+  EXPECT_FALSE(holding_.expired());
+  use = {};
+  EXPECT_TRUE(holding_.expired());
+}
+
+TEST_F(ContextsTest, ALostOneIsFreedButStillSaysWhy) {
+  ASSERT_OK_AND_ASSIGN(const std::string id, Create());
+  holding_.lock()->whole = false;
+  EXPECT_TRUE(FailsWith(Use(id), StatusCode::kDataLoss));
+  contexts_.Tick(absl::Now());
+  EXPECT_TRUE(holding_.expired());
+  EXPECT_TRUE(FailsWith(Use(id), StatusCode::kDataLoss));
+  EXPECT_OK(Create());
+}
+
+}  // namespace
+}  // namespace ringattn::coordinator

@@ -1,0 +1,394 @@
+// The scheduler and the membership, on a fake clock and with no process.
+#include <algorithm>
+#include <array>
+#include <future>
+#include <thread>
+
+#include "absl/synchronization/notification.h"
+#include "coordinator/cluster/membership.h"
+#include "coordinator/scheduling/scheduler.h"
+#include "daemon/process.h"
+#include "tests/support/status_matchers.h"
+
+namespace ringattn::coordinator {
+namespace {
+
+using absl::StatusCode;
+using test::FailsWith;
+using testing::ElementsAre;
+
+absl::Status Forever() { return absl::OkStatus(); }
+
+// Gives up once it has been asked a few times, which only a caller that waits does.
+Patience Briefly() {
+  return [asked = 0]() mutable {
+    return ++asked > 3 ? absl::CancelledError("gave up") : absl::OkStatus();
+  };
+}
+
+// Tells when its caller has begun to wait.
+Patience Announcing(absl::Notification& waiting) {
+  return [&waiting, asked = 0]() mutable {
+    if (++asked == 3) waiting.Notify();
+    return absl::OkStatus();
+  };
+}
+
+// `bytes` in all, spread over its ranks.
+Demand Job(int cp_size, int64_t bytes = 1, std::vector<int> group = {}) {
+  return {cp_size, std::move(group), [](const Epoch&) { return 1; },
+          [bytes](const Epoch&, int ranks) { return bytes / ranks; }};
+}
+
+class SchedulerTest : public testing::Test {
+ protected:
+  SchedulerTest() { SetRanks(4); }
+
+  void SetRanks(int count, bool whole = true) {
+    auto epoch = std::make_shared<Epoch>(Epoch{.whole = whole});
+    for (int rank = 0; rank < count; ++rank) {
+      epoch->budgets[rank] = 100;
+      epoch->hosts[rank] = "host";
+    }
+    scheduler_.SetEpoch(epoch);
+  }
+
+  Scheduler scheduler_{{.max_calls = 2}};
+};
+
+TEST_F(SchedulerTest, DisjointGroupsComputeAtOnceAndOverlappingOnesInTurn) {
+  ASSERT_OK_AND_ASSIGN(const Reservation a, scheduler_.Reserve(Job(2), Forever));
+  ASSERT_OK_AND_ASSIGN(const Reservation b, scheduler_.Reserve(Job(2), Forever));
+  ASSERT_OK_AND_ASSIGN(const Reservation c, scheduler_.Reserve(Job(2, 1, {2, 1}), Forever));
+  EXPECT_THAT(a.ranks, ElementsAre(0, 1));
+  EXPECT_THAT(b.ranks, ElementsAre(2, 3));
+  EXPECT_THAT(c.ranks, ElementsAre(2, 1));
+
+  ASSERT_OK_AND_ASSIGN(Lease first, scheduler_.TakeTurn(a, Briefly()));
+  EXPECT_OK(scheduler_.TakeTurn(b, Briefly()));
+  EXPECT_TRUE(FailsWith(scheduler_.TakeTurn(c, Briefly()), StatusCode::kCancelled));
+
+  // While c waits for rank 1, b may not overtake it on rank 2.
+  absl::Notification waiting;
+  auto second = std::async([&] { return scheduler_.TakeTurn(c, Announcing(waiting)).status(); });
+  waiting.WaitForNotification();
+  EXPECT_TRUE(FailsWith(scheduler_.TakeTurn(b, Briefly()), StatusCode::kCancelled));
+  first.reset();
+  EXPECT_OK(second.get());
+}
+
+TEST_F(SchedulerTest, SpreadsAJobUntilItFitsOrRefusesItWithBothNumbers) {
+  EXPECT_EQ(scheduler_.Reserve(Job(0, 100), Forever)->ranks.size(), 1);
+  EXPECT_EQ(scheduler_.Reserve(Job(0, 150), Forever)->ranks.size(), 2);
+  EXPECT_TRUE(FailsWith(scheduler_.Reserve(Job(0, 800), Forever), StatusCode::kResourceExhausted,
+                        "needs 200 bytes on each of 4 ranks, but the limit is 100"));
+}
+
+TEST_F(SchedulerTest, ALargeJobWaitsForMemoryAndIsNotOvertaken) {
+  ASSERT_OK_AND_ASSIGN(Reservation held, scheduler_.Reserve(Job(1, 60), Forever));
+  absl::Notification waiting;
+  auto large =
+      std::async([&] { return scheduler_.Reserve(Job(4, 240), Announcing(waiting)).status(); });
+  waiting.WaitForNotification();
+  EXPECT_TRUE(FailsWith(scheduler_.Reserve(Job(1), Briefly()), StatusCode::kCancelled));
+  held = {};
+  EXPECT_OK(large.get());
+  EXPECT_EQ(scheduler_.counts().running, 0);
+  EXPECT_EQ(scheduler_.counts().queued, 0);
+}
+
+TEST_F(SchedulerTest, AnotherThreadMayAskWhoStillWaits) {
+  ASSERT_OK_AND_ASSIGN(const Reservation held, scheduler_.Reserve(Job(4, 400), Forever));
+  ASSERT_OK_AND_ASSIGN(const Lease turn, scheduler_.TakeTurn(held, Forever));
+  // Each learns that it is cancelled only from being asked on this thread.
+  std::array<bool, 2> asked = {};
+  const auto patience = [&, own = std::this_thread::get_id()](int index) {
+    if (std::this_thread::get_id() == own) asked[index] = true;
+    return asked[index] ? absl::CancelledError("gave up") : absl::OkStatus();
+  };
+  std::array waits = {
+      std::async(std::launch::async,
+                 [&] { return scheduler_.Reserve(Job(1), std::bind_front(patience, 0)).status(); }),
+      std::async(std::launch::async,
+                 [&] { return scheduler_.TakeTurn(held, std::bind_front(patience, 1)).status(); })};
+  for (; !asked[0] || !asked[1]; std::this_thread::yield()) scheduler_.WakeImpatient();
+  for (auto& wait : waits) EXPECT_TRUE(FailsWith(wait.get(), StatusCode::kCancelled));
+}
+
+TEST_F(SchedulerTest, AJobThatWaitsForMissingRanksHoldsUpNoOther) {
+  SetRanks(3);
+  absl::Notification waiting;
+  auto wide = std::async([&] { return scheduler_.Reserve(Job(4), Announcing(waiting)).status(); });
+  waiting.WaitForNotification();
+  EXPECT_OK(scheduler_.Reserve(Job(3), Briefly()));
+  SetRanks(4);
+  EXPECT_OK(wide.get());
+}
+
+TEST_F(SchedulerTest, AJobThatFitsOnlyOnAllRanksWaitsForThoseThatAreDown) {
+  SetRanks(3, /*whole=*/false);
+  absl::Notification waiting;
+  auto large =
+      std::async([&] { return scheduler_.Reserve(Job(0, 400), Announcing(waiting)).status(); });
+  waiting.WaitForNotification();
+  SetRanks(4);
+  EXPECT_OK(large.get());
+
+  Scheduler impatient({.outage = -absl::InfiniteDuration()});
+  SetRanks(3, /*whole=*/false);
+  impatient.SetEpoch(scheduler_.epoch());
+  EXPECT_TRUE(FailsWith(impatient.Reserve(Job(0, 400), Forever), StatusCode::kResourceExhausted));
+}
+
+TEST_F(SchedulerTest, OnlyJobsThatKeepTheirSlotsFillARanksLine) {
+  SetRanks(1);
+  std::vector<Reservation> jobs(SchedulerOptions().slots_per_rank);
+  for (Reservation& job : jobs) {
+    ASSERT_OK_AND_ASSIGN(job, scheduler_.Reserve(Job(1), Briefly()));
+  }
+  EXPECT_TRUE(FailsWith(scheduler_.Reserve(Job(1), Briefly()), StatusCode::kCancelled));
+  jobs[0].slot.reset();
+  EXPECT_OK(scheduler_.Reserve(Job(1), Briefly()));
+}
+
+TEST_F(SchedulerTest, BriefWorkOvertakesUnlessItWouldKeepTheNextJobFromItsMemory) {
+  SetRanks(1);
+  std::vector<Reservation> jobs(SchedulerOptions().slots_per_rank);
+  for (Reservation& job : jobs) {
+    ASSERT_OK_AND_ASSIGN(job, scheduler_.Reserve(Job(1), Briefly()));
+  }
+  absl::Notification waiting;
+  auto large =
+      std::async([&] { return scheduler_.Reserve(Job(1, 70), Announcing(waiting)).status(); });
+  waiting.WaitForNotification();
+  Demand brief = Job(0, 20);
+  brief.brief = true;
+  const auto first = scheduler_.Reserve(brief, Briefly());
+  EXPECT_OK(first);
+  EXPECT_TRUE(FailsWith(scheduler_.Reserve(brief, Briefly()), StatusCode::kCancelled));
+  jobs.clear();
+  EXPECT_OK(large.get());
+}
+
+TEST_F(SchedulerTest, NoJobWaitsForMemoryThatAResidentKeeps) {
+  SetRanks(2);
+  const auto resident = [](int64_t bytes) {
+    Demand demand = Job(2, bytes);
+    demand.resident = true;
+    return demand;
+  };
+  EXPECT_TRUE(
+      FailsWith(scheduler_.Reserve(resident(180), Forever), StatusCode::kResourceExhausted));
+  ASSERT_OK_AND_ASSIGN(Reservation kept, scheduler_.Reserve(resident(120), Briefly()));
+  EXPECT_EQ(scheduler_.counts().running, 0);
+  EXPECT_TRUE(FailsWith(scheduler_.Reserve(Job(1, 60), Forever), StatusCode::kResourceExhausted));
+  ASSERT_OK_AND_ASSIGN(Reservation spread, scheduler_.Reserve(Job(0, 60), Briefly()));
+  EXPECT_EQ(spread.ranks.size(), 2);
+
+  // This job fits when it arrives, but not once the resident before it has its turn.
+  absl::Notification first_waits, second_waits;
+  auto first =
+      std::async([&] { return scheduler_.Reserve(resident(40), Announcing(first_waits)); });
+  first_waits.WaitForNotification();
+  auto second =
+      std::async([&] { return scheduler_.Reserve(Job(1, 30), Announcing(second_waits)); });
+  second_waits.WaitForNotification();
+  spread = {};
+  EXPECT_TRUE(FailsWith(second.get(), StatusCode::kResourceExhausted));
+  EXPECT_OK(first.get());
+
+  kept = {};
+  EXPECT_OK(scheduler_.Reserve(Job(1, 100), Briefly()));
+}
+
+TEST_F(SchedulerTest, ANewEpochForgetsOldReservations) {
+  ASSERT_OK_AND_ASSIGN(Reservation old, scheduler_.Reserve(Job(4, 400), Forever));
+  SetRanks(4);
+  ASSERT_OK_AND_ASSIGN(const Reservation current, scheduler_.Reserve(Job(4, 400), Briefly()));
+  old = {};
+  EXPECT_TRUE(FailsWith(scheduler_.Reserve(Job(1), Briefly()), StatusCode::kCancelled));
+}
+
+TEST_F(SchedulerTest, RefusesCallsWhenFullOrDraining) {
+  ASSERT_OK_AND_ASSIGN(const Lease first, scheduler_.Enter());
+  ASSERT_OK_AND_ASSIGN(Lease second, scheduler_.Enter());
+  EXPECT_TRUE(FailsWith(scheduler_.Enter(), StatusCode::kResourceExhausted, "2 calls"));
+  second.reset();
+  EXPECT_OK(scheduler_.Enter());
+  scheduler_.Drain();
+  EXPECT_TRUE(FailsWith(scheduler_.Enter(), StatusCode::kUnavailable));
+}
+
+// For ThreadSanitizer too: only its turn guards a rank's count.
+TEST_F(SchedulerTest, TurnsExcludeEachOtherWhileCallersGiveUpAndEpochsChange) {
+  std::array<int, 4> counted = {};
+  const auto call = [&](int caller) {
+    std::array<int, 4> own = {};
+    for (int job = 0; job < 200; ++job) {
+      if (caller == 0 && job % 10 == 0) SetRanks(4);
+      const Patience patience = job % 5 == 0 ? Briefly() : Forever;
+      const absl::StatusOr<Lease> place = scheduler_.Enter();
+      const auto reservation = scheduler_.Reserve(Job(1 + (caller + job) % 4, 60), patience);
+      if (!reservation.ok()) continue;
+      const absl::StatusOr<Lease> turn = scheduler_.TakeTurn(*reservation, patience);
+      if (!turn.ok()) continue;
+      for (const int rank : reservation->ranks) {
+        const int before = counted[rank];
+        std::this_thread::yield();
+        counted[rank] = before + 1;
+        ++own[rank];
+      }
+    }
+    return own;
+  };
+  std::array<std::future<std::array<int, 4>>, 6> callers;
+  for (int i = 0; i < std::ssize(callers); ++i)
+    callers[i] = std::async(std::launch::async, call, i);
+  std::array<int, 4> expected = {};
+  for (auto& caller : callers) {
+    std::ranges::transform(expected, caller.get(), expected.begin(), std::plus());
+  }
+  EXPECT_EQ(counted, expected);
+  const Scheduler::Counts counts = scheduler_.counts();
+  EXPECT_THAT((std::array{counts.calls, counts.queued, counts.running}), ElementsAre(0, 0, 0));
+}
+
+TEST(Scheduler, GivesUpWhenNoRankComesBack) {
+  Scheduler scheduler({.outage = absl::ZeroDuration()});
+  EXPECT_TRUE(FailsWith(scheduler.Reserve(Job(0), Forever), StatusCode::kUnavailable, "no rank"));
+}
+
+struct FakeLink : WorkerLink {
+  void Send(const internal::CoordinatorMessage& message) override {
+    if (message.has_form()) form = message.form();
+    if (message.has_offers()) offers = message.offers();
+  }
+  void Close() override { closed = true; }
+
+  internal::FormEpoch form;
+  internal::Offers offers;
+  bool closed = false;
+};
+
+class MembershipTest : public testing::Test {
+ protected:
+  static internal::Hello Hello(int rank) {
+    internal::Hello hello;
+    hello.set_version(daemon::kVersion);
+    hello.mutable_rank()->set_rank(rank);
+    hello.mutable_rank()->set_device("cpu");
+    return hello;
+  }
+
+  absl::Status Join(const internal::Hello& hello) {
+    return membership_.Join(hello, "", links_[hello.rank().rank() % 3], now_);
+  }
+
+  // The `alive` ranks beat, and connect when asked.
+  void Pass(int seconds, const std::vector<int>& alive) {
+    for (int second = 0; second < seconds; ++second) {
+      membership_.Tick(now_ += absl::Seconds(1));
+      for (const int rank : alive) {
+        internal::WorkerMessage message;
+        message.mutable_formed()->set_epoch(links_[rank].form.epoch());
+        message.mutable_formed()->set_free_bytes(100);
+        membership_.Receive(rank, links_[rank], message, now_);
+      }
+    }
+  }
+
+  void StartAll() {
+    for (const int rank : {0, 1, 2}) ASSERT_OK(Join(Hello(rank)));
+    Pass(1, {0, 1, 2});
+  }
+
+  absl::Time now_ = absl::UnixEpoch();
+  std::array<FakeLink, 3> links_;
+  Scheduler scheduler_{{}};
+  Membership membership_{{.ranks = 3}, scheduler_};
+};
+
+TEST_F(MembershipTest, IsReadyOnlyOnceEveryRankHasJoined) {
+  for (const int rank : {0, 2}) ASSERT_OK(Join(Hello(rank)));
+  Pass(60, {0, 2});
+  EXPECT_FALSE(membership_.ready());
+  ASSERT_OK(Join(Hello(1)));
+  Pass(1, {0, 1, 2});
+  EXPECT_TRUE(membership_.ready());
+}
+
+TEST_F(MembershipTest, ARestartedCoordinatorMakesDoWithTheSurvivors) {
+  internal::Hello hello = Hello(1);
+  hello.set_veteran(true);
+  ASSERT_OK(Join(hello));
+  Pass(6, {1});
+  EXPECT_TRUE(membership_.ready());
+}
+
+TEST_F(MembershipTest, DropsASilentRankAndEndsItsEpoch) {
+  StartAll();
+  ASSERT_OK_AND_ASSIGN(const Reservation job, scheduler_.Reserve(Job(3), Briefly()));
+  Pass(9, {0, 2});
+  EXPECT_FALSE(job.epoch->ended.stop_requested());
+  Pass(2, {0, 2});
+  EXPECT_TRUE(job.epoch->ended.stop_requested());
+  EXPECT_TRUE(links_[1].closed);
+  ASSERT_OK_AND_ASSIGN(const Reservation next, scheduler_.Reserve(Job(2), Briefly()));
+  EXPECT_THAT(next.ranks, ElementsAre(0, 2));
+}
+
+TEST_F(MembershipTest, ItsOwnPauseIsNoRanksFault) {
+  StartAll();
+  membership_.Tick(now_ += absl::Minutes(1));
+  EXPECT_EQ(membership_.Describe().ranks_size(), 3);
+}
+
+TEST_F(MembershipTest, IgnoresAnOldEpochsMessages) {
+  StartAll();
+  const std::string old = links_[0].form.epoch();
+  membership_.Abandon(old, "a test");
+  membership_.Tick(now_);
+  internal::WorkerMessage message;
+  const auto offer = [&](const std::string& epoch) {
+    for (const int rank : {2, 0, 1}) {
+      message.mutable_offer()->set_epoch(epoch);
+      message.mutable_offer()->set_value(std::to_string(rank));
+      membership_.Receive(rank, links_[rank], message, now_);
+    }
+  };
+  offer(old);
+  membership_.Abandon(old, "a late failure");
+  EXPECT_EQ(links_[0].offers.values_size(), 0);
+  offer(links_[0].form.epoch());
+  EXPECT_THAT(links_[0].offers.values(), ElementsAre("0", "1", "2"));
+}
+
+TEST_F(MembershipTest, ARankThatRejoinsLetsRunningJobsFinish) {
+  StartAll();
+  membership_.Leave(1, links_[1]);
+  Pass(1, {0, 2});
+  ASSERT_OK_AND_ASSIGN(Reservation job, scheduler_.Reserve(Job(2), Briefly()));
+  ASSERT_OK(Join(Hello(1)));
+  Pass(5, {0, 1, 2});
+  EXPECT_FALSE(job.epoch->ended.stop_requested());
+  job = {};
+  Pass(1, {0, 1, 2});
+  EXPECT_OK(scheduler_.Reserve(Job(3), Briefly()));
+}
+
+TEST_F(MembershipTest, RefusesAWorkerThatDoesNotBelong) {
+  ASSERT_OK(Join(Hello(0)));
+  EXPECT_TRUE(FailsWith(Join(Hello(0)), StatusCode::kAlreadyExists, "rank 0"));
+  EXPECT_TRUE(FailsWith(Join(Hello(3)), StatusCode::kInvalidArgument, "--rank is 3"));
+  std::vector<internal::Hello> odd(4, Hello(1));
+  odd[0].set_version("0");
+  odd[1].mutable_rank()->set_device("cuda:0");
+  odd[2].set_transport("nccl");
+  odd[3].mutable_model()->mutable_description()->set_width(8);
+  for (const internal::Hello& hello : odd) {
+    EXPECT_TRUE(FailsWith(Join(hello), StatusCode::kFailedPrecondition, "rank 1's"));
+  }
+}
+
+}  // namespace
+}  // namespace ringattn::coordinator

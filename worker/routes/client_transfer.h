@@ -1,0 +1,46 @@
+// Moves a task's tensors between the rank's device and the client that came with its ticket.
+#pragma once
+
+#include <functional>
+#include <span>
+
+#include "absl/status/status.h"
+#include "absl/time/time.h"
+#include "worker/rank.h"
+#include "worker/routes/data_port.h"
+#include "worker/tasks/task.h"
+
+namespace ringattn::worker {
+
+// For the task's thread. It takes the device's only for copies, and never while it waits for the
+// client.
+class Handover {
+ public:
+  // `report` tells the coordinator whether a move has ended, and fails once the task is cancelled.
+  // `terms` outlives the handover.
+  Handover(Rank& rank, const internal::Handover& terms, Visit visit,
+           std::function<absl::Status(bool ended)> report);
+  Handover(const Handover&) = delete;
+  Handover& operator=(const Handover&) = delete;
+
+  // One tensor for each of the terms' inputs, or outputs, and any more are empty.
+  absl::Status Fill(std::span<const TaskTensor> inputs);
+  absl::Status Drain(std::span<const TaskTensor> outputs);
+
+ private:
+  enum class Way { kIn, kOut };
+  using AllRows = google::protobuf::RepeatedPtrField<v1::TensorRows>;
+
+  absl::Status Move(Way way, const AllRows& rows, std::span<const TaskTensor> tensors);
+  absl::Status Stream(Way way, const TaskTensor& tensor);
+  absl::Status Share(Way way, const v1::TensorRows& rows, const TaskTensor& tensor);
+  absl::Status Pulse();
+
+  Rank& rank_;
+  const internal::Handover& terms_;
+  Visit visit_;
+  const std::function<absl::Status(bool)> report_;
+  absl::Time last_report_;
+};
+
+}  // namespace ringattn::worker

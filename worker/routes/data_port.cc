@@ -1,0 +1,153 @@
+#include "worker/routes/data_port.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/escaping.h"
+#include "absl/time/clock.h"
+#include "base/status_macros.h"
+#include "daemon/log.h"
+#include "link/rows.h"
+#include "worker/routes/listener.h"
+
+namespace ringattn::worker {
+namespace {
+
+constexpr absl::Duration kGreetingTimeout = absl::Seconds(10);
+constexpr char kBadTicket[] = "the ticket is unknown, expired or already used";
+
+template <typename... Parts>
+absl::Status Invalid(const Parts&... parts) {
+  return absl::InvalidArgumentError(absl::StrCat(parts...));
+}
+
+}  // namespace
+
+Ticket::Ticket(internal::Handover handover)
+    : handover_(std::move(handover)),
+      expiry_(absl::Now() + absl::Seconds(handover_.ticket_seconds())) {}
+
+Visit Ticket::TakeVisit() {
+  const absl::MutexLock lock(&mutex_);
+  expiry_ = absl::InfinitePast();
+  return std::exchange(visit_, {});
+}
+
+absl::StatusOr<std::shared_ptr<Ticket>> Door::Issue(const internal::Handover& handover,
+                                                    v1::RankPlan& plan) {
+  {
+    const absl::MutexLock lock(&opening_);
+    for (const absl::Status& status : {OpenPort(handover.host(), handover.tls()), OpenSocket()}) {
+      if (!status.ok()) daemon::Log("warning: a route is closed: ", status.message());
+    }
+    plan = open_;
+  }
+  ASSIGN_OR_RETURN(*plan.mutable_ticket(), link::RandomKey());
+  auto ticket = std::make_shared<Ticket>(handover);
+  const absl::MutexLock lock(&mutex_);
+  std::erase_if(tickets_, [](const auto& entry) { return entry.second.expired(); });
+  tickets_[plan.ticket()] = ticket;
+  return ticket;
+}
+
+// A coordinator that has restarted may want it opened otherwise.
+absl::Status Door::OpenPort(const std::string& host, bool tls) {
+  if (open_.port() != 0 && open_.host() == host && open_.certificate().empty() != tls) {
+    return absl::OkStatus();
+  }
+  port_thread_ = {};
+  open_.set_port(0);
+  std::optional<link::Tls> identity;
+  if (tls) {
+    ASSIGN_OR_RETURN(identity, link::Tls::ForRank());
+  }
+  int port = asked_port_;
+  ASSIGN_OR_RETURN(link::Descriptor listener, link::ListenTcp(host, port));
+  port_thread_ = AcceptConnections(std::move(listener), [this, identity](link::Descriptor socket) {
+    Greet(std::move(socket), v1::ROUTE_DIRECT, identity).IgnoreError();
+  });
+  open_.set_host(host);
+  open_.set_port(port);
+  open_.set_certificate(tls ? identity->certificate : "");
+  return absl::OkStatus();
+}
+
+absl::Status Door::OpenSocket() {
+  if (!open_.socket().empty()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const std::string key, link::RandomKey());
+  const std::string name = "ringattn-" + absl::BytesToHexString(key);
+  ASSIGN_OR_RETURN(link::Descriptor listener, link::ListenUnix(name));
+  socket_thread_ = AcceptConnections(std::move(listener), [this](link::Descriptor socket) {
+    Greet(std::move(socket), v1::ROUTE_SHARED_MEMORY, std::nullopt).IgnoreError();
+  });
+  open_.set_socket(name);
+  return absl::OkStatus();
+}
+
+std::shared_ptr<Ticket> Door::Redeem(const std::string& secret) {
+  const absl::MutexLock lock(&mutex_);
+  const auto entry = tickets_.extract(secret);
+  return entry.empty() ? nullptr : entry.mapped().lock();
+}
+
+absl::Status Door::Greet(link::Descriptor socket, v1::Route route,
+                         const std::optional<link::Tls>& tls) {
+  link::Connection connection(std::move(socket), [end = absl::Now() + kGreetingTimeout] {
+    return absl::Now() < end ? absl::OkStatus() : absl::UnavailableError("no hello came");
+  });
+  if (tls) RETURN_IF_ERROR(connection.StartTls(*tls));
+  ASSIGN_OR_RETURN(const std::string message, connection.ReceiveMessage());
+  v1::RankHello hello;
+  if (!hello.ParseFromString(message)) return connection.SendMessage("that is no RankHello");
+  const std::shared_ptr<Ticket> ticket = Redeem(hello.ticket());
+  if (ticket == nullptr) return connection.SendMessage(kBadTicket);
+
+  // The task may come for the visit as soon as the client has its answer.
+  Visit visit;
+  const absl::MutexLock lock(&ticket->mutex_);
+  if (absl::Now() > ticket->expiry_) return connection.SendMessage(kBadTicket);
+  if (route == v1::ROUTE_SHARED_MEMORY) {
+    const absl::Status status =
+        MapTensors(hello, ticket->handover_, connection.TakeDescriptors(), visit);
+    if (!status.ok()) return connection.SendMessage(absl::StrCat(status.message()));
+  }
+  RETURN_IF_ERROR(connection.SendMessage(link::kWelcome));
+  visit.route = route;
+  if (route == v1::ROUTE_DIRECT) visit.stream = std::move(connection);
+  ticket->visit_ = std::move(visit);
+  return absl::OkStatus();
+}
+
+// The rows come from the coordinator. The client says only where each tensor begins.
+absl::Status Door::MapTensors(const v1::RankHello& hello, const internal::Handover& handover,
+                              std::vector<link::Descriptor> descriptors, Visit& visit) {
+  if (std::ssize(descriptors) != 2 * hello.tensors_size()) {
+    return Invalid(hello.tensors_size(), " tensors came with ", descriptors.size(),
+                   " descriptors, but each needs two");
+  }
+  for (const auto* list : {&handover.inputs(), &handover.outputs()}) {
+    for (const v1::TensorRows& rows : *list) {
+      const std::string& name = rows.tensor();
+      const auto given = std::find_if(hello.tensors().begin(), hello.tensors().end(),
+                                      [&](const auto& tensor) { return tensor.name() == name; });
+      if (given == hello.tensors().end()) return Invalid(name, " is in no region");
+      SharedTensor& tensor = visit.tensors[name];
+      if (tensor.region == nullptr) {
+        const auto pair = descriptors.begin() + 2 * (given - hello.tensors().begin());
+        auto region = regions_.Register(given->region(), pair[0], std::move(pair[1]));
+        if (!region.ok()) return Invalid(name, ": ", region.status().message());
+        tensor.region = *std::move(region);
+      }
+      const int64_t bytes = std::ssize(tensor.region->bytes());
+      const int64_t offset = given->offset();
+      if (offset < 0 || offset > bytes || !link::FitsIn(rows, bytes - offset)) {
+        return Invalid(name, " at offset ", offset, " does not fit its region, of ", bytes,
+                       " bytes");
+      }
+      tensor.data = tensor.region->bytes().data() + offset;
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace ringattn::worker

@@ -1,0 +1,40 @@
+#include "base/status_macros.h"
+#include "daemon/wire.h"
+#include "ringattn/executor.h"
+#include "worker/tasks/tensor_task.h"
+
+namespace ringattn::worker {
+namespace {
+
+class AttendTask final : public TensorTask {
+ public:
+  explicit AttendTask(const TaskContext& context) : TensorTask(context, context.task.attend()) {
+    ExpectKeys(
+        internal::CountRows(internal::ShardOf(spec_.kv_lengths, layout_, context.group.rank)));
+  }
+
+  absl::Status Prepare() override {
+    ASSIGN_OR_RETURN(const internal::ValidSpec spec, CompleteSpec());
+    ASSIGN_OR_RETURN(executor_, internal::Executor::Create(
+                                    device_, context_.group, spec, layout_,
+                                    {.kernel = daemon::FromProto(context_.task.kernel())}));
+    return absl::OkStatus();
+  }
+
+  absl::Status Step(int, internal::Stepped& stepped) override {
+    RETURN_IF_ERROR(executor_->Run(tensors()));
+    stepped.set_kernel(daemon::ToProto(executor_->kernel()));
+    return internal::Drain(device_, context_.group);
+  }
+
+ private:
+  std::unique_ptr<internal::Executor> executor_;
+};
+
+}  // namespace
+
+std::unique_ptr<Task> MakeAttendTask(const TaskContext& context) {
+  return std::make_unique<AttendTask>(context);
+}
+
+}  // namespace ringattn::worker
