@@ -9,13 +9,21 @@ namespace {
 
 constexpr int kAnyLater = 1 << 30;
 
+// clang-format off
 constexpr KernelCapabilities kTable[] = {
-    {KernelKind::kHopper, DeviceKind::kCuda, 90, 90, /*takes_f32=*/false, /*alignment=*/16},
-    {KernelKind::kPortable, DeviceKind::kCuda, 80, kAnyLater, /*takes_f32=*/false,
-     /*alignment=*/16},
-    {KernelKind::kUnfused, DeviceKind::kCuda, 70, kAnyLater, /*takes_f32=*/true, /*alignment=*/1},
-    {KernelKind::kCpu, DeviceKind::kCpu, 0, kAnyLater, /*takes_f32=*/true, /*alignment=*/1},
+    // kind                 device             compute capability  f32    8 bits  alignment
+    {KernelKind::kHopper,   DeviceKind::kCuda, 90, 90,             false, true,   16},
+    {KernelKind::kPortable, DeviceKind::kCuda, 80, kAnyLater,      false, false,  16},
+    {KernelKind::kUnfused,  DeviceKind::kCuda, 70, kAnyLater,      true,  false,  1},
+    {KernelKind::kCpu,      DeviceKind::kCpu,  0,  kAnyLater,      true,  false,  1},
 };
+// clang-format on
+
+// The table from `kind`'s row on.
+std::span<const KernelCapabilities> From(KernelKind kind) {
+  if (kind == KernelKind::kAuto) return kTable;
+  return {std::ranges::find(kTable, kind, &KernelCapabilities::kind), std::end(kTable)};
+}
 
 bool RunsOn(const KernelCapabilities& kernel, const DeviceInfo& device) {
   return kernel.device == device.kind &&
@@ -27,10 +35,10 @@ bool RunsOn(const KernelCapabilities& kernel, const DeviceInfo& device) {
 
 std::span<const KernelCapabilities> KernelTable() { return kTable; }
 
-const KernelCapabilities& CapabilitiesOf(KernelKind kind) {
-  // Stops at the last entry, which also stands for kAuto.
-  return *std::find_if(std::begin(kTable), std::end(kTable) - 1,
-                       [&](const KernelCapabilities& kernel) { return kernel.kind == kind; });
+const KernelCapabilities& CapabilitiesOf(KernelKind kind) { return From(kind).front(); }
+
+KernelKind LaterKernel(KernelKind a, KernelKind b) {
+  return a == KernelKind::kAuto || From(b).size() < From(a).size() ? b : a;
 }
 
 std::vector<KernelKind> KernelsFor(const DeviceInfo& device) {
@@ -42,11 +50,8 @@ std::vector<KernelKind> KernelsFor(const DeviceInfo& device) {
 }
 
 absl::StatusOr<KernelKind> ChooseKernel(const DeviceInfo& device, DType dtype, KernelKind first) {
-  for (const KernelCapabilities& kernel : kTable) {
-    if (kernel.kind >= first && RunsOn(kernel, device) &&
-        (kernel.takes_f32 || dtype != DType::kF32)) {
-      return kernel.kind;
-    }
+  for (const KernelCapabilities& kernel : From(first)) {
+    if (RunsOn(kernel, device) && (kernel.takes_f32 || dtype != DType::kF32)) return kernel.kind;
   }
   return absl::InvalidArgumentError(
       absl::StrFormat("kernel is %s, but no kernel from there on takes %s on %s",

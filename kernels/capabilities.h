@@ -31,12 +31,17 @@ struct KernelCapabilities {
   int min_compute_capability;
   int max_compute_capability;
   bool takes_f32;
-  int alignment;  // Bytes that pointers, row strides and head sizes must be multiples of.
+  bool takes_8_bits;  // It reads the pages that a Quantizer writes.
+  int alignment;      // Bytes that pointers, row strides and head sizes must be multiples of.
 };
 
 // In the order of dispatch. Every kernel takes every mask, bias and head size.
 std::span<const KernelCapabilities> KernelTable();
+// kAuto stands for the first kernel.
 const KernelCapabilities& CapabilitiesOf(KernelKind kind);
+
+// Of two kernels, the one that dispatch tries later. kAuto comes before all.
+KernelKind LaterKernel(KernelKind a, KernelKind b);
 
 // The kernels that run on `device`, in the order of dispatch.
 std::vector<KernelKind> KernelsFor(const DeviceInfo& device);

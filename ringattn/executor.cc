@@ -173,7 +173,7 @@ absl::StatusOr<std::unique_ptr<Executor>> Executor::Create(kernels::Device& devi
                    kernels::ChooseKernel(device.info(), spec->dtype, options.kernel));
   if (const std::optional<Sage>& sage = spec->sage) {
     // Only the spec is checked here. PrepareQuantizer refuses a kernel with no 8-bit attention.
-    if (const auto obstacle = SageObstacle(*spec, *sage, KernelKind::kHopper)) {
+    if (const auto obstacle = SageObstacle(*spec, *sage, KernelKind::kAuto)) {
       return absl::InvalidArgumentError(*obstacle);
     }
   }

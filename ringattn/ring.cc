@@ -91,9 +91,9 @@ class ConnectedRing final : public Ring {
                                                      const AttentionOptions& options) override {
     RETURN_IF_ERROR(Validate(given));
     const std::optional<std::string> obstacle =
-        given.sage
-            ? internal::SageObstacle(given, *given.sage, std::max(options.kernel, rank_->weakest))
-            : std::nullopt;
+        given.sage ? internal::SageObstacle(given, *given.sage,
+                                            kernels::LaterKernel(options.kernel, rank_->weakest))
+                   : std::nullopt;
     AttentionSpec possible = given;
     if (obstacle) possible.sage.reset();
     ASSIGN_OR_RETURN(const internal::ValidSpec spec,

@@ -64,7 +64,7 @@ absl::StatusOr<internal::PlanResult> RunPlan(const Cluster& cluster,
     hardware.ranks_per_node = request.ranks_per_node();
     live = request.nodes() * request.ranks_per_node();
     device = DeviceKind::kCuda;
-    weakest = KernelKind::kHopper;
+    weakest = KernelKind::kAuto;  // The best GPUs.
   }
   RETURN_IF_ERROR(CheckExecution(request.execution(), live));
   const Precision precision(exact, request.execution(), weakest);

@@ -17,9 +17,10 @@ KernelKind BestKernel(const v1::Rank& rank) {
 }
 
 KernelKind WeakestKernel(const Epoch& epoch, std::span<const int> group) {
-  KernelKind weakest = KernelKind::kHopper;
+  KernelKind weakest = KernelKind::kAuto;
   for (const auto& [rank, best] : epoch.best_kernels) {
-    if (group.empty() || std::ranges::count(group, rank) > 0) weakest = std::max(weakest, best);
+    if (group.empty() || std::ranges::count(group, rank) > 0)
+      weakest = kernels::LaterKernel(weakest, best);
   }
   return weakest;
 }
@@ -29,8 +30,8 @@ Precision::Precision(const internal::ValidSpec& exact, const v1::Execution& exec
     : exact_(&exact) {
   if (!execution.has_sage()) return;
   const Sage sage = daemon::FromProto(execution.sage());
-  obstacle_ = internal::SageObstacle(*exact, sage,
-                                     std::max(weakest, daemon::FromProto(execution.kernel())));
+  obstacle_ = internal::SageObstacle(
+      *exact, sage, kernels::LaterKernel(weakest, daemon::FromProto(execution.kernel())));
   if (obstacle_) return;
   AttentionSpec spec = *exact;
   spec.sage = sage;

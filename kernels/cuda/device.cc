@@ -110,7 +110,7 @@ class CudaDevice final : public Device {
   absl::StatusOr<std::unique_ptr<Quantizer>> PrepareQuantizer(KernelKind kind,
                                                               const AttentionProblem& problem,
                                                               const QuantizerJob& job) override {
-    if (kind != KernelKind::kHopper) return Device::PrepareQuantizer(kind, problem, job);
+    if (!CapabilitiesOf(kind).takes_8_bits) return Device::PrepareQuantizer(kind, problem, job);
     return sage::PrepareQuantizer(*this, problem, job);
   }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "kernels/capabilities.h"
 #include "kernels/pages.h"
 
 namespace ringattn::internal {
@@ -23,9 +24,11 @@ std::optional<std::string> SageObstacle(const AttentionSpec& spec, const Sage& s
     return absl::StrCat("8-bit attention takes the blocks 64,64,256 and 64,32,32, and not ",
                         sage.q_block, ",", sage.k_block, ",", sage.v_block);
   }
-  if (kernel != KernelKind::kHopper) {
-    return absl::StrCat("8-bit attention needs the hopper kernel, and this job runs on ",
-                        std::string(Name(kernel)));
+  if (!kernels::CapabilitiesOf(kernel).takes_8_bits) {
+    const auto able =
+        std::ranges::find_if(kernels::KernelTable(), &kernels::KernelCapabilities::takes_8_bits);
+    return absl::StrCat("8-bit attention needs the ", std::string(Name(able->kind)),
+                        " kernel, and this job runs on ", std::string(Name(kernel)));
   }
   return std::nullopt;
 }

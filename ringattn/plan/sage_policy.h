@@ -8,8 +8,8 @@
 
 namespace ringattn::internal {
 
-// Why `kernel`, which is not kAuto, cannot run `spec` with these blocks, as a clause for a note.
-// Ranks must agree on what travels: if any has an obstacle, all must leave `spec.sage` unset.
+// Why `kernel` cannot run `spec` with these blocks, as a clause for a note. With kAuto, why none
+// can. Ranks must agree on what travels: if any has an obstacle, all must leave `spec.sage` unset.
 std::optional<std::string> SageObstacle(const AttentionSpec& spec, const Sage& sage,
                                         KernelKind kernel);
 

@@ -63,6 +63,10 @@ TEST(Dispatch, TakesTheFirstKernelThatFits) {
   EXPECT_EQ(*ChooseKernel(DeviceInfo{}, DType::kF16, kHopper), kCpu);
   EXPECT_TRUE(FailsWith(ChooseKernel(Gpu("H100", 90), DType::kF16, kCpu),
                         absl::StatusCode::kInvalidArgument, "kernel is cpu"));
+  EXPECT_EQ(LaterKernel(kUnfused, kHopper), kUnfused);
+  EXPECT_EQ(LaterKernel(kHopper, kPortable), kPortable);
+  EXPECT_EQ(LaterKernel(kAuto, kHopper), kHopper);
+  EXPECT_EQ(LaterKernel(kHopper, kAuto), kHopper);
   EXPECT_THAT(KernelsFor(Gpu("L40S", 89)), ElementsAre(kPortable, kUnfused));
 }
 

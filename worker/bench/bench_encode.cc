@@ -37,9 +37,10 @@ absl::StatusOr<std::vector<float>> Finish(encoder::Pass& pass) {
 // Compares the last sequence's embedding with that of the same sequence alone, on this rank alone,
 // always exact, and on a GPU with the kernel that comes after the `timed` one.
 absl::StatusOr<double> SampleError(encoder::Model& model, const encoder::PassOptions& options,
-                                   KernelKind timed, std::span<const float> pooled) {
-  const KernelKind other =
-      timed == KernelKind::kHopper ? KernelKind::kPortable : KernelKind::kUnfused;
+                                   const kernels::DeviceInfo& device, KernelKind timed,
+                                   std::span<const float> pooled) {
+  const std::vector<KernelKind> kinds = kernels::KernelsFor(device);
+  const KernelKind other = *std::ranges::next(std::ranges::find(kinds, timed), 1, kinds.end() - 1);
   const TokenRange last = {.sequence = std::ssize(options.lengths) - 1,
                            .length = options.lengths.back()};
   const encoder::PassOptions alone = {
@@ -119,7 +120,7 @@ absl::StatusOr<BenchTimes> BenchEncode(kernels::Device& device, const internal::
   };
   ASSIGN_OR_RETURN(BenchTimes times, TimeCalls(device, group, seconds, encode));
 
-  const absl::StatusOr<double> error = SampleError(model, options, kernel, pooled);
+  const absl::StatusOr<double> error = SampleError(model, options, device.info(), kernel, pooled);
   RETURN_IF_ERROR(AgreeToGoOn(device, group, error.status()));
   times.error = *error;
   times.kernel = kernel;

@@ -21,7 +21,7 @@ constexpr std::string_view Name(DeviceKind kind) {
   return kind == DeviceKind::kCpu ? "cpu" : "cuda";
 }
 
-// The attention back ends. A job that one cannot take goes to the next.
+// The attention back ends. docs/kernels.md gives the order in which they are tried.
 enum class KernelKind { kAuto, kHopper, kPortable, kUnfused, kCpu };
 
 constexpr std::string_view Name(KernelKind kind) {
