@@ -10,7 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from tokenizers import Tokenizer
 
-from ringattn._hub import find_checkpoint
+from ringattn._local.hub import find_checkpoint
 
 Tensors = dict[str, torch.Tensor]
 """q, k and v in bf16, each [batch, tokens, heads, size]."""

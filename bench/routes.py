@@ -21,7 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import ringattn
-from ringattn._daemon import find_program
+from ringattn._local.daemon import find_program
 
 HEAD_SIZE = 128
 TIMEOUT_SECONDS = 120

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from hosts import check
-from ringattn._daemon import find_program
+from ringattn._local.daemon import find_program
 
 DAEMONS = ["ringattn-coordinator", "ringattn-worker"]
 # Read by ringattn-node, the bundle's command and the build.

@@ -16,7 +16,7 @@ from typing import TypeVar
 import pytest
 
 import ringattn
-from ringattn._hub import find_checkpoint
+from ringattn._local.hub import find_checkpoint
 
 COMMAND = [sys.executable, "-P", "-m", "ringattn"]
 T = TypeVar("T")

@@ -11,7 +11,7 @@ import pytest
 
 import harness
 import ringattn
-from ringattn._hub import find_checkpoint
+from ringattn._local.hub import find_checkpoint
 
 RANKS = [1, 2, 3, 4]
 POSITIONS = 512

@@ -8,7 +8,7 @@ import pytest
 
 import ringattn
 from harness import COMMAND, assert_refused, background, run, run_json, wait_for
-from ringattn._daemon import find_program
+from ringattn._local.daemon import find_program
 
 
 def run_worker(*flags, **env):

@@ -8,7 +8,7 @@ import pytest
 import families
 import harness
 import ringattn
-from ringattn._hub import find_checkpoint
+from ringattn._local.hub import find_checkpoint
 
 MAX_ERROR = 1e-4
 _ROOT = Path(__file__).parents[2]

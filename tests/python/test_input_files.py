@@ -12,10 +12,10 @@ import pytest
 import safetensors.numpy
 
 from ringattn import InvalidInputError
-from ringattn._corpus import read_corpus, read_ids
-from ringattn._plugin import read_plugin_config, to_plugin_config
-from ringattn._tensor_file import read_tensors, write_tensors
-from ringattn._text import read_text
+from ringattn._files.corpus import read_corpus, read_ids
+from ringattn._files.tensors import read_tensors, write_tensors
+from ringattn._files.text import read_text
+from ringattn._sdk.plugin import read_plugin_config, to_plugin_config
 
 SAVERS = {
     "utf-8": lambda text: text.encode(),

@@ -8,7 +8,7 @@ import pytest
 
 import ringattn
 from harness import ON_GPU, background, run_json, wait_for
-from ringattn._daemon import find_program
+from ringattn._local.daemon import find_program
 
 TEXTS = [
     "Each rank keeps its queries, and keys and values travel round a ring.",

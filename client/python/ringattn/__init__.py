@@ -50,21 +50,21 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from ._aio import AsyncClient
-    from ._arrays import shared_array
-    from ._client import Client
-    from ._context import Context
-    from ._local import LocalService
+    from ._local.service import LocalService
+    from ._sdk.aio import AsyncClient
+    from ._sdk.arrays import shared_array
+    from ._sdk.client import Client
+    from ._sdk.context import Context
 else:
 
     def __getattr__(name: str) -> object:
         # These load gRPC, which `ringattn --help` should not wait for.
         module = {
-            "AsyncClient": "._aio",
-            "Client": "._client",
-            "Context": "._context",
-            "LocalService": "._local",
-            "shared_array": "._arrays",
+            "AsyncClient": "._sdk.aio",
+            "Client": "._sdk.client",
+            "Context": "._sdk.context",
+            "LocalService": "._local.service",
+            "shared_array": "._sdk.arrays",
         }.get(name)
         if module is None:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

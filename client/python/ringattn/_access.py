@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TypedDict
 
 from ._errors import InvalidInputError
-from ._text import read_text
+from ._files.text import read_text
 
 
 @dataclass(frozen=True)

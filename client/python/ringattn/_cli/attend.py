@@ -6,8 +6,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from .._output import check_output
-from .._tensor_file import read_tensors, write_tensors
+from .._files.output import check_output
+from .._files.tensors import read_tensors, write_tensors
 from .._types import AttentionOptions, Route
 from . import console, options
 
@@ -54,9 +54,9 @@ def attend(
 
     It may also hold input_lengths, kv_lengths, and relative_attention_bias or alibi_slopes.
     """
-    from .._attend import AttendJob
-    from .._plugin import read_plugin_config
-    from .._rpc import Channel
+    from .._sdk.attend import AttendJob
+    from .._sdk.plugin import read_plugin_config
+    from .._sdk.rpc import Channel
 
     options.check_seconds("--timeout", timeout)
     check_output(output, [source, plugin_config])

@@ -9,7 +9,7 @@ from typer import Option
 
 from .._access import Access
 from .._errors import InvalidInputError
-from .._output import write_whole
+from .._files.output import write_whole
 from .._types import Execution
 from . import console, options, shape
 
@@ -33,8 +33,8 @@ def _run(
     **job: object,
 ) -> list[str]:
     """Prints the result, and returns each rank's trace."""
-    from .._messages import build, from_report, to_execution
-    from .._rpc import Channel
+    from .._sdk.messages import build, from_report, to_execution
+    from .._sdk.rpc import Channel
     from ..internal import bench_pb2
 
     request = build(
@@ -142,7 +142,7 @@ def encode(
 
     A folder with a config.json and no weights gets random ones.
     """
-    from .._messages import build
+    from .._sdk.messages import build
     from ..internal import bench_pb2
 
     options.check_seconds("--seconds", seconds)

@@ -20,8 +20,8 @@ def doctor(
     as_json: options.Json = False,
 ) -> None:
     """Check that this host can serve, and run a tiny ring on it."""
-    from .._doctor import examine
-    from .._rpc import check_address
+    from .._local.doctor import examine
+    from .._sdk.rpc import check_address
 
     addresses = listen or [options.DEFAULT_ADDRESS]
     for address in addresses:

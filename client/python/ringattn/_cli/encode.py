@@ -10,11 +10,11 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from .._corpus import read_corpus, read_ids
 from .._errors import InvalidInputError
-from .._output import check_output
-from .._tensor_file import write_tensors
-from .._text import read_text
+from .._files.corpus import read_corpus, read_ids
+from .._files.output import check_output
+from .._files.tensors import write_tensors
+from .._files.text import read_text
 from .._types import EncodeOptions, Item, OnProgress, Pooling
 from . import console, options
 
@@ -103,7 +103,7 @@ def encode(
 
     Results come in this order: the files, each --text, the records of --jsonl, then --ids.
     """
-    from .._client import Client
+    from .._sdk.client import Client
     from .rows import RowSpool, print_json, save_rows
 
     options.check_seconds("--timeout", timeout)

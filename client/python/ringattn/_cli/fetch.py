@@ -7,6 +7,6 @@ from typer import Argument
 
 def fetch(model: Annotated[str, Argument(metavar="NAME_OR_DIR")]) -> None:
     """Download a checkpoint if need be, and print its folder, for ringattn-worker's --model."""
-    from .._hub import find_checkpoint
+    from .._local.hub import find_checkpoint
 
     print(find_checkpoint(model).absolute())

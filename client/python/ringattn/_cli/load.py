@@ -50,7 +50,7 @@ def load(
 
     A folder with a config.json and no weights gets random ones.
     """
-    from .._load import measure
+    from .load_generator import measure
 
     options.check_seconds("--seconds", seconds)
     if server is None and model is None:

@@ -120,7 +120,7 @@ def service_address(server: str | None, ranks_needed: int | None, **launch: Any)
         yield server
         return
 
-    from .._local import LocalService
+    from .._local.service import LocalService
 
     if ranks_needed and given.setdefault("ranks", ranks_needed) < ranks_needed:
         raise InvalidInputError(

@@ -112,8 +112,8 @@ def plan(
 
     It needs no GPU. Without --server, rates that are not given are an H100 node's.
     """
-    from .._messages import build, to_execution
-    from .._rpc import Channel
+    from .._sdk.messages import build, to_execution
+    from .._sdk.rpc import Channel
     from ..internal import bench_pb2, rates_pb2
 
     given = {

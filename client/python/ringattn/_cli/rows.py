@@ -9,8 +9,8 @@ from typing import IO
 import numpy as np
 from numpy.typing import NDArray
 
-from .._encode import EncodeJob
-from .._tensor_file import Layout, TensorWriter
+from .._files.tensors import Layout, TensorWriter
+from .._sdk.encode import EncodeJob
 from .._types import EncodeResult, OnRows
 
 

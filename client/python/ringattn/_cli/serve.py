@@ -51,11 +51,11 @@ def serve(
     """
     console.log.setLevel(logging.INFO)
     try:
-        from .._local import LocalService
+        from .._local.service import LocalService
 
         front = None
         if http is not None:
-            from .._http import HttpFront
+            from .._gateway.server import HttpFront
 
             if model is None:
                 raise InvalidInputError("--http serves embeddings, so it needs --model")

@@ -29,7 +29,7 @@ def describe(
     window: str | None,
     **more: object,
 ) -> "AttendBench":
-    from .._messages import build, to_enum, to_window
+    from .._sdk.messages import build, to_enum, to_window
     from ..internal import bench_pb2
     from ..v1 import ringattn_pb2
 

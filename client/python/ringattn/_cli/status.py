@@ -41,7 +41,7 @@ def status(
     as_json: options.Json = False,
 ) -> None:
     """Show a service's ranks, and exit 0 if it is ready."""
-    from .._client import Client
+    from .._sdk.client import Client
 
     options.check_seconds("--timeout", timeout)
     access = options.read_access(server, token_file, tls_ca, tls_cert, tls_key)

@@ -4,11 +4,11 @@ import contextlib
 import mmap
 import socket
 
-from ._errors import Error
-from ._link import BLOCK_BYTES, GREETING_SECONDS, Cargo, MemorySink, greet
-from ._regions import RegionPool, locate
-from ._tensor_file import RawTensor
-from .v1 import ringattn_pb2 as pb
+from .._errors import Error
+from .._files.tensors import RawTensor
+from ..v1 import ringattn_pb2 as pb
+from .link import BLOCK_BYTES, GREETING_SECONDS, Cargo, MemorySink, greet
+from .regions import RegionPool, locate
 
 
 class SharedTransfer:

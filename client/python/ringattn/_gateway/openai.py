@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ._errors import InvalidInputError, unknown_name
-from ._sage import parse_sage
-from ._text import parse_json
-from ._types import EncodeOptions, EncodeResult, Execution, Input
+from .._errors import InvalidInputError, unknown_name
+from .._files.text import parse_json
+from .._sage import parse_sage
+from .._types import EncodeOptions, EncodeResult, Execution, Input
 
 # OpenAI's own limit. It also bounds a reply, which is built in memory.
 _MAX_INPUTS = 2048

@@ -8,10 +8,10 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol, runtime_checkable
 
-from ._messages import from_enum
-from ._tensor_file import Layout, RawTensor
-from ._types import OnProgress, Stage
-from .v1 import ringattn_pb2 as pb
+from .._files.tensors import Layout, RawTensor
+from .._sdk.messages import from_enum
+from .._types import OnProgress, Stage
+from ..v1 import ringattn_pb2 as pb
 
 BLOCK_BYTES = 4 << 20
 GREETING_SECONDS = 10

@@ -4,14 +4,14 @@ import logging
 import time
 from collections.abc import Iterable
 
-from ._direct import DirectTransfer
-from ._errors import InvalidInputError, UnavailableError
-from ._link import Cargo, MemorySink, Transfer
-from ._regions import RegionPool, locate
-from ._shared import SharedTransfer
-from ._tensor_file import RawTensor
-from ._types import Route
-from .v1 import ringattn_pb2 as pb
+from .._errors import InvalidInputError, UnavailableError
+from .._files.tensors import RawTensor
+from .._types import Route
+from ..v1 import ringattn_pb2 as pb
+from .direct import DirectTransfer
+from .link import Cargo, MemorySink, Transfer
+from .regions import RegionPool, locate
+from .shared import SharedTransfer
 
 _log = logging.getLogger("ringattn")
 

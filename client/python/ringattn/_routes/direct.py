@@ -7,8 +7,9 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from ._errors import UnavailableError
-from ._link import (
+from .._errors import UnavailableError
+from ..v1 import ringattn_pb2 as pb
+from .link import (
     BLOCK_BYTES,
     GREETING_SECONDS,
     Cargo,
@@ -18,7 +19,6 @@ from ._link import (
     receive_into,
     size_of,
 )
-from .v1 import ringattn_pb2 as pb
 
 _DIAL_SECONDS = 2
 _SMALL_BYTES = 64 << 10

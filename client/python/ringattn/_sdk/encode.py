@@ -9,11 +9,11 @@ from typing import IO
 import numpy as np
 from numpy.typing import NDArray
 
-from ._errors import Error, InvalidInputError, unknown_name
-from ._messages import build, from_report, to_enum, to_execution
-from ._tokenizer import Tokenizer
-from ._types import EncodeOptions, EncodeResult, Input, Item, OnRows, Report, Timings
-from .v1 import ringattn_pb2 as pb
+from .._errors import Error, InvalidInputError, unknown_name
+from .._types import EncodeOptions, EncodeResult, Input, Item, OnRows, Report, Timings
+from ..v1 import ringattn_pb2 as pb
+from .messages import build, from_report, to_enum, to_execution
+from .tokenizer import Tokenizer
 
 # Of one request. They are well within the service's limits, and keep its ranks busy for seconds.
 _CALL_VECTORS = 1 << 18

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import cast
 
-from ._errors import InvalidInputError
+from .._errors import InvalidInputError
 
 _log = logging.getLogger("ringattn")
 

@@ -15,9 +15,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from ._errors import InvalidInputError
-from ._output import write_whole
-from ._text import parse_json
+from .._errors import InvalidInputError
+from .output import write_whole
+from .text import parse_json
 
 _ITEM_BYTES = {
     **dict.fromkeys(["BOOL", "I8", "U8", "F8_E4M3", "F8_E5M2"], 1),

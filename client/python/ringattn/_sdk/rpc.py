@@ -9,8 +9,8 @@ from typing import Any, TypeVar, cast
 import grpc
 from google.protobuf.message import Message
 
-from ._access import Tls, read_tls
-from ._errors import ContextLostError, Error, ExhaustedError, InvalidInputError, UnavailableError
+from .._access import Tls, read_tls
+from .._errors import ContextLostError, Error, ExhaustedError, InvalidInputError, UnavailableError
 
 M = TypeVar("M", bound=Message)
 

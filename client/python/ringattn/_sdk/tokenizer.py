@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence, Sized
 
 import tokenizers
 
-from ._errors import Error, InvalidInputError, unknown_name
-from ._types import EncodeOptions, Item
-from .v1 import ringattn_pb2 as pb
+from .._errors import Error, InvalidInputError, unknown_name
+from .._types import EncodeOptions, Item
+from ..v1 import ringattn_pb2 as pb
 
 # Tokenising takes a hundred times a text's size in memory, so a longer one is tried in part.
 _WHOLE_CHARACTERS = 1 << 18

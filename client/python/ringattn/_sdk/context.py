@@ -6,18 +6,18 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Self
 
-from ._attend import chunks, collect, to_info, to_options
-from ._errors import ContextLostError, InvalidInputError
-from ._messages import build, to_enum
-from ._rpc import SERVICE
-from ._tensor_file import RawTensor
-from ._types import AttendResult, AttentionOptions, Kernel
-from .v1 import ringattn_pb2 as pb
+from .._errors import ContextLostError, InvalidInputError
+from .._files.tensors import RawTensor
+from .._types import AttendResult, AttentionOptions, Kernel
+from ..v1 import ringattn_pb2 as pb
+from .attend import chunks, collect, to_info, to_options
+from .messages import build, to_enum
+from .rpc import SERVICE
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
-    from ._client import Client
+    from .client import Client
 
 
 def _ignore(*progress: object) -> None:
@@ -61,7 +61,7 @@ class Context:
         timeout: float | None = None,
     ) -> AttendResult:
         """`Client.attend` of "q", and perhaps a bias, with all the context's K and V."""
-        from ._arrays import ArraySink
+        from .arrays import ArraySink
 
         options = options or AttentionOptions()
         if options.plugin_config is not None:
@@ -89,7 +89,7 @@ class Context:
         self, tensors: Mapping[str, ArrayLike], **fields: object
     ) -> Iterator[pb.ContextRequest]:
         """Checks its arguments before there is a call."""
-        from ._arrays import to_raw
+        from .arrays import to_raw
 
         raw = {name: to_raw(name, values) for name, values in tensors.items()}
         infos = [to_info(name, tensor.layout) for name, tensor in raw.items()]

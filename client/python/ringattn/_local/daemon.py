@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Iterable, Sequence
 
-from ._errors import Error, InvalidInputError
+from .._errors import Error, InvalidInputError
 
 _log = logging.getLogger("ringattn")
 

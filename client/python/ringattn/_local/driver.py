@@ -4,7 +4,7 @@ import ctypes
 import itertools
 from dataclasses import dataclass
 
-from ._errors import Error
+from .._errors import Error
 
 _NO_DEVICE = 100
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76

@@ -5,7 +5,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from ._errors import Error, InvalidInputError
+from .._errors import Error, InvalidInputError
 
 # Repositories also hold ONNX, TensorFlow and pickled copies of the weights, which are left there.
 _NEEDED = [

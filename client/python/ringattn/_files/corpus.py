@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import cast
 
-from ._errors import InvalidInputError
-from ._text import is_whole, parse_json, read_lines
-from ._types import Item, Spans
+from .._errors import InvalidInputError
+from .._types import Item, Spans
+from .text import is_whole, parse_json, read_lines
 
 # How one array of all the records starts, as json.dump writes it. A line of ids never does.
 _WHOLE_ARRAY = re.compile(r'\s*\[\s*([\[{"]|$)')

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from ._errors import Error, InvalidInputError
+from .._errors import Error, InvalidInputError
 
 
 def check_output(output: Path, inputs: Iterable[Path | None]) -> None:

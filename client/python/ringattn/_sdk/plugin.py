@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from ._errors import InvalidInputError, unknown_name
-from ._messages import build
-from ._text import is_whole, read_json
-from .v1 import ringattn_pb2 as pb
+from .._errors import InvalidInputError, unknown_name
+from .._files.text import is_whole, read_json
+from ..v1 import ringattn_pb2 as pb
+from .messages import build
 
 
 def _integer(name: str, value: object) -> int:

@@ -9,10 +9,10 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from ._errors import Error, InvalidInputError
-from ._regions import create_region
-from ._tensor_file import Layout, RawTensor
-from ._types import AttendResult, Report
+from .._errors import Error, InvalidInputError
+from .._files.tensors import Layout, RawTensor
+from .._routes.regions import create_region
+from .._types import AttendResult, Report
 
 _DTYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "int32": "I32", "int64": "I64"}
 _NUMPY = {"F32": "<f4", "F16": "<f2", "BF16": ml_dtypes.bfloat16, "I32": "<i4", "I64": "<i8"}

@@ -8,15 +8,15 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import TypeVar, get_args
 
-from ._errors import Error, InvalidInputError, UnavailableError, unknown_name
-from ._link import Cargo, Sink, layouts_of
-from ._messages import build, from_report, to_enum, to_execution, to_window
-from ._plugin import to_plugin_config
-from ._routes import Router, wants_plan
-from ._rpc import SERVICE, Channel
-from ._tensor_file import Layout, RawTensor
-from ._types import AttentionOptions, Execution, OnProgress, Report, Route, Stage
-from .v1 import ringattn_pb2 as pb
+from .._errors import Error, InvalidInputError, UnavailableError, unknown_name
+from .._files.tensors import Layout, RawTensor
+from .._routes.choice import Router, wants_plan
+from .._routes.link import Cargo, Sink, layouts_of
+from .._types import AttentionOptions, Execution, OnProgress, Report, Route, Stage
+from ..v1 import ringattn_pb2 as pb
+from .messages import build, from_report, to_enum, to_execution, to_window
+from .plugin import to_plugin_config
+from .rpc import SERVICE, Channel
 
 R = TypeVar("R", pb.AttendRequest, pb.ContextRequest)
 

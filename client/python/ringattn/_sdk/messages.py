@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 from google.protobuf.internal.enum_type_wrapper import EnumTypeWrapper
 from google.protobuf.message import Message
 
-from ._errors import InvalidInputError, unknown_name
-from ._types import Execution, Model, Rank, Report, Sage, Status, Timings
-from .v1 import ringattn_pb2 as pb
+from .._errors import InvalidInputError, unknown_name
+from .._types import Execution, Model, Rank, Report, Sage, Status, Timings
+from ..v1 import ringattn_pb2 as pb
 
 M = TypeVar("M", bound=Message)
 T = TypeVar("T")

@@ -8,14 +8,14 @@ from typing import Self, Unpack
 import grpc
 from google.protobuf.message import Message
 
-from ._access import Tls
-from ._client import QUERY_SECONDS
-from ._encode import EncodeJob, to_items
-from ._messages import from_model, from_status
-from ._rpc import SERVICE, Endpoint, M, deadline, serialize
-from ._tokenizer import Tokenizer
-from ._types import EncodeOptions, EncodeResult, Input, Model, Status
-from .v1 import ringattn_pb2 as pb
+from .._access import Tls
+from .._types import EncodeOptions, EncodeResult, Input, Model, Status
+from ..v1 import ringattn_pb2 as pb
+from .client import QUERY_SECONDS
+from .encode import EncodeJob, to_items
+from .messages import from_model, from_status
+from .rpc import SERVICE, Endpoint, M, deadline, serialize
+from .tokenizer import Tokenizer
 
 _CONCURRENT_CALLS = 512  # Enough to fill batches, and half of a default queue.
 

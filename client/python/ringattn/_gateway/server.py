@@ -15,12 +15,12 @@ from pathlib import Path
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from . import _openai
-from ._access import read_token
-from ._aio import AsyncClient
-from ._errors import Error, ExhaustedError, InvalidInputError, UnavailableError
-from ._local import LocalService
-from ._rpc import check_address
+from .._access import read_token
+from .._errors import Error, ExhaustedError, InvalidInputError, UnavailableError
+from .._local.service import LocalService
+from .._sdk.aio import AsyncClient
+from .._sdk.rpc import check_address
+from . import openai
 
 _log = logging.getLogger("ringattn")
 
@@ -35,7 +35,7 @@ _STATUSES = [(InvalidInputError, 400), (ExhaustedError, 429), (UnavailableError,
 
 def _refusal(status: int, message: str, field: str | None = None) -> web.Response:
     headers = {"WWW-Authenticate": "Bearer"} if status == 401 else {}
-    body = _openai.render_error(status, message, field)
+    body = openai.render_error(status, message, field)
     return web.json_response(text=body, status=status, headers=headers)
 
 
@@ -96,9 +96,9 @@ class _Routes:
             self._requests -= 1
 
     async def _embeddings(self, request: web.Request) -> web.Response:
-        asked = await asyncio.to_thread(_openai.parse_request, await _read_body(request))
+        asked = await asyncio.to_thread(openai.parse_request, await _read_body(request))
         result = await self._client._encode(asked.inputs, asked.options)
-        body = await asyncio.to_thread(_openai.render_reply, result, self._model, asked)
+        body = await asyncio.to_thread(openai.render_reply, result, self._model, asked)
         return web.json_response(text=body, headers={"X-Request-Id": result.report.job_id})
 
     async def _models(self, request: web.Request) -> web.Response:

@@ -10,17 +10,17 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from ._access import read_token
-from ._client import Client
-from ._daemon import Daemon, find_program, stop_all
-from ._driver import count_gpus
-from ._errors import Error, InvalidInputError
-from ._hub import find_checkpoint
-from ._rpc import check_address
-from ._types import Device, DType, Status, Transport
+from .._access import read_token
+from .._errors import Error, InvalidInputError
+from .._sdk.client import Client
+from .._sdk.rpc import check_address
+from .._types import Device, DType, Status, Transport
+from .daemon import Daemon, find_program, stop_all
+from .driver import count_gpus
+from .hub import find_checkpoint
 
 if TYPE_CHECKING:
-    from ._aio import AsyncClient
+    from .._sdk.aio import AsyncClient
 
 _log = logging.getLogger("ringattn")
 
@@ -140,7 +140,7 @@ class LocalService:
 
     def async_client(self) -> "AsyncClient":
         """As `client`, for the running event loop."""
-        from ._aio import AsyncClient
+        from .._sdk.aio import AsyncClient
 
         return AsyncClient(self._own_address(), token=self._token)
 

@@ -14,12 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from ._access import Access
-from ._aio import AsyncChannel
-from ._client import Client
-from ._errors import Error, InvalidInputError
-from ._types import Report
-from .v1 import ringattn_pb2 as pb
+from .._access import Access
+from .._errors import Error, InvalidInputError
+from .._sdk.aio import AsyncChannel
+from .._sdk.client import Client
+from .._types import Report
+from ..v1 import ringattn_pb2 as pb
 
 _TEXTS = 2048  # Different ones, which the clients and the large call both go round.
 _SAMPLES = 64  # The first so many texts have their vectors compared.

@@ -8,15 +8,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Self, Unpack
 
-from ._access import Tls
-from ._attend import AttendJob
-from ._context import Context
-from ._messages import build, from_model, from_status, to_enum, to_execution
-from ._output import check_output
-from ._routes import Router
-from ._rpc import SERVICE, Channel
-from ._tensor_file import read_tensors, write_tensors
-from ._types import (
+from .._access import Tls
+from .._files.output import check_output
+from .._files.tensors import read_tensors, write_tensors
+from .._routes.choice import Router
+from .._types import (
     AttendResult,
     AttentionOptions,
     DType,
@@ -33,13 +29,17 @@ from ._types import (
     Stage,
     Status,
 )
-from .v1 import ringattn_pb2 as pb
+from ..v1 import ringattn_pb2 as pb
+from .attend import AttendJob
+from .context import Context
+from .messages import build, from_model, from_status, to_enum, to_execution
+from .rpc import SERVICE, Channel
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
-    from ._encode import EncodeJob
-    from ._tokenizer import Tokenizer
+    from .encode import EncodeJob
+    from .tokenizer import Tokenizer
 
 QUERY_SECONDS = 30
 
@@ -85,7 +85,7 @@ class Client:
         self, inputs: str | Iterable[Input], **options: Unpack[EncodeOptions]
     ) -> EncodeResult:
         """Embeddings of texts or of token ids. `EncodeOptions` describes the keyword arguments."""
-        from ._encode import to_items
+        from .encode import to_items
 
         job = self._prepare(to_items(inputs, options), options)
         return self._run(job, options.get("on_rows"))
@@ -104,7 +104,7 @@ class Client:
 
         docs/attention.md lists the other tensors, and docs/routes.md the ways that they travel.
         """
-        from ._arrays import ArraySink, to_raw
+        from .arrays import ArraySink, to_raw
 
         raw = {name: to_raw(name, values) for name, values in tensors.items()}
         job, sink = AttendJob(raw, options, execution, route), ArraySink()
@@ -161,8 +161,8 @@ class Client:
         self, items: Iterable[Item], options: EncodeOptions, spool: IO[bytes] | None = None
     ) -> EncodeJob:
         """Asks for the model each time, as a service may restart with another one."""
-        from ._encode import EncodeJob
-        from ._tokenizer import Tokenizer
+        from .encode import EncodeJob
+        from .tokenizer import Tokenizer
 
         get_model = functools.partial(
             self._channel.call,

@@ -14,12 +14,12 @@ from typing import Literal
 
 import numpy as np
 
-from . import __version__
-from ._daemon import find_program
-from ._driver import Driver
-from ._errors import Error
-from ._local import LocalService
-from ._types import Device, Execution, Transport
+from .. import __version__
+from .._errors import Error
+from .._types import Device, Execution, Transport
+from .daemon import find_program
+from .driver import Driver
+from .service import LocalService
 
 _MIB = 2**20
 # NCCL's fallback between GPUs without peer access buffers there. Docker's default is 64 MiB.

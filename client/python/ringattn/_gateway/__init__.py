@@ -1,0 +1,1 @@
+"""The HTTP front, which turns text into ringattn.v1 calls."""

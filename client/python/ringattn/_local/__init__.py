@@ -1,0 +1,1 @@
+"""Starting and checking a service on this host."""

@@ -1,0 +1,1 @@
+"""How an Attend's tensors travel between a client and the ranks."""

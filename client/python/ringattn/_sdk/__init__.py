@@ -1,0 +1,1 @@
+"""The clients, and each call from its arguments to its result."""
