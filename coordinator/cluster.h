@@ -32,6 +32,8 @@ struct ClusterOptions {
   absl::Duration step_timeout = absl::Minutes(30);
   int64_t max_attempts = 3;                // Of one batch of an Encode.
   int64_t queue_bytes = int64_t{2} << 30;  // Of the Encode requests that are held at once.
+  bool log_jobs = false;                   // Slow and failed jobs are logged in any case.
+  absl::Duration slow_job = absl::Seconds(1);
 };
 
 struct Cluster {
