@@ -3,9 +3,11 @@
 import codecs
 import gzip
 import json
+import os
 import re
 import struct
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +15,7 @@ import safetensors.numpy
 
 from ringattn import InvalidInputError
 from ringattn._files.corpus import read_corpus, read_ids
-from ringattn._files.tensors import read_tensors, write_tensors
+from ringattn._files.tensors import Layout, read_tensors, write_tensors
 from ringattn._files.text import read_text
 from ringattn._sdk.plugin import read_plugin_config, to_plugin_config
 
@@ -64,20 +66,42 @@ def test_every_way_of_saving_reads_the_same(file, saver):
 
 def test_a_guessed_encoding_is_announced_and_can_be_overridden(file, caplog):
     file.write_bytes("привет".encode("cp1251"))
-    read_text(file)
-    assert "Windows-1252" in caplog.text
-    assert read_text(file, "cp1251") == "привет"
+    assert read_text(file) == "привет"
+    assert "read as cp1251" in caplog.text
+    assert read_text(file, "cp1252") == "ïðèâåò"
+
+
+@pytest.mark.parametrize("text", ["naïve résumé ÀÉÎÕÜ", "°C", "éééééé", "%PDF-1.7 starts a PDF."])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_odd_but_valid_text_is_read_as_it_is(file, text, encoding):
+    file.write_text(text, encoding)
+    assert read_text(file) == text
+
+
+@pytest.mark.parametrize("saver", SAVERS)
+def test_a_long_file_may_leave_ascii_late(file, saver):
+    text = "A plain line.\n" * 10_000 + "Un café coûte 3 €, ou deux.\n" * 10_000 + "Fin."
+    file.write_bytes(SAVERS[saver](text))
+    assert read_text(file) == text
+
+
+def test_a_bad_byte_far_into_a_file_is_named(file):
+    file.write_bytes("Un thé.\n".encode() * 10_000 + "é".encode()[:1])
+    with refused("line 10001: byte 0xc3 is not valid UTF-8"):
+        read_text(file)
 
 
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        ("é\n".encode() + b"\xff", "line 2: byte 0xff is not valid UTF-8"),
-        (b"caf\xe9\n" + "é".encode(), "line 1: byte 0xe9 is not valid UTF-8"),
+        ("é\n".encode() + b"\xff", "--encoding"),
+        (b"caf\xe9\n" + "é".encode(), "only in part valid UTF-8"),
+        ("今天天气很好，我们去公园散步吧。".encode("gbk"), "--encoding"),  # noqa: RUF001
+        ("Un café,\nun thé".encode()[:-1], "line 2: byte 0xc3 is not valid UTF-8"),
         (gzip.compress(b"abc" * 100, mtime=0)[:-9], "cannot read"),
         ("abc".encode("utf-16")[:-1], "not valid UTF-16"),
         (b"%PDF-1.7", "not plain text"),
-        (b"ab\0\0\0\0cd", "zero bytes"),
+        (b"ab\0\0\0\0cd", "not plain text"),
     ],
 )
 def test_what_is_not_text_is_refused(file, data, cause):
@@ -175,6 +199,19 @@ def test_tensor_files_agree_with_the_safetensors_package(file, tmp_path):
     np.testing.assert_equal(safetensors.numpy.load_file(tmp_path / "copy"), tensors)
 
 
+def test_a_tensor_file_may_be_a_pipe_or_larger_than_memory(file):
+    out, into = os.pipe()
+    with open(out), open(into, "wb") as pipe:
+        pipe.write(safetensors.numpy.save({"q": np.array([1, 2], np.uint8)}))
+        pipe.close()
+        assert read_tensors(Path(f"/dev/fd/{out}"))["q"].data == b"\1\2"
+    with write_tensors(file) as writer:  # Almost all of it is a hole.
+        writer.begin({"q": Layout("BF16", (1 << 39,))})
+        writer.write("q", (1 << 40) - 2, b"\x80\x3f")
+    assert read_tensors(file)["q"].data[-4:] == b"\0\0\x80\x3f"
+    file.unlink()
+
+
 def test_a_tensor_file_cut_anywhere_is_refused(file):
     whole = safetensors.numpy.save({"q": np.ones(4, np.float32), "k": np.ones(4, np.float32)})
     for size in range(len(whole)):
@@ -186,14 +223,15 @@ def test_a_tensor_file_cut_anywhere_is_refused(file):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"shape": [3]}, "'k' is F32 [3], which takes 12 bytes, but its data_offsets are [8, 16]"),
-        ({"shape": [-2, -1]}, "shape [-2, -1]"),
-        ({"shape": [2**62, 2**62]}, f"takes {2**126} bytes"),
-        ({"dtype": "F31"}, "unknown dtype 'F31'"),
-        ({"data_offsets": None}, "data_offsets None"),
-        ({"data_offsets": [4, 12]}, "'k' overlaps"),
-        ({"shape": [1], "data_offsets": [12, 16]}, "'k' follows a gap"),
-        ({"shape": [1], "data_offsets": [8, 12]}, "4 bytes after its last tensor"),
+        ({"shape": [3]}, "invalid shape, data type, or offset"),
+        ({"shape": [-2, -1]}, "integer `-2`"),
+        ({"shape": [2**62, 2**62]}, "overflow"),
+        ({"dtype": "F31"}, "unknown variant `F31`"),
+        ({"dtype": "C64", "shape": [1]}, "'k' has the unknown dtype C64"),
+        ({"data_offsets": None}, "invalid type: null"),
+        ({"data_offsets": [4, 12]}, "invalid offset for tensor `k`"),
+        ({"shape": [1], "data_offsets": [12, 16]}, "invalid offset for tensor `k`"),
+        ({"shape": [1], "data_offsets": [8, 12]}, "file not fully covered"),
     ],
 )
 def test_an_inconsistent_tensor_file_is_refused(file, change, cause):

@@ -1,23 +1,23 @@
 """Safetensors files as raw bytes: mapped for reading, and written piece by piece.
 
-The safetensors package wants whole tensors in memory, and these can be larger than that.
+The safetensors package reads and checks the header. It is not given the data, which may be larger
+than memory: it copies what it reads (a 1 GiB tensor took 1 GiB), and writes only whole tensors.
 """
 
 import contextlib
 import json
 import math
 import mmap
-import os
-import stat
+import shutil
 import struct
+import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO, BinaryIO
 
 from .._errors import InvalidInputError
 from .output import write_whole
-from .text import parse_json
 
 _ITEM_BYTES = {
     **dict.fromkeys(["BOOL", "I8", "U8", "F8_E4M3", "F8_E5M2"], 1),
@@ -26,7 +26,6 @@ _ITEM_BYTES = {
     **dict.fromkeys(["F64", "I64", "U64"], 8),
 }
 _PREFIX = struct.Struct("<Q")  # The length of the JSON header.
-_MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 
 
 @dataclass(frozen=True)
@@ -46,78 +45,36 @@ class RawTensor:
     data: memoryview
 
 
-def _map(path: Path) -> memoryview:
-    try:
-        with path.open("rb") as file:
-            status = os.fstat(file.fileno())
-            if not stat.S_ISREG(status.st_mode) or status.st_size == 0:
-                return memoryview(file.read())  # A pipe or an empty file cannot be mapped.
-            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-    except OSError as error:
-        raise InvalidInputError(f"cannot read {path}: {error.strerror}") from None
-
-
-def _split(path: Path, file: memoryview) -> tuple[dict[str, object], memoryview]:
-    """The header and the tensors' bytes."""
-    if len(file) <= _PREFIX.size:
-        raise InvalidInputError(f"{path} is cut off: it has only {len(file)} bytes")
-    (size,) = _PREFIX.unpack_from(file)
-    if size > _MAX_HEADER_BYTES or file[_PREFIX.size] != ord("{"):
-        raise InvalidInputError(f"{path} is not a safetensors file")
-    end = _PREFIX.size + size
-    if end > len(file):
-        raise InvalidInputError(
-            f"{path} is cut off: its header needs {end} bytes, and the file has {len(file)}"
-        )
-    text = bytes(file[_PREFIX.size : end]).decode(errors="replace")
-    header = parse_json(text, f"the header of {path}")
-    assert isinstance(header, dict)  # It starts with a brace.
-    header.pop("__metadata__", None)
-    return header, file[end:]
-
-
-def _counts(where: str, entry: Mapping[str, object], field: str) -> list[int]:
-    values = entry.get(field)
-    if not isinstance(values, list) or any(type(n) is not int or n < 0 for n in values):
-        raise InvalidInputError(f"{where} has {field} {values!r:.80}, not a list of counts")
-    return values
-
-
-def _locate(where: str, entry: object) -> tuple[int, int, Layout]:
-    if not isinstance(entry, dict):
-        raise InvalidInputError(f"{where} has no dtype, shape and data_offsets")
-    dtype = entry.get("dtype")
-    if not isinstance(dtype, str) or dtype not in _ITEM_BYTES:
-        raise InvalidInputError(f"{where} has the unknown dtype {dtype!r}")
-    layout = Layout(dtype, tuple(_counts(where, entry, "shape")))
-    offsets = _counts(where, entry, "data_offsets")
-    if len(offsets) != 2 or offsets[1] - offsets[0] != layout.bytes:
-        raise InvalidInputError(
-            f"{where} is {dtype} {list(layout.shape)}, which takes {layout.bytes} bytes, "
-            f"but its data_offsets are {offsets}"
-        )
-    return offsets[0], offsets[1], layout
-
-
 def read_tensors(path: Path) -> dict[str, RawTensor]:
     """Checks the whole header, and reads none of the data."""
-    header, data = _split(path, _map(path))
-    places = {name: _locate(f"{path}: tensor {name!r}", entry) for name, entry in header.items()}
-    tensors, covered = {}, 0
-    for name, (begin, end, layout) in sorted(places.items(), key=lambda item: item[1][:2]):
-        if begin != covered:
-            fault = "overlaps the one before it" if begin < covered else "follows a gap"
-            raise InvalidInputError(
-                f"{path}: tensor {name!r} {fault}: it starts at byte {begin}, not {covered}"
-            )
-        if end > len(data):
-            raise InvalidInputError(
-                f"{path} is cut off: tensor {name!r} ends at byte {end} of the data, "
-                f"and the file holds {len(data)}"
-            )
-        tensors[name], covered = RawTensor(layout, data[begin:end]), end
-    if covered != len(data):
-        raise InvalidInputError(f"{path} has {len(data) - covered} bytes after its last tensor")
+    try:
+        with path.open("rb") as file:
+            if path.is_file():
+                return _map(path, file)
+            with tempfile.NamedTemporaryFile() as copy:  # A pipe cannot be mapped.
+                shutil.copyfileobj(file, copy)
+                copy.flush()
+                return _map(path, copy)
+    except OSError as error:
+        raise InvalidInputError(f"cannot read {path}: {error.strerror or error}") from None
+
+
+def _map(path: Path, file: IO[bytes]) -> dict[str, RawTensor]:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(file.name, "numpy") as header:
+            slices = {name: header.get_slice(name) for name in header.offset_keys()}
+    except SafetensorError as error:
+        raise InvalidInputError(f"{path} is cut off, or not valid safetensors: {error}") from None
+    data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    tensors, begin = {}, _PREFIX.size + _PREFIX.unpack_from(data)[0]
+    for name, one in slices.items():  # The format allows no gap between them.
+        layout = Layout(one.get_dtype(), tuple(one.get_shape()))
+        if layout.dtype not in _ITEM_BYTES:
+            raise InvalidInputError(f"{path}: tensor {name!r} has the unknown dtype {layout.dtype}")
+        tensors[name] = RawTensor(layout, data[begin : begin + layout.bytes])
+        begin += layout.bytes
     return tensors
 
 

@@ -16,67 +16,16 @@ from .._errors import InvalidInputError
 
 _log = logging.getLogger("ringattn")
 
-# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
+_BLOCK_BYTES = 1 << 15
+# With more code pages to choose from, short Windows-1252 files are taken for those.
+_ENCODINGS = [
+    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
+    *("cp1252", "cp1251"),
 ]
+_REMEDY = "Save it as UTF-8, or name its encoding with `ringattn encode --encoding`."
 
-# As "surrogateescape", but for any byte: UTF-16's faults can lie in bytes below 0x80.
-_ESCAPE = "ringattn.escape"
-_ESCAPED = re.compile("[\udc00-\udcff]")
-
-
-def _escape(error: UnicodeError) -> tuple[str, int]:
-    assert isinstance(error, UnicodeDecodeError)
-    return "".join(chr(0xDC00 + byte) for byte in error.object[error.start : error.end]), error.end
-
-
-codecs.register_error(_ESCAPE, _escape)
-
-
-def _detect(data: bytes) -> str | None:
-    """The encoding that a byte-order mark, or UTF-16's pattern of zero bytes, gives away."""
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    head = data[:4096]
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > max(len(head) // 20, 8 * min(even, odd)):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None
-
-
-def _bad_byte(path: Path, line: int, byte: int, encoding: str) -> InvalidInputError:
-    return InvalidInputError(
-        f"{path}, line {line}: byte 0x{byte:02x} is not valid {encoding.upper()}. "
-        "Save the file as UTF-8 text."
-    )
-
-
-def _repair(path: Path, lines: Iterable[str], encoding: str | None) -> Iterator[str]:
-    """Reads escaped bytes as Windows-1252, if no encoding is known and nothing suggests UTF-8."""
-    windows: tuple[int, int] | None = None  # The first line and byte that were read so.
-    may_guess = encoding is None
-    for number, line in enumerate(lines, 1):
-        if not line.isascii():
-            plain, escapes = _ESCAPED.subn("", line)
-            # A file with some valid UTF-8 beyond ASCII is damaged UTF-8, not a Windows file.
-            may_guess &= plain.isascii()
-            if escapes:
-                here = number, ord(_ESCAPED.findall(line)[0]) & 0xFF
-                if may_guess:
-                    line = line.encode(errors="surrogateescape").decode("cp1252", "replace")
-                    may_guess = "\ufffd" not in line
-                if may_guess and windows is None:
-                    _log.warning("%s is not UTF-8, so it was read as Windows-1252", path)
-                windows = windows or here
-            if windows and not may_guess:
-                raise _bad_byte(path, *windows, encoding or "utf-8")
-        yield line
+_LINE_END = re.compile(r"\r{0,3}\n|\r")  # On Windows, each text-mode write of CR LF adds a CR.
+_DOCUMENT = re.compile(r"%PDF-\d\.\d$|\{\\rtf1\\")
 
 
 @contextlib.contextmanager
@@ -94,36 +43,71 @@ def _open(path: Path) -> Iterator[io.BufferedReader]:
         raise InvalidInputError(f"cannot read {path}: {cause}") from None
 
 
+def _detect(path: Path, sample: bytes) -> str:
+    import chardet
+
+    encoding = chardet.detect(
+        sample, include_encodings=_ENCODINGS, no_match_encoding=None, compat_names=False
+    )["encoding"]
+    if encoding is None:
+        raise InvalidInputError(f"{path} is not plain text in a known encoding. {_REMEDY}")
+    if not encoding.startswith("utf"):
+        if not sample.decode(errors="ignore").isascii():  # A code page would garble that part.
+            raise InvalidInputError(f"{path} is only in part valid UTF-8. {_REMEDY}")
+        _log.warning("%s is not UTF-8, so it was read as %s. See --encoding.", path, encoding)
+    return encoding
+
+
+def _decode(path: Path, file: io.BufferedReader, encoding: str | None) -> Iterator[str]:
+    """The text, a block at a time. The first block that is more than ASCII tells its encoding."""
+    line, block = 1, file.read(_BLOCK_BYTES)
+    while not encoding and block and block.isascii() and 0 not in block:
+        yield block.decode()
+        line, block = line + block.count(b"\n"), file.read(_BLOCK_BYTES)
+    if not block:
+        return
+    block += file.read(_BLOCK_BYTES)  # Its only telling character may lie across its end.
+    encoding = encoding or _detect(path, block)
+    try:
+        "".encode(encoding)  # Refuses "hex" and the like too.
+        decoder = codecs.getincrementaldecoder(encoding)()
+        while block:
+            yield (text := decoder.decode(block))
+            line, block = line + text.count("\n"), file.read(_BLOCK_BYTES)
+        yield decoder.decode(b"", final=True)
+    except LookupError:
+        raise InvalidInputError(f"unknown encoding {encoding!r}") from None
+    except UnicodeDecodeError as error:
+        line += error.object[: error.start].decode(error.encoding, "ignore").count("\n")
+        fault = f"byte 0x{error.object[error.start]:02x} is not valid {encoding.upper()}"
+        raise InvalidInputError(f"{path}, line {line}: {fault}. {_REMEDY}") from None
+
+
+def _split(blocks: Iterable[str]) -> Iterator[str]:
+    pieces: list[str] = []  # Of a line, which may go on in the next block.
+    returns = ""  # So may its end.
+    for block in blocks:
+        text = returns + block
+        whole = text.rstrip("\r")
+        returns = text[len(whole) :]
+        *ended, rest = _LINE_END.split(whole)
+        for piece in ended:
+            yield "".join([*pieces, piece])
+            pieces = []
+        pieces.append(rest)
+    yield "".join(pieces)
+
+
 def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
     """Each line without its end, one at a time."""
     with _open(path) as file:
-        head = file.peek(4096)
-        if head.startswith((b"%PDF-", b"PK\x03\x04", b"{\\rtf", b"PAR1\x15", b"\x28\xb5\x2f\xfd")):
-            raise InvalidInputError(f"{path} is a document or an archive, not plain text")
-        encoding = encoding or _detect(head)
-        try:
-            text = io.TextIOWrapper(file, encoding or "utf-8", _ESCAPE, newline="")
-        except LookupError:
-            raise InvalidInputError(f"unknown encoding {encoding!r}") from None
-        for line in _repair(path, _split(text), encoding):
+        for number, line in enumerate(_split(_decode(path, file, encoding))):
+            if number == 0 and _DOCUMENT.match(line):
+                raise InvalidInputError(f"{path} is a PDF or RTF document, not plain text")
             if "\0" in line:
                 raise InvalidInputError(f"{path} holds zero bytes, so it is not plain text")
             # Files joined with `cat` keep a mark at each seam. DOS tools end a file with Ctrl-Z.
             yield line.lstrip("\ufeff").rstrip("\x1a")
-
-
-def _split(text: Iterable[str]) -> Iterator[str]:
-    """Takes CR CR LF, which a text-mode write of CR LF leaves on Windows, for one line's end."""
-    blank = 0  # Lines that are a bare CR, and may yet turn out to be part of such an end.
-    after_return = False
-    for line in text:
-        if after_return and line == "\r":
-            blank += 1
-            continue
-        if not (after_return and line == "\r\n"):
-            yield from [""] * blank
-            yield line.rstrip("\r\n")
-        blank, after_return = 0, line.endswith("\r")
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
