@@ -1,4 +1,4 @@
-"""Times ringattn and its peers in turn, and writes the table and plot of docs/performance.md."""
+"""Times ringattn and its peers in turn, and writes a table and the plot for docs/performance.md."""
 
 import argparse
 import contextlib

@@ -1,4 +1,4 @@
-"""Times a video model's Attend by each route, and checks the targets in docs/routes.md.
+"""Times a video model's Attend by each route, and checks its targets.
 
 It prints each result as soon as it has it, and exits with 1 if a target is missed.
 """
