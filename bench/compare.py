@@ -7,8 +7,6 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from ringattn.internal import bench_pb2
-from ringattn.v1 import ringattn_pb2
 
 import peers
 import report
@@ -16,6 +14,8 @@ import ringattn
 from cases import Case, Job, all_cases
 from ringattn._sdk.messages import build, to_enum, to_execution
 from ringattn._sdk.rpc import Channel
+from ringattn.internal import bench_pb2
+from ringattn.v1 import ringattn_pb2
 
 
 class Services(contextlib.ExitStack):

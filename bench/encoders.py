@@ -12,12 +12,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from ringattn.internal import bench_pb2
 from transformers import AutoConfig, AutoModel
 
 import ringattn
 from ringattn._sdk.rpc import Channel
 from ringattn._types import Device, DType
+from ringattn.internal import bench_pb2
 
 SHAPES = Path(__file__).parent / "shapes"
 TORCH_TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}

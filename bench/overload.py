@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import grpc
-from ringattn.v1 import ringattn_pb2 as pb
 
 import ringattn
 from flood import Flood
+from ringattn.v1 import ringattn_pb2 as pb
 from service import coordinator_pid, memory_mib
 
 OVERLOAD = 10
