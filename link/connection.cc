@@ -41,8 +41,8 @@ bool MayRetry() { return errno == EAGAIN || errno == EINTR; }
 
 }  // namespace
 
-void Connection::SetPatience(Patience patience, absl::Duration idle_limit) {
-  patience_ = std::move(patience);
+void Connection::SetCancelCheck(CancelCheck cancelled, absl::Duration idle_limit) {
+  cancelled_ = std::move(cancelled);
   idle_limit_ = idle_limit;
 }
 
@@ -50,7 +50,7 @@ absl::Status Connection::Repeat(size_t bytes,
                                 const std::function<absl::StatusOr<Try>(size_t)>& attempt) {
   absl::Time last_moved = absl::Now();
   for (size_t at = 0; at < bytes;) {
-    RETURN_IF_ERROR(patience_());
+    RETURN_IF_ERROR(cancelled_());
     ASSIGN_OR_RETURN(const Try tried, attempt(at));
     at += tried.moved;
     if (tried.moved > 0) {

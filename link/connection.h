@@ -22,11 +22,11 @@ inline constexpr char kWelcome[] = "ok";
 // For one thread at a time, which under TLS must ignore or block SIGPIPE.
 class Connection {
  public:
-  Connection(Descriptor socket, Patience patience)
-      : socket_(std::move(socket)), patience_(std::move(patience)) {}
+  Connection(Descriptor socket, CancelCheck cancelled)
+      : socket_(std::move(socket)), cancelled_(std::move(cancelled)) {}
 
   // A call also fails once no byte has moved for `idle_limit`.
-  void SetPatience(Patience patience, absl::Duration idle_limit = absl::InfiniteDuration());
+  void SetCancelCheck(CancelCheck cancelled, absl::Duration idle_limit = absl::InfiniteDuration());
 
   absl::Status StartTls(const Tls& tls);
 
@@ -51,7 +51,7 @@ class Connection {
   absl::StatusOr<Try> AfterTls(int result);
 
   Descriptor socket_;
-  Patience patience_;
+  CancelCheck cancelled_;
   absl::Duration idle_limit_ = absl::InfiniteDuration();
   std::shared_ptr<ssl_st> tls_;
   std::vector<Descriptor> received_;

@@ -89,14 +89,14 @@ bool AwaitBriefly(const Descriptor& socket, short events) {
   return poll(&wanted, 1, kPollMilliseconds) > 0;
 }
 
-absl::StatusOr<Descriptor> DialTcp(const std::string& host, int port, const Patience& patience) {
+absl::StatusOr<Descriptor> DialTcp(const std::string& host, int port, const CancelCheck& cancelled) {
   const std::string failure = absl::StrCat("cannot connect to port ", port, " of ", host);
   return TryAddresses(host, port, [&](const addrinfo& address) -> absl::StatusOr<Descriptor> {
     Descriptor tcp = OpenTcp(address.ai_family);
     if (connect(tcp.get(), address.ai_addr, address.ai_addrlen) != 0 && errno != EINPROGRESS) {
       return SystemError(failure);
     }
-    while (!AwaitBriefly(tcp, POLLOUT)) RETURN_IF_ERROR(patience());
+    while (!AwaitBriefly(tcp, POLLOUT)) RETURN_IF_ERROR(cancelled());
     int error = 0;
     socklen_t size = sizeof(error);
     getsockopt(tcp.get(), SOL_SOCKET, SO_ERROR, &error, &size);

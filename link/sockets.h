@@ -11,7 +11,7 @@
 namespace ringattn::link {
 
 // Asked many times a second during a transfer or a wait. An error ends that with the same status.
-using Patience = std::function<absl::Status()>;
+using CancelCheck = std::function<absl::Status()>;
 
 class Descriptor {
  public:
@@ -38,7 +38,7 @@ absl::StatusOr<std::string> RandomKey();
 // Waits a moment for poll's `events`. False if they have not come.
 bool AwaitBriefly(const Descriptor& socket, short events);
 
-absl::StatusOr<Descriptor> DialTcp(const std::string& host, int port, const Patience& patience);
+absl::StatusOr<Descriptor> DialTcp(const std::string& host, int port, const CancelCheck& cancelled);
 absl::StatusOr<Descriptor> DialUnix(const std::string& name);
 
 // A `port` of 0 becomes a free one.

@@ -55,7 +55,7 @@ absl::StatusOr<std::unique_ptr<Rank>> Rank::Open(const Options& options) {
                      encoder::Model::Load(*rank->device, options.model_folder, options.model));
     return absl::OkStatus();
   }));
-  rank->door = std::make_unique<Door>(*rank->device, rank->thread, options.data_port);
+  rank->data_port = std::make_unique<DataPort>(*rank->device, rank->thread, options.data_port);
   return rank;
 }
 

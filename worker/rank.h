@@ -24,7 +24,7 @@ struct Rank {
   Options options;
   DeviceThread thread;
   std::unique_ptr<kernels::Device> device;
-  std::unique_ptr<Door> door;
+  std::unique_ptr<DataPort> data_port;
   std::unique_ptr<encoder::Model> model;  // May be null.
   int failed_connections = 0;             // In a row. One epoch at a time counts them.
   // By id. Only for the device's thread.

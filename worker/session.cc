@@ -92,7 +92,7 @@ class Session final : public CoordinatorLink {
     std::jthread heart([&] { Beat(ended); });
     for (internal::CoordinatorMessage message; stream_->Read(&message);) {
       joined_ = accepted_ = true;
-      if (message.has_form()) hello.set_veteran(true);
+      if (message.has_form()) hello.set_rejoining(true);
       Obey(message);
     }
     joined_ = false;

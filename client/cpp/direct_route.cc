@@ -23,20 +23,20 @@ void BlockSigpipe() {
 }
 
 absl::StatusOr<link::Connection> Connect(const v1::RankPlan& rank, const std::string& host,
-                                         const link::Patience& patience) {
+                                         const link::CancelCheck& cancelled) {
   if (rank.port() == 0) return absl::UnavailableError("a rank has no data port");
   ASSIGN_OR_RETURN(link::Descriptor socket,
                    link::DialTcp(rank.host().empty() ? host : rank.host(), rank.port(),
-                                 Within(kDialTimeout, patience)));
-  link::Connection connection(std::move(socket), Within(kGreetingTimeout, patience));
+                                 Within(kDialTimeout, cancelled)));
+  link::Connection connection(std::move(socket), Within(kHandshakeTimeout, cancelled));
   if (!rank.certificate().empty()) {
     ASSIGN_OR_RETURN(const link::Tls tls, link::Tls::ForClient(rank.certificate()));
     RETURN_IF_ERROR(connection.StartTls(tls));
   }
   v1::RankHello hello;
   hello.set_ticket(rank.ticket());
-  RETURN_IF_ERROR(Greet(connection, hello));
-  connection.SetPatience(patience);
+  RETURN_IF_ERROR(Handshake(connection, hello));
+  connection.SetCancelCheck(cancelled);
   return connection;
 }
 
@@ -92,7 +92,7 @@ class DirectTransfer final : public Transfer {
                      std::promise<absl::Status> connected) {
     BlockSigpipe();
     absl::StatusOr<link::Connection> stream = Connect(rank, host, [this] {
-      return abandoned_ ? absl::CancelledError("the transfer was abandoned") : job_.patience();
+      return abandoned_ ? absl::CancelledError("the transfer was abandoned") : job_.cancelled();
     });
     connected.set_value(stream.status());
     return stream.ok() ? Exchange(job_, rank, *stream) : stream.status();

@@ -42,13 +42,13 @@ absl::Status CheckPlan(const TransferJob& job) {
 
 size_t StagedBytes(const TensorBytes& inputs) {
   size_t total = 0;
-  for (const auto& [name, bytes] : inputs) total += Region::Holding(bytes) ? 0 : bytes.size();
+  for (const auto& [name, bytes] : inputs) total += Region::ContextShards(bytes) ? 0 : bytes.size();
   return total;
 }
 
 }  // namespace
 
-absl::Status Greet(link::Connection& connection, const v1::RankHello& hello,
+absl::Status Handshake(link::Connection& connection, const v1::RankHello& hello,
                    std::span<const int> descriptors) {
   RETURN_IF_ERROR(connection.SendMessage(hello.SerializeAsString(), descriptors));
   ASSIGN_OR_RETURN(const std::string answer, connection.ReceiveMessage());
@@ -56,9 +56,9 @@ absl::Status Greet(link::Connection& connection, const v1::RankHello& hello,
   return absl::UnavailableError("a rank refused the client: " + answer);
 }
 
-link::Patience Within(absl::Duration limit, link::Patience patience) {
-  return [end = absl::Now() + limit, patience = std::move(patience)] {
-    return absl::Now() < end ? patience() : absl::DeadlineExceededError("a rank did not answer");
+link::CancelCheck Within(absl::Duration limit, link::CancelCheck cancelled) {
+  return [end = absl::Now() + limit, cancelled = std::move(cancelled)] {
+    return absl::Now() < end ? cancelled() : absl::DeadlineExceededError("a rank did not answer");
   };
 }
 
@@ -89,7 +89,7 @@ absl::StatusOr<Router::Choice> Router::Choose(v1::Route asked, const TransferJob
   if (asked != v1::ROUTE_UNSPECIFIED) {
     absl::StatusOr<Choice> forced = Open(asked, job);
     if (!absl::IsDeadlineExceeded(forced.status())) return forced;
-    RETURN_IF_ERROR(job.patience());
+    RETURN_IF_ERROR(job.cancelled());
     return absl::UnavailableError(forced.status().message());
   }
   if (StagedBytes(job.inputs) <= kMaxStagedBytes) {
@@ -98,7 +98,7 @@ absl::StatusOr<Router::Choice> Router::Choose(v1::Route asked, const TransferJob
   if (const absl::MutexLock lock(&mutex_); absl::Now() < shun_direct_until_) return Choice{};
   absl::StatusOr<Choice> direct = Open(v1::ROUTE_DIRECT, job);
   if (direct.ok()) return direct;
-  RETURN_IF_ERROR(job.patience());
+  RETURN_IF_ERROR(job.cancelled());
   const absl::MutexLock lock(&mutex_);
   if (absl::IsDeadlineExceeded(direct.status())) shun_direct_until_ = absl::Now() + kShunTime;
   return Choice{};

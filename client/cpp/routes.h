@@ -27,7 +27,7 @@ struct TransferJob {
   const v1::TransferPlan& plan;
   const TensorBytes& inputs;
   AttendResult& result;
-  link::Patience patience;
+  link::CancelCheck cancelled;
 };
 
 // Both return once every rank has taken its ticket. A rank with no host of its own is on `host`.
@@ -38,12 +38,12 @@ absl::StatusOr<std::unique_ptr<Transfer>> OpenShared(const TransferJob& job,
                                                      std::shared_ptr<RegionPool> pool);
 
 // Presents a rank's ticket, and waits for its answer.
-absl::Status Greet(link::Connection& connection, const v1::RankHello& hello,
+absl::Status Handshake(link::Connection& connection, const v1::RankHello& hello,
                    std::span<const int> descriptors = {});
 
-// `patience`, but for at most `limit` from now.
-link::Patience Within(absl::Duration limit, link::Patience patience);
-inline constexpr absl::Duration kGreetingTimeout = absl::Seconds(10);
+// `cancelled`, but for at most `limit` from now.
+link::CancelCheck Within(absl::Duration limit, link::CancelCheck cancelled);
+inline constexpr absl::Duration kHandshakeTimeout = absl::Seconds(10);
 
 // Chooses among the routes for the calls of one client. For any thread.
 class Router {

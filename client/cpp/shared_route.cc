@@ -22,7 +22,7 @@ class SharedTransfer final : public Transfer {
     std::vector<link::Connection> connections;
     for (const v1::RankPlan& rank : job_.plan.ranks()) {
       ASSIGN_OR_RETURN(link::Descriptor socket, link::DialUnix(rank.socket()));
-      connections.emplace_back(std::move(socket), Within(kGreetingTimeout, job_.patience));
+      connections.emplace_back(std::move(socket), Within(kHandshakeTimeout, job_.cancelled));
     }
     RETURN_IF_ERROR(PlaceTensors());
     v1::RankHello hello;
@@ -37,7 +37,7 @@ class SharedTransfer final : public Transfer {
     }
     for (int rank = 0; rank < job_.plan.ranks_size(); ++rank) {
       hello.set_ticket(job_.plan.ranks(rank).ticket());
-      RETURN_IF_ERROR(Greet(connections[rank], hello, descriptors));
+      RETURN_IF_ERROR(Handshake(connections[rank], hello, descriptors));
     }
     for (const auto& [name, bytes] : job_.inputs) {
       if (places_[name].region == own_) RETURN_IF_ERROR(Copy(bytes, Bytes(name, bytes.size())));
@@ -71,7 +71,7 @@ class SharedTransfer final : public Transfer {
       places_[name].offset = std::exchange(end, end + (bytes / kAlignment + 1) * kAlignment);
     };
     for (const auto& [name, bytes] : job_.inputs) {
-      if (const std::shared_ptr<Region> region = Region::Holding(bytes)) {
+      if (const std::shared_ptr<Region> region = Region::ContextShards(bytes)) {
         places_[name] = {region, static_cast<size_t>(bytes.data() - region->bytes.data())};
         lends_ = true;
       } else {
@@ -92,7 +92,7 @@ class SharedTransfer final : public Transfer {
 
   absl::Status Copy(std::span<const std::byte> from, std::span<std::byte> to) const {
     for (size_t at = 0; at < from.size(); at += kCopyBytes) {
-      RETURN_IF_ERROR(job_.patience());
+      RETURN_IF_ERROR(job_.cancelled());
       std::copy_n(&from[at], std::min(kCopyBytes, from.size() - at), &to[at]);
     }
     return absl::OkStatus();

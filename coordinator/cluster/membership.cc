@@ -80,7 +80,7 @@ absl::Status Membership::Join(const internal::Hello& hello, const std::string& a
     if (hello.has_model()) service_->model = std::make_shared<internal::ServedModel>(hello.model());
     asked_transport_ = hello.transport();
   }
-  if (hello.veteran()) partial_at_ = std::min(partial_at_, now + options_.regroup);
+  if (hello.rejoining()) partial_at_ = std::min(partial_at_, now + options_.regroup);
   const v1::Rank& rank = hello.rank();
   workers_[rank.rank()] = {&link, rank, address, now};
   link.Send({});

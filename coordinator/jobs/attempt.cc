@@ -48,8 +48,8 @@ Precision PrecisionOn(const Epoch& epoch, const GangRequest& request) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Gang>> Gang::Assemble(Cluster& cluster, const GangRequest& request,
-                                                     Patience patience) {
+absl::StatusOr<std::unique_ptr<Attempt>> Attempt::Assemble(Cluster& cluster, const GangRequest& request,
+                                                     CancelCheck cancelled) {
   const absl::Time start = absl::Now();
   const Strategy strategy = daemon::FromProto(request.execution.strategy());
   const auto worth = [&](const Epoch& epoch) {
@@ -69,16 +69,16 @@ absl::StatusOr<std::unique_ptr<Gang>> Gang::Assemble(Cluster& cluster, const Gan
   };
   const Demand demand = {request.execution.cp_size(), request.cp_group, worth, bytes,
                          request.work.brief,          request.resident};
-  ASSIGN_OR_RETURN(Reservation reservation, cluster.scheduler.Reserve(demand, patience));
-  return std::unique_ptr<Gang>(new Gang(cluster, request, std::move(patience),
+  ASSIGN_OR_RETURN(Reservation reservation, cluster.scheduler.Reserve(demand, cancelled));
+  return std::unique_ptr<Attempt>(new Attempt(cluster, request, std::move(cancelled),
                                         std::move(reservation), placement.layout, start));
 }
 
-Gang::Gang(Cluster& cluster, const GangRequest& request, Patience patience, Reservation reservation,
+Attempt::Attempt(Cluster& cluster, const GangRequest& request, CancelCheck cancelled, Reservation reservation,
            const internal::Layout& layout, absl::Time start)
     : cluster_(cluster),
       request_(request),
-      patience_(std::move(patience)),
+      cancelled_(std::move(cancelled)),
       reservation_(std::move(reservation)),
       layout_(layout),
       precision_(PrecisionOn(*reservation_.epoch, request)),
@@ -95,7 +95,7 @@ Gang::Gang(Cluster& cluster, const GangRequest& request, Patience patience, Rese
   }
 }
 
-Gang::~Gang() {
+Attempt::~Attempt() {
   cluster_.switchboard.Remove(task_);
   if (finished_) return;
   lines_->Fail(absl::CancelledError("the job has ended"));
@@ -107,14 +107,14 @@ Gang::~Gang() {
   }
 }
 
-absl::Time Gang::Deadline() const { return absl::Now() + cluster_.options.step_timeout; }
+absl::Time Attempt::Deadline() const { return absl::Now() + cluster_.options.step_timeout; }
 
-double Gang::Lap() {
+double Attempt::Lap() {
   const absl::Time now = absl::Now();
   return absl::ToDoubleMilliseconds(now - std::exchange(lap_start_, now));
 }
 
-absl::Status Gang::Assign(int rank, internal::Task task) {
+absl::Status Attempt::Assign(int rank, internal::Task task) {
   task.mutable_ranks()->Add(reservation_.ranks.begin(), reservation_.ranks.end());
   daemon::SetLayout(layout_, task);
   task.set_kernel(request_.execution.kernel());
@@ -124,11 +124,11 @@ absl::Status Gang::Assign(int rank, internal::Task task) {
   return Send(rank, command);
 }
 
-absl::Status Gang::Send(int rank, const internal::TaskCommand& command) {
+absl::Status Attempt::Send(int rank, const internal::TaskCommand& command) {
   return lines_->Send(rank, command, absl::Now() + kAttachTimeout);
 }
 
-absl::StatusOr<TaskReply> Gang::Expect(int rank, TaskReply::KindCase kind) {
+absl::StatusOr<TaskReply> Attempt::Expect(int rank, TaskReply::KindCase kind) {
   ASSIGN_OR_RETURN(TaskReply reply, lines_->Receive(rank, Deadline()));
   if (reply.kind_case() == kind) return reply;
   return absl::InternalError(absl::StrCat("rank ", reservation_.ranks[rank], " sent reply ",
@@ -136,19 +136,19 @@ absl::StatusOr<TaskReply> Gang::Expect(int rank, TaskReply::KindCase kind) {
 }
 
 // It heeds no cancellation: every rank must take the same steps.
-absl::StatusOr<std::vector<internal::Stepped>> Gang::Step(int slices) {
+absl::StatusOr<std::vector<internal::Computed>> Attempt::Step(int slices) {
   internal::TaskCommand command;
   command.mutable_step()->set_slices(slices);
   for (int rank = 0; rank < size(); ++rank) RETURN_IF_ERROR(Send(rank, command));
-  std::vector<internal::Stepped> replies;
+  std::vector<internal::Computed> replies;
   for (int rank = 0; rank < size(); ++rank) {
-    ASSIGN_OR_RETURN(const TaskReply reply, Expect(rank, TaskReply::kStepped));
-    replies.push_back(reply.stepped());
+    ASSIGN_OR_RETURN(const TaskReply reply, Expect(rank, TaskReply::kComputed));
+    replies.push_back(reply.computed());
   }
   return replies;
 }
 
-absl::StatusOr<int> Gang::AwaitReady() {
+absl::StatusOr<int> Attempt::AwaitReady() {
   int slices = 1;
   for (int rank = 0; rank < size(); ++rank) {
     ASSIGN_OR_RETURN(const TaskReply reply, Expect(rank, TaskReply::kReady));
@@ -158,19 +158,19 @@ absl::StatusOr<int> Gang::AwaitReady() {
   return slices;
 }
 
-absl::StatusOr<std::vector<internal::Stepped>> Gang::Compute(
+absl::StatusOr<std::vector<internal::Computed>> Attempt::Compute(
     const std::function<absl::Status(int done, int slices)>& progress) {
   ASSIGN_OR_RETURN(const int slices, AwaitReady());
   const int stride = SlicesPerStep(request_.work, reservation_.epoch->device, size(), slices);
-  const Patience patience = [this] {
+  const CancelCheck cancelled = [this] {
     RETURN_IF_ERROR(lines_->status());
-    return patience_();
+    return cancelled_();
   };
   for (int done = 0;;) {
-    ASSIGN_OR_RETURN(Lease turn, cluster_.scheduler.TakeTurn(reservation_, patience));
+    ASSIGN_OR_RETURN(Lease turn, cluster_.scheduler.TakeTurn(reservation_, cancelled));
     timings_.set_queue_ms(timings_.queue_ms() + Lap());
     const int count = std::min(stride, slices - done);
-    absl::StatusOr<std::vector<internal::Stepped>> replies = Step(count);
+    absl::StatusOr<std::vector<internal::Computed>> replies = Step(count);
     if (!replies.ok()) {
       // Other ranks may be left in an exchange, so the next turn must not find this transport.
       // A result that is not finite is reported after the last exchange, but can overtake a reply.
@@ -186,16 +186,16 @@ absl::StatusOr<std::vector<internal::Stepped>> Gang::Compute(
     turn.reset();
     timings_.set_compute_ms(timings_.compute_ms() + Lap());
     done += count;
-    if (done == slices) StandAside();
+    if (done == slices) ReleaseSlot();
     RETURN_IF_ERROR(progress(done, slices));
     if (done == slices) {
-      for (const internal::Stepped& reply : *replies) kernels_.push_back(reply.kernel());
+      for (const internal::Computed& reply : *replies) kernels_.push_back(reply.kernel());
       return replies;
     }
   }
 }
 
-absl::Status Gang::Read(int rank, int64_t bytes, std::string& to) {
+absl::Status Attempt::Read(int rank, int64_t bytes, std::string& to) {
   Output& output = outputs_[rank];
   while (bytes > 0) {
     if (output.used == output.bytes.size()) {
@@ -210,7 +210,7 @@ absl::Status Gang::Read(int rank, int64_t bytes, std::string& to) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<v1::Report> Gang::Finish() {
+absl::StatusOr<v1::Report> Attempt::Finish() {
   timings_.set_download_ms(Lap());
   for (int rank = 0; rank < size(); ++rank) {
     RETURN_IF_ERROR(Expect(rank, TaskReply::kDone).status());

@@ -34,14 +34,14 @@ struct GangRequest {
 
 // Used by one thread, in the order of its methods. Once a rank is lost, each returns UNAVAILABLE.
 // Ranks are numbered within the job.
-class Gang {
+class Attempt {
  public:
-  // Waits for room. `request` outlives the gang.
-  static absl::StatusOr<std::unique_ptr<Gang>> Assemble(Cluster& cluster,
+  // Waits for room. `request` outlives the attempt.
+  static absl::StatusOr<std::unique_ptr<Attempt>> Assemble(Cluster& cluster,
                                                         const GangRequest& request,
-                                                        Patience patience);
+                                                        CancelCheck cancelled);
   // Frees the ranks' memory.
-  ~Gang();
+  ~Attempt();
 
   int size() const { return static_cast<int>(reservation_.ranks.size()); }
   const internal::Layout& layout() const { return layout_; }
@@ -51,7 +51,7 @@ class Gang {
   bool intact() const { return lines_->status().ok(); }
 
   // From now on the client may set the pace, so other jobs need not queue behind this one.
-  void StandAside() { reservation_.slot.reset(); }
+  void ReleaseSlot() { reservation_.slot.reset(); }
 
   // Fills in the ranks, the layout, the kernel and the precision.
   absl::Status Assign(int rank, internal::Task task);
@@ -63,7 +63,7 @@ class Gang {
 
   // Does that, and then runs all slices. Between steps the job can be cancelled, other jobs take
   // their turns, and `progress` is called.
-  absl::StatusOr<std::vector<internal::Stepped>> Compute(
+  absl::StatusOr<std::vector<internal::Computed>> Compute(
       const std::function<absl::Status(int done, int slices)>& progress);
 
   // Appends the next `bytes` of a rank's output.
@@ -78,16 +78,16 @@ class Gang {
     size_t used = 0;
   };
 
-  Gang(Cluster& cluster, const GangRequest& request, Patience patience, Reservation reservation,
+  Attempt(Cluster& cluster, const GangRequest& request, CancelCheck cancelled, Reservation reservation,
        const internal::Layout& layout, absl::Time start);
 
-  absl::StatusOr<std::vector<internal::Stepped>> Step(int slices);
+  absl::StatusOr<std::vector<internal::Computed>> Step(int slices);
   absl::Time Deadline() const;
   double Lap();  // The milliseconds since the last lap.
 
   Cluster& cluster_;
   const GangRequest& request_;
-  const Patience patience_;
+  const CancelCheck cancelled_;
   Reservation reservation_;
   const internal::Layout layout_;
   const Precision precision_;

@@ -28,16 +28,16 @@ using Role = InputTensor::Role;
 // less than a chunk for each rank and tensor.
 class Scatter {
  public:
-  Scatter(const AttendJob& job, const std::vector<Run>& keys, Gang& gang)
-      : gang_(gang),
+  Scatter(const AttendJob& job, const std::vector<Run>& keys, Attempt& attempt)
+      : attempt_(attempt),
         fused_part_bytes_(int64_t{job.spec->heads} * job.spec->head_size * SizeOf(job.spec->dtype)),
-        pending_(gang.size()) {
+        pending_(attempt.size()) {
     const AttentionSpec& spec = *job.spec;
     const int64_t kv_bytes = spec.kv_heads * SizeOf(spec.dtype);
-    routes_.emplace_back(RouteRows(spec.lengths, job.padded_queries, gang.layout()),
+    owners_.emplace_back(RowOwners(spec.lengths, job.padded_queries, attempt.layout()),
                          fused_part_bytes_);
-    routes_.emplace_back(keys, kv_bytes * spec.head_size);
-    routes_.emplace_back(keys, kv_bytes * spec.v_head_size);
+    owners_.emplace_back(keys, kv_bytes * spec.head_size);
+    owners_.emplace_back(keys, kv_bytes * spec.v_head_size);
     for (const InputTensor& input : job.inputs) arrivals_[input.name] = {input.role, input.bytes};
   }
 
@@ -75,7 +75,7 @@ class Scatter {
                        arrival.bytes);
       }
     }
-    for (int rank = 0; rank < gang_.size(); ++rank) {
+    for (int rank = 0; rank < attempt_.size(); ++rank) {
       for (const auto tensor : {Input::Q, Input::K, Input::V, Input::BIAS}) {
         RETURN_IF_ERROR(Flush(rank, tensor));
       }
@@ -94,11 +94,11 @@ class Scatter {
 
   absl::Status Distribute(Input::Tensor tensor, std::string_view data) {
     if (tensor == Input::BIAS) {
-      for (int rank = 0; rank < gang_.size(); ++rank) RETURN_IF_ERROR(Append(rank, tensor, data));
+      for (int rank = 0; rank < attempt_.size(); ++rank) RETURN_IF_ERROR(Append(rank, tensor, data));
       return absl::OkStatus();
     }
     while (!data.empty()) {
-      const Run run = routes_[tensor].Take(std::ssize(data));
+      const Run run = owners_[tensor].Take(std::ssize(data));
       if (run.rank != kPadding)
         RETURN_IF_ERROR(Append(run.rank, tensor, data.substr(0, run.count)));
       data.remove_prefix(run.count);
@@ -117,25 +117,25 @@ class Scatter {
     internal::TaskCommand command;
     command.mutable_input()->set_tensor(tensor);
     command.mutable_input()->mutable_data()->swap(pending_[rank][tensor]);
-    return gang_.Send(rank, command);
+    return attempt_.Send(rank, command);
   }
 
-  Gang& gang_;
+  Attempt& attempt_;
   const int64_t fused_part_bytes_;  // Of a row of Q, and so of a third of a row of qkv.
-  std::vector<Route> routes_;       // By Input::Tensor.
+  std::vector<OwnerCursor> owners_;       // By Input::Tensor.
   std::map<std::string, Arrival> arrivals_;
   std::vector<std::array<std::string, Input::Tensor_ARRAYSIZE>> pending_;
 };
 
 // Gives the ranks their task, and says how the client will bring its tensors.
-absl::StatusOr<v1::Route> Assign(Cluster& cluster, const AttendJob& job, Gang& gang, bool want_plan,
+absl::StatusOr<v1::Route> Assign(Cluster& cluster, const AttendJob& job, Attempt& attempt, bool want_plan,
                                  const AttendReader& read,
                                  const Writer<v1::AttendResponse>& write) {
   internal::Task task;
   *task.mutable_attend()->mutable_attention() = daemon::ToProto(*job.spec);
   task.mutable_attend()->set_bias_dtype(daemon::ToProto(job.bias_dtype));
-  if (want_plan) return AgreeOnRoute(cluster, job, gang, task, read, write);
-  for (int rank = 0; rank < gang.size(); ++rank) RETURN_IF_ERROR(gang.Assign(rank, task));
+  if (want_plan) return AgreeOnRoute(cluster, job, attempt, task, read, write);
+  for (int rank = 0; rank < attempt.size(); ++rank) RETURN_IF_ERROR(attempt.Assign(rank, task));
   return v1::ROUTE_COORDINATOR;
 }
 
@@ -144,13 +144,13 @@ const char* NameOf(v1::Route route) {
   return route == v1::ROUTE_DIRECT ? "direct" : "shared-memory";
 }
 
-absl::Status Upload(const AttendJob& job, Gang& gang, const AttendReader& read) {
-  return ScatterInputs(job, RouteRows(job.spec->kv_lengths, job.padded_keys, gang.layout()), gang,
+absl::Status Upload(const AttendJob& job, Attempt& attempt, const AttendReader& read) {
+  return ScatterInputs(job, RowOwners(job.spec->kv_lengths, job.padded_keys, attempt.layout()), attempt,
                        read);
 }
 
 // Sends one result in the order of its rows. Every word of a padding row is `padding`.
-absl::Status Gather(const std::string& name, Route route, float padding, Gang& gang,
+absl::Status Gather(const std::string& name, OwnerCursor route, float padding, Attempt& attempt,
                     const Writer<v1::AttendResponse>& write) {
   v1::AttendResponse response;
   response.mutable_chunk()->set_tensor(name);
@@ -159,7 +159,7 @@ absl::Status Gather(const std::string& name, Route route, float padding, Gang& g
     const size_t start = data.size();
     const Run run = route.Take(kChunkBytes - start);
     if (run.rank != kPadding) {
-      RETURN_IF_ERROR(gang.Read(run.rank, run.count, data));
+      RETURN_IF_ERROR(attempt.Read(run.rank, run.count, data));
     } else {
       data.resize(start + run.count);
       for (size_t at = start; padding != 0 && at < data.size(); at += sizeof(padding)) {
@@ -176,9 +176,9 @@ absl::Status Gather(const std::string& name, Route route, float padding, Gang& g
 
 }  // namespace
 
-absl::Status ScatterInputs(const AttendJob& job, const std::vector<Run>& keys, Gang& gang,
+absl::Status ScatterInputs(const AttendJob& job, const std::vector<Run>& keys, Attempt& attempt,
                            const AttendReader& read) {
-  Scatter scatter(job, keys, gang);
+  Scatter scatter(job, keys, attempt);
   for (v1::AttendRequest request;;) {
     ASSIGN_OR_RETURN(const bool more, read(request));
     if (!more) return scatter.Finish();
@@ -187,23 +187,23 @@ absl::Status ScatterInputs(const AttendJob& job, const std::vector<Run>& keys, G
   }
 }
 
-absl::Status GatherResults(const AttendJob& job, Gang& gang,
+absl::Status GatherResults(const AttendJob& job, Attempt& attempt,
                            const Writer<v1::AttendResponse>& write) {
   v1::AttendResponse response;
   *response.mutable_header() = job.results;
   RETURN_IF_ERROR(write(response));
   const AttentionSpec& spec = *job.spec;
-  const std::vector<Run> rows = RouteRows(spec.lengths, job.padded_queries, gang.layout());
+  const std::vector<Run> rows = RowOwners(spec.lengths, job.padded_queries, attempt.layout());
   RETURN_IF_ERROR(
-      Gather("out", {rows, SizeOf(spec.dtype) * spec.heads * spec.v_head_size}, 0, gang, write));
+      Gather("out", {rows, SizeOf(spec.dtype) * spec.heads * spec.v_head_size}, 0, attempt, write));
   return Gather("lse", {rows, SizeOf(DType::kF32) * spec.heads},
-                -std::numeric_limits<float>::infinity(), gang, write);
+                -std::numeric_limits<float>::infinity(), attempt, write);
 }
 
 absl::StatusOr<v1::Report> RunAttend(Cluster& cluster, const std::string& id,
                                      const AttendReader& read,
                                      const Writer<v1::AttendResponse>& write,
-                                     const Patience& patience) {
+                                     const CancelCheck& cancelled) {
   v1::AttendRequest first;
   RETURN_IF_ERROR(read(first).status());
   if (!first.has_header()) return Invalid("header is unset in the first message");
@@ -211,15 +211,15 @@ absl::StatusOr<v1::Report> RunAttend(Cluster& cluster, const std::string& id,
                    ParseAttend(first.header(), cluster.membership.expected_ranks()));
   GangRequest request = {job.spec, job.execution, job.cp_group, AttendWork(job.spec), AttendBytes};
   request.job = id;
-  ASSIGN_OR_RETURN(const auto gang, Gang::Assemble(cluster, request, patience));
-  gang->StandAside();
+  ASSIGN_OR_RETURN(const auto attempt, Attempt::Assemble(cluster, request, cancelled));
+  attempt->ReleaseSlot();
   ASSIGN_OR_RETURN(const v1::Route route,
-                   Assign(cluster, job, *gang, first.header().want_plan(), read, write));
+                   Assign(cluster, job, *attempt, first.header().want_plan(), read, write));
   const bool relayed = route == v1::ROUTE_COORDINATOR;
-  RETURN_IF_ERROR(relayed ? Upload(job, *gang, read) : MoveTensors(*gang, route, patience));
-  RETURN_IF_ERROR(gang->Compute([](int, int) { return absl::OkStatus(); }).status());
-  RETURN_IF_ERROR(relayed ? GatherResults(job, *gang, write) : MoveTensors(*gang, route, patience));
-  ASSIGN_OR_RETURN(v1::Report report, gang->Finish());
+  RETURN_IF_ERROR(relayed ? Upload(job, *attempt, read) : MoveTensors(*attempt, route, cancelled));
+  RETURN_IF_ERROR(attempt->Compute([](int, int) { return absl::OkStatus(); }).status());
+  RETURN_IF_ERROR(relayed ? GatherResults(job, *attempt, write) : MoveTensors(*attempt, route, cancelled));
+  ASSIGN_OR_RETURN(v1::Report report, attempt->Finish());
   report.set_route(NameOf(route));
   cluster.metrics.CountTokens("Attend",
                               std::reduce(job.spec->lengths.begin(), job.spec->lengths.end()));

@@ -11,11 +11,11 @@
 namespace ringattn::coordinator {
 
 // Reads the client's chunks to their end. `keys` routes the rows of K and V.
-absl::Status ScatterInputs(const AttendJob& job, const std::vector<Run>& keys, Gang& gang,
+absl::Status ScatterInputs(const AttendJob& job, const std::vector<Run>& keys, Attempt& attempt,
                            const AttendReader& read);
 
 // Sends the results' header, and then their chunks.
-absl::Status GatherResults(const AttendJob& job, Gang& gang,
+absl::Status GatherResults(const AttendJob& job, Attempt& attempt,
                            const Writer<v1::AttendResponse>& write);
 
 }  // namespace ringattn::coordinator

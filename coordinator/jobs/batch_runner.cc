@@ -32,20 +32,20 @@ internal::EncodeTask Describe(const BatchWork& work) {
 }
 
 absl::StatusOr<v1::Report> Attempt(const BatchWork& work, const internal::EncodeTask& encode,
-                                   Gang& gang) {
+                                   Attempt& attempt) {
   const std::span<const int64_t> lengths(encode.lengths().data(), encode.lengths().size());
-  for (int rank = 0; rank < gang.size(); ++rank) {
+  for (int rank = 0; rank < attempt.size(); ++rank) {
     internal::Task task;
     *task.mutable_encode() = encode;
-    for (const TokenRange& range : internal::ShardOf(lengths, gang.layout(), rank)) {
+    for (const TokenRange& range : internal::ShardOf(lengths, attempt.layout(), rank)) {
       const auto ids = work.sequences[range.sequence]->ids().begin() + range.position;
       task.mutable_encode()->mutable_ids()->Add(ids, ids + range.length);
     }
-    RETURN_IF_ERROR(gang.Assign(rank, std::move(task)));
+    RETURN_IF_ERROR(attempt.Assign(rank, std::move(task)));
   }
-  RETURN_IF_ERROR(gang.Compute(work.progress).status());
-  RETURN_IF_ERROR(work.collect(gang));
-  return gang.Finish();
+  RETURN_IF_ERROR(attempt.Compute(work.progress).status());
+  RETURN_IF_ERROR(work.collect(attempt));
+  return attempt.Finish();
 }
 
 }  // namespace
@@ -62,8 +62,8 @@ absl::StatusOr<v1::Report> RunBatch(Cluster& cluster, const BatchWork& work) {
   request.work.brief = work.brief;
   request.job = work.job;
   for (int attempt = 1;; ++attempt) {
-    ASSIGN_OR_RETURN(const auto gang, Gang::Assemble(cluster, request, work.patience));
-    absl::StatusOr<v1::Report> report = Attempt(work, encode, *gang);
+    ASSIGN_OR_RETURN(const auto attempt, Attempt::Assemble(cluster, request, work.cancelled));
+    absl::StatusOr<v1::Report> report = Attempt(work, encode, *attempt);
     if (!absl::IsUnavailable(report.status()) || attempt == cluster.options.max_attempts) {
       return report;
     }

@@ -18,10 +18,10 @@ struct BatchWork {
   const v1::EncodeRequest& options;  // All but its sequences.
   std::span<const v1::Sequence* const> sequences;
   bool brief = false;  // See Work.
-  Patience patience;
+  CancelCheck cancelled;
   std::function<absl::Status(int done, int slices)> progress;
-  // Reads all of the gang's output: hidden rows from every rank, or vectors from the first.
-  std::function<absl::Status(Gang& gang)> collect;
+  // Reads all of the attempt's output: hidden rows from every rank, or vectors from the first.
+  std::function<absl::Status(Attempt& attempt)> collect;
 };
 
 absl::StatusOr<v1::Report> RunBatch(Cluster& cluster, const BatchWork& work);

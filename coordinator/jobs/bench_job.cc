@@ -24,9 +24,9 @@ absl::StatusOr<ValidSpec> EncodeSpec(const internal::EncodeBench& bench,
   return coordinator::EncodeSpec(model, std::vector<int64_t>(bench.batch(), bench.tokens()));
 }
 
-void Summarise(const std::vector<internal::Stepped>& ranks, internal::BenchResult& result) {
+void Summarise(const std::vector<internal::Computed>& ranks, internal::BenchResult& result) {
   double flops = 0;
-  for (const internal::Stepped& rank : ranks) {
+  for (const internal::Computed& rank : ranks) {
     const internal::Measurement& measured = rank.measurement();
     flops += measured.flops();
     if (!measured.trace().empty()) result.add_traces(measured.trace());
@@ -44,7 +44,7 @@ void Summarise(const std::vector<internal::Stepped>& ranks, internal::BenchResul
 
 absl::StatusOr<v1::Report> RunBench(Cluster& cluster, const std::string& id,
                                     const internal::BenchRequest& request,
-                                    internal::BenchResult& result, const Patience& patience) {
+                                    internal::BenchResult& result, const CancelCheck& cancelled) {
   const int ranks = cluster.membership.expected_ranks();
   RETURN_IF_ERROR(CheckExecution(request.execution(), ranks));
   if (std::isnan(request.seconds()) || request.seconds() < 0 ||
@@ -84,11 +84,11 @@ absl::StatusOr<v1::Report> RunBench(Cluster& cluster, const std::string& id,
   };
   const Work work = model ? EncodeWork(*model, spec) : AttendWork(spec);
   const GangRequest gang_request = {spec, execution, {}, work, bytes, share, id};
-  ASSIGN_OR_RETURN(const auto gang, Gang::Assemble(cluster, gang_request, patience));
-  for (int rank = 0; rank < gang->size(); ++rank) RETURN_IF_ERROR(gang->Assign(rank, task));
-  ASSIGN_OR_RETURN(const auto measured, gang->Compute([](int, int) { return absl::OkStatus(); }));
+  ASSIGN_OR_RETURN(const auto attempt, Attempt::Assemble(cluster, gang_request, cancelled));
+  for (int rank = 0; rank < attempt->size(); ++rank) RETURN_IF_ERROR(attempt->Assign(rank, task));
+  ASSIGN_OR_RETURN(const auto measured, attempt->Compute([](int, int) { return absl::OkStatus(); }));
   Summarise(measured, result);
-  return gang->Finish();
+  return attempt->Finish();
 }
 
 }  // namespace ringattn::coordinator

@@ -14,9 +14,9 @@ using internal::TaskReply;
 
 constexpr absl::Duration kTicketLife = absl::Seconds(10);
 
-internal::Handover Terms(const Cluster& cluster, int rank, const v1::RankPlan& plan) {
+internal::ClientTransfer Terms(const Cluster& cluster, int rank, const v1::RankPlan& plan) {
   const DataPortOptions& options = cluster.options.data_ports;
-  internal::Handover terms;
+  internal::ClientTransfer terms;
   *terms.mutable_inputs() = plan.inputs();
   *terms.mutable_outputs() = plan.outputs();
   terms.set_host(DataHost(options.coordinator, cluster.membership.AddressOf(rank)));
@@ -26,32 +26,32 @@ internal::Handover Terms(const Cluster& cluster, int rank, const v1::RankPlan& p
   return terms;
 }
 
-absl::Status SendMove(Gang& gang, v1::Route route) {
+absl::Status SendMove(Attempt& attempt, v1::Route route) {
   internal::TaskCommand command;
   command.set_move(route);
-  for (int rank = 0; rank < gang.size(); ++rank) RETURN_IF_ERROR(gang.Send(rank, command));
+  for (int rank = 0; rank < attempt.size(); ++rank) RETURN_IF_ERROR(attempt.Send(rank, command));
   return absl::OkStatus();
 }
 
 }  // namespace
 
-absl::StatusOr<v1::Route> AgreeOnRoute(Cluster& cluster, const AttendJob& job, Gang& gang,
+absl::StatusOr<v1::Route> AgreeOnRoute(Cluster& cluster, const AttendJob& job, Attempt& attempt,
                                        internal::Task task, const AttendReader& read,
                                        const Writer<v1::AttendResponse>& write) {
   v1::AttendResponse response;
-  v1::TransferPlan& plan = *response.mutable_plan() = PlanTransfers(job, gang.layout());
+  v1::TransferPlan& plan = *response.mutable_plan() = PlanTransfers(job, attempt.layout());
   const bool offered = plan.ranks_size() > 0;
-  for (int rank = 0; rank < gang.size(); ++rank) {
+  for (int rank = 0; rank < attempt.size(); ++rank) {
     if (offered) {
-      *task.mutable_attend()->mutable_handover() =
-          Terms(cluster, gang.ranks()[rank], plan.ranks(rank));
+      *task.mutable_attend()->mutable_transfer() =
+          Terms(cluster, attempt.ranks()[rank], plan.ranks(rank));
     }
-    RETURN_IF_ERROR(gang.Assign(rank, task));
+    RETURN_IF_ERROR(attempt.Assign(rank, task));
   }
   for (int rank = 0; rank < plan.ranks_size(); ++rank) {
-    ASSIGN_OR_RETURN(const TaskReply reply, gang.Expect(rank, TaskReply::kDoor));
+    ASSIGN_OR_RETURN(const TaskReply reply, attempt.Expect(rank, TaskReply::kTicket));
     v1::RankPlan& own = *plan.mutable_ranks(rank);
-    own.MergeFrom(reply.door());
+    own.MergeFrom(reply.ticket());
     if (daemon::Address{.host = own.host()}.IsWildcard()) own.clear_host();
   }
   RETURN_IF_ERROR(write(response));
@@ -62,18 +62,18 @@ absl::StatusOr<v1::Route> AgreeOnRoute(Cluster& cluster, const AttendJob& job, G
   if (!answer.has_route()) return Invalid("route is unset in the message after the plan");
   RETURN_IF_ERROR(CheckRange("route", route, v1::ROUTE_COORDINATOR,
                              offered ? v1::Route_MAX : v1::ROUTE_COORDINATOR));
-  if (offered && route == v1::ROUTE_COORDINATOR) RETURN_IF_ERROR(SendMove(gang, route));
+  if (offered && route == v1::ROUTE_COORDINATOR) RETURN_IF_ERROR(SendMove(attempt, route));
   return route;
 }
 
-absl::Status MoveTensors(Gang& gang, v1::Route route, const Patience& patience) {
-  RETURN_IF_ERROR(SendMove(gang, route));
-  std::vector<bool> moved(gang.size());
+absl::Status MoveTensors(Attempt& attempt, v1::Route route, const CancelCheck& cancelled) {
+  RETURN_IF_ERROR(SendMove(attempt, route));
+  std::vector<bool> moved(attempt.size());
   while (std::ranges::count(moved, false) > 0) {
-    for (int rank = 0; rank < gang.size(); ++rank) {
+    for (int rank = 0; rank < attempt.size(); ++rank) {
       if (moved[rank]) continue;
-      const absl::StatusOr<TaskReply> reply = gang.Expect(rank, TaskReply::kMoved);
-      RETURN_IF_ERROR(patience());  // A client that cancels also breaks its streams.
+      const absl::StatusOr<TaskReply> reply = attempt.Expect(rank, TaskReply::kMoved);
+      RETURN_IF_ERROR(cancelled());  // A client that cancels also breaks its streams.
       RETURN_IF_ERROR(reply.status());
       moved[rank] = reply->moved();
     }

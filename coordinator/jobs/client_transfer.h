@@ -8,14 +8,14 @@
 
 namespace ringattn::coordinator {
 
-// Assigns `task` to the gang, sends the client the plan with the ranks' tickets, and passes on the
+// Assigns `task` to the attempt, sends the client the plan with the ranks' tickets, and passes on the
 // route that the client chooses.
-absl::StatusOr<v1::Route> AgreeOnRoute(Cluster& cluster, const AttendJob& job, Gang& gang,
+absl::StatusOr<v1::Route> AgreeOnRoute(Cluster& cluster, const AttendJob& job, Attempt& attempt,
                                        internal::Task task, const AttendReader& read,
                                        const Writer<v1::AttendResponse>& write);
 
 // Has the ranks take their inputs, or give their outputs, and waits until they have. It comes
 // between steps, so a client that fails meanwhile leaves no rank in an exchange.
-absl::Status MoveTensors(Gang& gang, v1::Route route, const Patience& patience);
+absl::Status MoveTensors(Attempt& attempt, v1::Route route, const CancelCheck& cancelled);
 
 }  // namespace ringattn::coordinator

@@ -24,8 +24,8 @@ using Access = Contexts::Access;
 // For the alignment of a task's handful of tensors.
 constexpr int64_t kSlackBytes = 4096;
 
-Paging PagingOf(const Holding& holding) {
-  return {holding.shape()->kv_lengths[0], static_cast<int>(holding.ranks().size())};
+Paging PagingOf(const ContextShards& shards) {
+  return {shards.shape()->kv_lengths[0], static_cast<int>(shards.ranks().size())};
 }
 
 // Of K and V as a store keeps them, which is no less than a client sends.
@@ -34,7 +34,7 @@ int64_t KeyBytes(const ValidSpec& spec, DeviceKind device, int64_t rows) {
   return format.QkBytes(rows, spec->kv_heads) + format.VBytes(rows, spec->kv_heads) + kSlackBytes;
 }
 
-absl::Status AssignAll(Gang& gang, ContextTask::Kind kind, const std::string& context,
+absl::Status AssignAll(Attempt& attempt, ContextTask::Kind kind, const std::string& context,
                        const AttentionSpec& spec, DType bias_dtype = DType::kF32,
                        int64_t position = 0) {
   internal::Task task;
@@ -44,14 +44,14 @@ absl::Status AssignAll(Gang& gang, ContextTask::Kind kind, const std::string& co
   *own.mutable_attend()->mutable_attention() = daemon::ToProto(spec);
   own.mutable_attend()->set_bias_dtype(daemon::ToProto(bias_dtype));
   own.set_position(position);
-  for (int rank = 0; rank < gang.size(); ++rank) RETURN_IF_ERROR(gang.Assign(rank, task));
+  for (int rank = 0; rank < attempt.size(); ++rank) RETURN_IF_ERROR(attempt.Assign(rank, task));
   return absl::OkStatus();
 }
 
 // A job that gets its memory and then never takes a step.
-class HoldingGang final : public Holding {
+class HeldShards final : public ContextShards {
  public:
-  HoldingGang(ValidSpec shape, v1::Execution execution)
+  HeldShards(ValidSpec shape, v1::Execution execution)
       : shape_(std::move(shape)), execution_(std::move(execution)) {}
 
   absl::Status Start(const ContextCall& call, const std::string& context) {
@@ -62,30 +62,30 @@ class HoldingGang final : public Holding {
       return Placement{internal::QueryLayout(ranks),
                        KeyBytes(shape_, epoch.device, Paging(tokens, ranks).RowsOn(0, tokens))};
     };
-    ASSIGN_OR_RETURN(gang_, Gang::Assemble(call.cluster, request_, call.patience));
-    gang_->StandAside();
-    RETURN_IF_ERROR(AssignAll(*gang_, ContextTask::HOLD, context, *shape_));
-    return gang_->AwaitReady().status();
+    ASSIGN_OR_RETURN(attempt_, Attempt::Assemble(call.cluster, request_, call.cancelled));
+    attempt_->ReleaseSlot();
+    RETURN_IF_ERROR(AssignAll(*attempt_, ContextTask::HOLD, context, *shape_));
+    return attempt_->AwaitReady().status();
   }
 
   const ValidSpec& shape() const override { return shape_; }
-  const std::vector<int>& ranks() const override { return gang_->ranks(); }
-  bool intact() const override { return gang_->intact(); }
+  const std::vector<int>& ranks() const override { return attempt_->ranks(); }
+  bool intact() const override { return attempt_->intact(); }
 
  private:
   const ValidSpec shape_;
   const v1::Execution execution_;
   GangRequest request_ = {shape_, execution_};
-  std::unique_ptr<Gang> gang_;
+  std::unique_ptr<Attempt> attempt_;
 };
 
 v1::Context Describe(const ContextUse& use) {
   v1::Context context;
   context.set_id(use.id);
   context.set_tokens(use.tokens);
-  context.set_max_tokens(use.holding->shape()->kv_lengths[0]);
+  context.set_max_tokens(use.shards->shape()->kv_lengths[0]);
   context.set_idle_seconds(absl::ToDoubleSeconds(use.idle));
-  context.mutable_ranks()->Add(use.holding->ranks().begin(), use.holding->ranks().end());
+  context.mutable_ranks()->Add(use.shards->ranks().begin(), use.shards->ranks().end());
   return context;
 }
 
@@ -111,10 +111,10 @@ using BytesOnRank = std::function<absl::StatusOr<int64_t>(const Epoch&, int rank
 // Runs `body` on the context's ranks. If the context is lost, that is the failure that counts.
 absl::StatusOr<v1::Report> OnRanksOf(const ContextCall& call, const ContextUse& use,
                                      const AttendJob& job, const BytesOnRank& bytes,
-                                     const std::function<absl::StatusOr<v1::Report>(Gang&)>& body) {
+                                     const std::function<absl::StatusOr<v1::Report>(Attempt&)>& body) {
   v1::Execution execution = job.execution;
-  execution.set_cp_size(static_cast<int>(use.holding->ranks().size()));
-  GangRequest request = {job.spec, execution, use.holding->ranks(), AttendWork(job.spec)};
+  execution.set_cp_size(static_cast<int>(use.shards->ranks().size()));
+  GangRequest request = {job.spec, execution, use.shards->ranks(), AttendWork(job.spec)};
   request.job = call.job;
   request.place = [&](const Epoch& epoch, int ranks) -> absl::StatusOr<Placement> {
     Placement placement = {internal::QueryLayout(ranks)};
@@ -125,12 +125,12 @@ absl::StatusOr<v1::Report> OnRanksOf(const ContextCall& call, const ContextUse& 
     return placement;
   };
   const auto run = [&]() -> absl::StatusOr<v1::Report> {
-    ASSIGN_OR_RETURN(const auto gang, Gang::Assemble(call.cluster, request, [&] {
+    ASSIGN_OR_RETURN(const auto attempt, Attempt::Assemble(call.cluster, request, [&] {
                        RETURN_IF_ERROR(use.Check());
-                       return call.patience();
+                       return call.cancelled();
                      }));
-    gang->StandAside();
-    return body(*gang);
+    attempt->ReleaseSlot();
+    return body(*attempt);
   };
   absl::StatusOr<v1::Report> report = run();
   if (!report.ok()) RETURN_IF_ERROR(use.Check());
@@ -140,7 +140,7 @@ absl::StatusOr<v1::Report> OnRanksOf(const ContextCall& call, const ContextUse& 
 absl::Status NoProgress(int, int) { return absl::OkStatus(); }
 
 // The ranks of the tokens from `begin` up to `end`.
-std::vector<Run> RoutePages(const Paging& paging, int64_t begin, int64_t end) {
+std::vector<Run> PageOwners(const Paging& paging, int64_t begin, int64_t end) {
   std::vector<Run> runs;
   for (int64_t token = begin; token < end; token += runs.back().count) {
     runs.push_back(
@@ -182,11 +182,11 @@ absl::StatusOr<v1::Report> RunCreateContext(const ContextCall& call,
     return Invalid("idle_seconds is ", idle, ", but must be above 0 and at most ", limit,
                    " (--context-timeout)");
   }
-  const auto hold = [&](const std::string& id) -> absl::StatusOr<std::shared_ptr<const Holding>> {
-    auto holding = std::make_shared<HoldingGang>(shape, execution);
-    RETURN_IF_ERROR(holding->Start(call, id));
-    RETURN_IF_ERROR(call.patience());  // Nobody could drop it.
-    return holding;
+  const auto hold = [&](const std::string& id) -> absl::StatusOr<std::shared_ptr<const ContextShards>> {
+    auto shards = std::make_shared<HeldShards>(shape, execution);
+    RETURN_IF_ERROR(shards->Start(call, id));
+    RETURN_IF_ERROR(call.cancelled());  // Nobody could drop it.
+    return shards;
   };
   ASSIGN_OR_RETURN(const ContextUse use,
                    call.cluster.contexts.Create(call.owner, absl::Seconds(idle), hold));
@@ -202,23 +202,23 @@ absl::StatusOr<v1::Report> RunAppendContext(const ContextCall& call, const Conte
   Contexts& contexts = call.cluster.contexts;
   ASSIGN_OR_RETURN(const v1::ContextHeader header, ReadHeader(read));
   ASSIGN_OR_RETURN(ContextUse use,
-                   contexts.Use(header.context(), call.owner, Access::kWrite, call.patience));
-  const ValidSpec& shape = use.holding->shape();
+                   contexts.Use(header.context(), call.owner, Access::kWrite, call.cancelled));
+  const ValidSpec& shape = use.shards->shape();
   ASSIGN_OR_RETURN(const AttendJob job, ParseContextAppend(header, shape, use.tokens));
-  const Paging paging = PagingOf(*use.holding);
+  const Paging paging = PagingOf(*use.shards);
   const int64_t begin = header.has_position() ? header.position() : use.tokens;
   const int64_t end = begin + job.spec->kv_lengths[0];
   const auto bytes = [&](const Epoch& epoch, int rank) {
     return KeyBytes(shape, epoch.device, paging.RowsOn(rank, end) - paging.RowsOn(rank, begin));
   };
-  return OnRanksOf(call, use, job, bytes, [&](Gang& gang) -> absl::StatusOr<v1::Report> {
-    RETURN_IF_ERROR(AssignAll(gang, ContextTask::APPEND, use.id, *job.spec, DType::kF32, begin));
-    RETURN_IF_ERROR(ScatterInputs(job, RoutePages(paging, begin, end), gang, ChunksOf(read)));
-    RETURN_IF_ERROR(gang.Compute(NoProgress).status());
+  return OnRanksOf(call, use, job, bytes, [&](Attempt& attempt) -> absl::StatusOr<v1::Report> {
+    RETURN_IF_ERROR(AssignAll(attempt, ContextTask::APPEND, use.id, *job.spec, DType::kF32, begin));
+    RETURN_IF_ERROR(ScatterInputs(job, PageOwners(paging, begin, end), attempt, ChunksOf(read)));
+    RETURN_IF_ERROR(attempt.Compute(NoProgress).status());
     contexts.SetTokens(use, end);
     after = Describe(use);
     call.cluster.metrics.CountTokens("AppendContext", end - begin);
-    return gang.Finish();
+    return attempt.Finish();
   });
 }
 
@@ -226,21 +226,21 @@ absl::StatusOr<v1::Report> RunAttendContext(const ContextCall& call, const Conte
                                             const Writer<v1::AttendResponse>& write) {
   ASSIGN_OR_RETURN(const v1::ContextHeader header, ReadHeader(read));
   ASSIGN_OR_RETURN(const ContextUse use, call.cluster.contexts.Use(header.context(), call.owner,
-                                                                   Access::kRead, call.patience));
+                                                                   Access::kRead, call.cancelled));
   ASSIGN_OR_RETURN(const AttendJob job,
-                   ParseContextAttend(header, use.holding->shape(), use.tokens));
-  const auto bytes = std::bind_front(QueryBytes, std::cref(job.spec), PagingOf(*use.holding));
-  return OnRanksOf(call, use, job, bytes, [&](Gang& gang) -> absl::StatusOr<v1::Report> {
-    RETURN_IF_ERROR(AssignAll(gang, ContextTask::ATTEND, use.id, *job.spec, job.bias_dtype));
-    RETURN_IF_ERROR(ScatterInputs(job, {}, gang, ChunksOf(read)));
-    ASSIGN_OR_RETURN(const std::vector<internal::Stepped> steps, gang.Compute(NoProgress));
-    RETURN_IF_ERROR(GatherResults(job, gang, write));
-    ASSIGN_OR_RETURN(v1::Report report, gang.Finish());
+                   ParseContextAttend(header, use.shards->shape(), use.tokens));
+  const auto bytes = std::bind_front(QueryBytes, std::cref(job.spec), PagingOf(*use.shards));
+  return OnRanksOf(call, use, job, bytes, [&](Attempt& attempt) -> absl::StatusOr<v1::Report> {
+    RETURN_IF_ERROR(AssignAll(attempt, ContextTask::ATTEND, use.id, *job.spec, job.bias_dtype));
+    RETURN_IF_ERROR(ScatterInputs(job, {}, attempt, ChunksOf(read)));
+    ASSIGN_OR_RETURN(const std::vector<internal::Computed> steps, attempt.Compute(NoProgress));
+    RETURN_IF_ERROR(GatherResults(job, attempt, write));
+    ASSIGN_OR_RETURN(v1::Report report, attempt.Finish());
     report.set_strategy("resident");
     report.set_route("coordinator");
-    report.set_exchanged_bytes(internal::ContextExchangedBytes(job.spec, gang.size()));
+    report.set_exchanged_bytes(internal::ContextExchangedBytes(job.spec, attempt.size()));
     v1::Timings& timings = *report.mutable_timings();
-    for (const internal::Stepped& step : steps) {
+    for (const internal::Computed& step : steps) {
       timings.set_device_ms(std::max(timings.device_ms(), step.measurement().median_ms()));
     }
     call.cluster.metrics.CountTokens("AttendContext", job.spec->lengths[0]);

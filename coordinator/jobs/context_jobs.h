@@ -12,7 +12,7 @@ struct ContextCall {
   Cluster& cluster;
   std::string job;    // Its id.
   std::string owner;  // Names the caller's credential.
-  Patience patience;
+  CancelCheck cancelled;
 };
 
 // False at the end of the client's stream.

@@ -74,14 +74,14 @@ void RunTogether(Cluster& cluster, const internal::ServedModel& model,
   for (const ShortCall* call : calls) {
     for (const v1::Sequence& sequence : call->request.sequences()) sequences.push_back(&sequence);
   }
-  const auto patience = [&] {
-    const auto waits = [](const ShortCall* call) { return call->patience().ok(); };
-    return std::ranges::any_of(calls, waits) ? absl::OkStatus() : calls.front()->patience();
+  const auto cancelled = [&] {
+    const auto waits = [](const ShortCall* call) { return call->cancelled().ok(); };
+    return std::ranges::any_of(calls, waits) ? absl::OkStatus() : calls.front()->cancelled();
   };
-  const auto collect = [&](Gang& gang) {
+  const auto collect = [&](Attempt& attempt) {
     for (ShortCall* call : calls) {
       call->vectors.clear();
-      RETURN_IF_ERROR(gang.Read(0, CountVectors(call->request) * row_bytes, call->vectors));
+      RETURN_IF_ERROR(attempt.Read(0, CountVectors(call->request) * row_bytes, call->vectors));
     }
     return absl::OkStatus();
   };
@@ -91,11 +91,11 @@ void RunTogether(Cluster& cluster, const internal::ServedModel& model,
                          .options = options,
                          .sequences = sequences,
                          .brief = true,
-                         .patience = patience,
+                         .cancelled = cancelled,
                          .progress = [](int, int) { return absl::OkStatus(); },
                          .collect = collect});
   if (report.ok() || absl::IsUnavailable(report.status()) || calls.size() == 1 ||
-      !patience().ok()) {
+      !cancelled().ok()) {
     for (ShortCall* call : calls) call->report = report;
     return;
   }
@@ -109,7 +109,7 @@ void RunWanted(Cluster& cluster, const internal::ServedModel& model,
                std::span<ShortCall* const> calls) {
   std::vector<ShortCall*> wanted;
   for (ShortCall* call : calls) {
-    if (const absl::Status status = call->patience(); status.ok()) {
+    if (const absl::Status status = call->cancelled(); status.ok()) {
       wanted.push_back(call);
     } else {
       call->report = status;
@@ -143,13 +143,13 @@ class EncodeJob {
  public:
   EncodeJob(Cluster& cluster, const std::string& id, const internal::ServedModel& model,
             const v1::EncodeRequest& request, const Writer<v1::EncodeResponse>& write,
-            const Patience& patience)
+            const CancelCheck& cancelled)
       : cluster_(cluster),
         id_(id),
         model_(model),
         request_(request),
         write_(write),
-        patience_(patience) {
+        cancelled_(cancelled) {
     for (const v1::Sequence& sequence : request.sequences()) {
       first_vectors_.push_back(first_vectors_.back() + CountVectors(sequence));
     }
@@ -185,7 +185,7 @@ class EncodeJob {
 
  private:
   absl::Status Wanted() {
-    RETURN_IF_ERROR(patience_());
+    RETURN_IF_ERROR(cancelled_());
     const absl::MutexLock lock(&mutex_);
     return status_;
   }
@@ -210,9 +210,9 @@ class EncodeJob {
       const int64_t tokens = std::max(counted, size * done / slices);
       return AddProgress(tokens - std::exchange(counted, tokens));
     };
-    const auto collect = [&](Gang& gang) {
-      return request_.pooling() == v1::POOLING_NONE ? SendHidden(batch, gang)
-                                                    : SendEmbeddings(batch, gang);
+    const auto collect = [&](Attempt& attempt) {
+      return request_.pooling() == v1::POOLING_NONE ? SendHidden(batch, attempt)
+                                                    : SendEmbeddings(batch, attempt);
     };
     absl::StatusOr<v1::Report> report = RunBatch(
         cluster_,
@@ -220,7 +220,7 @@ class EncodeJob {
          .model = model_,
          .options = request_,
          .sequences = {request_.sequences().data() + batch.first_sequence, batch.lengths.size()},
-         .patience = [this] { return Wanted(); },
+         .cancelled = [this] { return Wanted(); },
          .progress = progress,
          .collect = collect});
     if (absl::IsResourceExhausted(report.status()) && counted == 0 && batch.lengths.size() > 1) {
@@ -250,16 +250,16 @@ class EncodeJob {
     return absl::OkStatus();
   }
 
-  absl::Status SendEmbeddings(const Batch& batch, Gang& gang) {
+  absl::Status SendEmbeddings(const Batch& batch, Attempt& attempt) {
     return SendVectors(
         first_vectors_[batch.first_sequence],
         first_vectors_[batch.first_sequence + batch.lengths.size()],
         VectorWidth(request_, model_.description()),
-        [&](int64_t bytes, std::string& to) { return gang.Read(0, bytes, to); },
+        [&](int64_t bytes, std::string& to) { return attempt.Read(0, bytes, to); },
         [&](const v1::EncodeResponse& response) { return Write(response); });
   }
 
-  absl::Status SendHidden(const Batch& batch, Gang& gang) {
+  absl::Status SendHidden(const Batch& batch, Attempt& attempt) {
     const int width = model_.description().width();
     const int64_t row_bytes = width * SizeOf(DType::kF32);
     const int64_t limit = std::max<int64_t>(daemon::kChunkBytes / row_bytes, 1) * row_bytes;
@@ -268,9 +268,9 @@ class EncodeJob {
     hidden.set_first_token(batch.first_token);
     hidden.set_width(width);
     std::string& data = *hidden.mutable_data();
-    for (Route route(RouteRows(batch.lengths, 0, gang.layout()), row_bytes); !route.done();) {
+    for (OwnerCursor route(RowOwners(batch.lengths, 0, attempt.layout()), row_bytes); !route.done();) {
       const coordinator::Run run = route.Take(limit - std::ssize(data));
-      RETURN_IF_ERROR(gang.Read(run.rank, run.count, data));
+      RETURN_IF_ERROR(attempt.Read(run.rank, run.count, data));
       if (std::ssize(data) < limit && !route.done()) continue;
       RETURN_IF_ERROR(Write(response));
       hidden.set_first_token(hidden.first_token() + std::ssize(data) / row_bytes);
@@ -284,7 +284,7 @@ class EncodeJob {
   const internal::ServedModel& model_;
   const v1::EncodeRequest& request_;
   const Writer<v1::EncodeResponse>& write_;
-  const Patience& patience_;
+  const CancelCheck& cancelled_;
   std::vector<int64_t> first_vectors_ = {0};  // Of each sequence, and then their number.
   int64_t tokens_ = 0;
 
@@ -301,7 +301,7 @@ class EncodeJob {
 absl::StatusOr<v1::Report> RunEncode(Cluster& cluster, const std::string& id,
                                      const v1::EncodeRequest& request,
                                      const Writer<v1::EncodeResponse>& write,
-                                     const Patience& patience) {
+                                     const CancelCheck& cancelled) {
   ASSIGN_OR_RETURN(const auto model, cluster.membership.model());
   ASSIGN_OR_RETURN(const std::vector<int64_t> lengths,
                    ParseEncode(request, model->description(), cluster.membership.expected_ranks()));
@@ -313,11 +313,11 @@ absl::StatusOr<v1::Report> RunEncode(Cluster& cluster, const std::string& id,
       request.pooling() != v1::POOLING_NONE) {
     const std::string kind = absl::StrCat(absl::Hex(model.get()), " ", BatchKind(request));
     absl::StatusOr<v1::Report> report =
-        RunShortCall(cluster, *model, {request, patience, kind, size, id}, limits, write);
+        RunShortCall(cluster, *model, {request, cancelled, kind, size, id}, limits, write);
     // With no room even for this call alone, it may still run in parts.
     if (!absl::IsResourceExhausted(report.status()) || lengths.size() == 1) return report;
   }
-  return EncodeJob(cluster, id, *model, request, write, patience).Run(lengths, device);
+  return EncodeJob(cluster, id, *model, request, write, cancelled).Run(lengths, device);
 }
 
 }  // namespace ringattn::coordinator

@@ -17,22 +17,22 @@ using AttendReader = std::function<absl::StatusOr<bool>(v1::AttendRequest&)>;
 template <typename Response>
 using Writer = std::function<absl::Status(const Response&)>;
 
-// All three give the report, for the caller to name, time and send. `patience` may be called from
+// All three give the report, for the caller to name, time and send. `cancelled` may be called from
 // any thread, and `write` from one at a time.
 
 absl::StatusOr<v1::Report> RunAttend(Cluster& cluster, const std::string& id,
                                      const AttendReader& read,
                                      const Writer<v1::AttendResponse>& write,
-                                     const Patience& patience);
+                                     const CancelCheck& cancelled);
 
 absl::StatusOr<v1::Report> RunEncode(Cluster& cluster, const std::string& id,
                                      const v1::EncodeRequest& request,
                                      const Writer<v1::EncodeResponse>& write,
-                                     const Patience& patience);
+                                     const CancelCheck& cancelled);
 
 absl::StatusOr<v1::Report> RunBench(Cluster& cluster, const std::string& id,
                                     const internal::BenchRequest& request,
-                                    internal::BenchResult& result, const Patience& patience);
+                                    internal::BenchResult& result, const CancelCheck& cancelled);
 
 // What the cost model makes of a job. Nothing runs.
 absl::StatusOr<internal::PlanResult> RunPlan(const Cluster& cluster,

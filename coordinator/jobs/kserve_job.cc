@@ -93,7 +93,7 @@ class Outputs {
 
 absl::StatusOr<v1::Report> RunAttention(Cluster& cluster, const std::string& id,
                                         const ModelInferRequest& request, Outputs& outputs,
-                                        const Patience& patience) {
+                                        const CancelCheck& cancelled) {
   ASSIGN_OR_RETURN(AttentionInference unread, ParseAttentionInference(request));
   ASSIGN_OR_RETURN(const AttendJob job,
                    ParseAttend(unread.header, cluster.membership.expected_ranks()));
@@ -124,7 +124,7 @@ absl::StatusOr<v1::Report> RunAttention(Cluster& cluster, const std::string& id,
     return outputs.Write(reply.chunk().tensor(), end - std::ssize(data), data.data(),
                          std::ssize(data));
   };
-  return RunAttend(cluster, id, read, write, patience);
+  return RunAttend(cluster, id, read, write, cancelled);
 }
 
 // Puts packed rows where their tokens were in input_ids. `ends` adds up the sequences' lengths.
@@ -142,7 +142,7 @@ absl::Status WriteHidden(const v1::HiddenRows& rows, const std::vector<int64_t>&
 
 absl::StatusOr<v1::Report> RunEncoder(Cluster& cluster, const std::string& id,
                                       const ModelInferRequest& request, Outputs& outputs,
-                                      const Patience& patience) {
+                                      const CancelCheck& cancelled) {
   ASSIGN_OR_RETURN(const EncoderInference inference, ParseEncoderInference(request));
   const v1::EncodeRequest& encode = inference.request;
   ASSIGN_OR_RETURN(const auto model, cluster.membership.model());
@@ -164,7 +164,7 @@ absl::StatusOr<v1::Report> RunEncoder(Cluster& cluster, const std::string& id,
     return outputs.Write("embeddings", vectors.first_vector() * width * SizeOf(DType::kF32),
                          vectors.values().data(), vectors.values_size() * SizeOf(DType::kF32));
   };
-  ASSIGN_OR_RETURN(v1::Report report, RunEncode(cluster, id, encode, write, patience));
+  ASSIGN_OR_RETURN(v1::Report report, RunEncode(cluster, id, encode, write, cancelled));
   cluster.metrics.CountTokens("Encode", ends.back());
   return report;
 }
@@ -208,12 +208,12 @@ absl::StatusOr<inference::ModelMetadataResponse> DescribeKServeModel(const Clust
 absl::StatusOr<v1::Report> RunInference(Cluster& cluster, const std::string& id,
                                         const ModelInferRequest& request,
                                         ModelInferResponse& response, const HoldBytes& hold,
-                                        const Patience& patience) {
+                                        const CancelCheck& cancelled) {
   const std::string& name = request.model_name();
   RETURN_IF_ERROR(DescribeKServeModel(cluster, name, request.model_version()).status());
   Outputs outputs(request, response, hold);
   const auto run = name == "attention" ? RunAttention : RunEncoder;
-  ASSIGN_OR_RETURN(v1::Report report, run(cluster, id, request, outputs, patience));
+  ASSIGN_OR_RETURN(v1::Report report, run(cluster, id, request, outputs, cancelled));
   response.set_model_name(name);
   response.set_model_version(kModelVersion);
   response.set_id(request.id());

@@ -23,6 +23,6 @@ using HoldBytes = std::function<absl::Status(int64_t bytes)>;
 absl::StatusOr<v1::Report> RunInference(Cluster& cluster, const std::string& id,
                                         const inference::ModelInferRequest& request,
                                         inference::ModelInferResponse& response,
-                                        const HoldBytes& hold, const Patience& patience);
+                                        const HoldBytes& hold, const CancelCheck& cancelled);
 
 }  // namespace ringattn::coordinator

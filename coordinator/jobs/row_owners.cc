@@ -4,7 +4,7 @@
 
 namespace ringattn::coordinator {
 
-std::vector<Run> RouteRows(std::span<const int64_t> lengths, int64_t padded_length,
+std::vector<Run> RowOwners(std::span<const int64_t> lengths, int64_t padded_length,
                            const internal::Layout& layout) {
   std::vector<int64_t> starts = {0};
   for (const int64_t length : lengths) {
@@ -36,7 +36,7 @@ std::vector<Run> RouteRows(std::span<const int64_t> lengths, int64_t padded_leng
   return runs;
 }
 
-Run Route::Take(int64_t limit) {
+Run OwnerCursor::Take(int64_t limit) {
   const Run& rows = rows_[index_];
   const Run bytes = {rows.rank, std::min(limit, rows.count * row_bytes_ - taken_)};
   taken_ += bytes.count;

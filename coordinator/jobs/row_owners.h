@@ -21,13 +21,13 @@ struct Run {
 
 // A tensor's rows from first to last. Each rank's come in the order of its shard, so a shard is
 // simply its runs end to end. Every sequence takes up `padded_length` rows, unless that is 0.
-std::vector<Run> RouteRows(std::span<const int64_t> lengths, int64_t padded_length,
+std::vector<Run> RowOwners(std::span<const int64_t> lengths, int64_t padded_length,
                            const internal::Layout& layout);
 
 // Walks a tensor's bytes.
-class Route {
+class OwnerCursor {
  public:
-  Route(std::vector<Run> rows, int64_t row_bytes) : rows_(std::move(rows)), row_bytes_(row_bytes) {}
+  OwnerCursor(std::vector<Run> rows, int64_t row_bytes) : rows_(std::move(rows)), row_bytes_(row_bytes) {}
 
   bool done() const { return index_ == rows_.size(); }
 

@@ -60,8 +60,8 @@ v1::TransferPlan PlanTransfers(const AttendJob& job, const internal::Layout& lay
   const AttentionSpec& spec = *job.spec;
   v1::TransferPlan plan;
   *plan.mutable_results() = job.results;
-  const std::vector<Run> query_runs = RouteRows(spec.lengths, job.padded_queries, layout);
-  const std::vector<Run> key_runs = RouteRows(spec.kv_lengths, job.padded_keys, layout);
+  const std::vector<Run> query_runs = RowOwners(spec.lengths, job.padded_queries, layout);
+  const std::vector<Run> key_runs = RowOwners(spec.kv_lengths, job.padded_keys, layout);
   if (std::max(query_runs.size(), key_runs.size()) > kMaxRuns) return plan;
 
   const int ranks = layout.mesh.ranks();

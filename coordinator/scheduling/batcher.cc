@@ -13,31 +13,31 @@ constexpr int kBatchesPerRank = 3;
 }  // namespace
 
 absl::Status Batcher::Join(ShortCall& call, const BatchLimits& limits, const Runner& run) {
-  Seat seat(call);
+  Waiter waiter(call);
   const absl::MutexLock lock(&mutex_);
-  queue_.push_back(&seat);
+  queue_.push_back(&waiter);
   queued_tokens_ += call.tokens;
   WakeOldest(limits);
-  while (seat.state == State::kQueued) {
-    if (absl::Status status = call.patience(); !status.ok()) {
-      Dequeue(seat);
+  while (waiter.state == State::kQueued) {
+    if (absl::Status status = call.cancelled(); !status.ok()) {
+      Dequeue(waiter);
       WakeOldest(limits);
       return status;
     }
-    if (queue_.front() == &seat && MayStart(limits)) {
+    if (queue_.front() == &waiter && MayStart(limits)) {
       Lead(limits, run);
     } else {
-      seat.wake.Wait(&mutex_);
+      waiter.wake.Wait(&mutex_);
     }
   }
-  while (seat.state != State::kDone) seat.wake.Wait(&mutex_);
+  while (waiter.state != State::kDone) waiter.wake.Wait(&mutex_);
   return absl::OkStatus();
 }
 
-void Batcher::WakeImpatient() {
+void Batcher::WakeCancelled() {
   const absl::MutexLock lock(&mutex_);
-  for (Seat* seat : queue_) {
-    if (!seat->call.patience().ok()) seat->wake.Signal();
+  for (Waiter* waiter : queue_) {
+    if (!waiter->call.cancelled().ok()) waiter->wake.Signal();
   }
 }
 
@@ -54,19 +54,19 @@ bool Batcher::MayStart(const BatchLimits& limits) const {
 }
 
 void Batcher::Lead(const BatchLimits& limits, const Runner& run) {
-  std::vector<Seat*> seats;
+  std::vector<Waiter*> waiters;
   std::vector<ShortCall*> calls;
   int64_t tokens = 0;
-  for (Seat* seat : queue_) {
-    if (seat->call.kind != queue_.front()->call.kind) continue;
-    tokens += seat->call.tokens;
-    if (!seats.empty() && tokens > limits.tokens) break;
-    seats.push_back(seat);
-    calls.push_back(&seat->call);
+  for (Waiter* waiter : queue_) {
+    if (waiter->call.kind != queue_.front()->call.kind) continue;
+    tokens += waiter->call.tokens;
+    if (!waiters.empty() && tokens > limits.tokens) break;
+    waiters.push_back(waiter);
+    calls.push_back(&waiter->call);
   }
-  for (Seat* seat : seats) {
-    Dequeue(*seat);
-    seat->state = State::kBatched;
+  for (Waiter* waiter : waiters) {
+    Dequeue(*waiter);
+    waiter->state = State::kBatched;
   }
   ++running_;
   WakeOldest(limits);
@@ -76,17 +76,17 @@ void Batcher::Lead(const BatchLimits& limits, const Runner& run) {
     mutex_.Lock();
     --running_;
     WakeOldest(limits);
-    for (Seat* seat : seats) {
-      seat->state = State::kDone;
-      seat->wake.Signal();
+    for (Waiter* waiter : waiters) {
+      waiter->state = State::kDone;
+      waiter->wake.Signal();
     }
   };
   run(calls);
 }
 
-void Batcher::Dequeue(Seat& seat) {
-  queue_.erase(std::ranges::find(queue_, &seat));
-  queued_tokens_ -= seat.call.tokens;
+void Batcher::Dequeue(Waiter& waiter) {
+  queue_.erase(std::ranges::find(queue_, &waiter));
+  queued_tokens_ -= waiter.call.tokens;
 }
 
 void Batcher::WakeOldest(const BatchLimits& limits) {

@@ -21,7 +21,7 @@ namespace ringattn::coordinator {
 
 struct ShortCall {
   const v1::EncodeRequest& request;
-  const Patience& patience;
+  const CancelCheck& cancelled;
   std::string kind;  // Only calls of one kind share a batch.
   int64_t tokens = 0;
   std::string job;
@@ -41,19 +41,19 @@ class Batcher {
   using Runner = std::function<void(std::span<ShortCall* const> calls)>;
 
   // Returns once a batch with `call` in it has run, on this thread's `run` or on another's. It
-  // fails only if the call's patience ends before it has a batch.
+  // fails only if the call is cancelled before it has a batch.
   absl::Status Join(ShortCall& call, const BatchLimits& limits, const Runner& run);
 
-  // Ends the waits whose patience has ended. They do not ask by themselves.
-  void WakeImpatient();
+  // Ends the waits of callers that have gone. They do not ask by themselves.
+  void WakeCancelled();
 
   // The calls that have no batch yet.
   int queued() const;
 
  private:
   enum class State { kQueued, kBatched, kDone };
-  struct Seat {
-    explicit Seat(ShortCall& seated) : call(seated) {}
+  struct Waiter {
+    explicit Waiter(ShortCall& waiting) : call(waiting) {}
     ShortCall& call;
     State state = State::kQueued;
     absl::CondVar wake;
@@ -61,11 +61,11 @@ class Batcher {
 
   bool MayStart(const BatchLimits& limits) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Lead(const BatchLimits& limits, const Runner& run) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Dequeue(Seat& seat) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Dequeue(Waiter& waiter) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void WakeOldest(const BatchLimits& limits) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   mutable absl::Mutex mutex_;
-  std::list<Seat*> queue_ ABSL_GUARDED_BY(mutex_);
+  std::list<Waiter*> queue_ ABSL_GUARDED_BY(mutex_);
   int64_t queued_tokens_ ABSL_GUARDED_BY(mutex_) = 0;
   int running_ ABSL_GUARDED_BY(mutex_) = 0;  // Batches.
 };

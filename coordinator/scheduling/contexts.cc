@@ -28,7 +28,7 @@ absl::Status Lost() {
 
 }  // namespace
 
-absl::Status ContextUse::Check() const { return holding->intact() ? absl::OkStatus() : Lost(); }
+absl::Status ContextUse::Check() const { return shards->intact() ? absl::OkStatus() : Lost(); }
 
 absl::StatusOr<ContextUse> Contexts::Create(const std::string& owner, absl::Duration idle,
                                             const Hold& hold) {
@@ -45,8 +45,8 @@ absl::StatusOr<ContextUse> Contexts::Create(const std::string& owner, absl::Dura
     --creating_;
   };
   const std::string id = RandomId();
-  ASSIGN_OR_RETURN(std::shared_ptr<const Holding> holding, hold(id));
-  const auto entry = std::make_shared<Entry>(Entry{owner, idle, std::move(holding), absl::Now()});
+  ASSIGN_OR_RETURN(std::shared_ptr<const ContextShards> shards, hold(id));
+  const auto entry = std::make_shared<Entry>(Entry{owner, idle, std::move(shards), absl::Now()});
   const absl::MutexLock lock(&mutex_);
   entries_[id] = entry;
   return Enter(id, entry, Access::kRead);
@@ -62,15 +62,15 @@ absl::StatusOr<std::shared_ptr<Contexts::Entry>> Contexts::Find(const std::strin
 }
 
 absl::StatusOr<ContextUse> Contexts::Use(const std::string& id, const std::string& owner,
-                                         Access access, const Patience& patience) {
+                                         Access access, const CancelCheck& cancelled) {
   const absl::MutexLock lock(&mutex_);
   ASSIGN_OR_RETURN(const std::shared_ptr<Entry> entry, Find(id, owner));
   const auto await = [&](const auto& ready) -> absl::Status {
-    for (;; changed_.WaitWithTimeout(&mutex_, PatiencePoll(0))) {
+    for (;; changed_.WaitWithTimeout(&mutex_, CancelPollPeriod(0))) {
       RETURN_IF_ERROR(Find(id, owner).status());
-      if (entry->holding == nullptr || !entry->holding->intact()) return Lost();
+      if (entry->shards == nullptr || !entry->shards->intact()) return Lost();
       if (ready()) return absl::OkStatus();
-      RETURN_IF_ERROR(patience());
+      RETURN_IF_ERROR(cancelled());
     }
   };
   RETURN_IF_ERROR(await([&] { return !entry->claimed; }));
@@ -94,7 +94,7 @@ ContextUse Contexts::Enter(const std::string& id, const std::shared_ptr<Entry>& 
     entry->last_used = absl::Now();
     changed_.SignalAll();
   };
-  return {id, entry->holding, entry->tokens, entry->idle, Lease(this, leave)};
+  return {id, entry->shards, entry->tokens, entry->idle, Lease(this, leave)};
 }
 
 void Contexts::SetTokens(ContextUse& use, int64_t tokens) {
@@ -106,23 +106,23 @@ void Contexts::SetTokens(ContextUse& use, int64_t tokens) {
 }
 
 absl::Status Contexts::Drop(const std::string& id, const std::string& owner) {
-  std::shared_ptr<const Holding> freed;  // After the lock.
+  std::shared_ptr<const ContextShards> freed;  // After the lock.
   const absl::MutexLock lock(&mutex_);
   ASSIGN_OR_RETURN(const std::shared_ptr<Entry> entry, Find(id, owner));
-  freed = std::move(entry->holding);
+  freed = std::move(entry->shards);
   entries_.erase(id);
   return absl::OkStatus();
 }
 
 // A lost context stays known until it would have expired, so that its owner learns why.
 void Contexts::Tick(absl::Time now) {
-  std::vector<std::shared_ptr<const Holding>> freed;  // After the lock.
+  std::vector<std::shared_ptr<const ContextShards>> freed;  // After the lock.
   const absl::MutexLock lock(&mutex_);
   for (auto at = entries_.begin(); at != entries_.end();) {
     Entry& entry = *at->second;
     const bool expired = entry.users == 0 && now - entry.last_used > entry.idle;
-    if (entry.holding != nullptr && (expired || !entry.holding->intact())) {
-      freed.push_back(std::move(entry.holding));
+    if (entry.shards != nullptr && (expired || !entry.shards->intact())) {
+      freed.push_back(std::move(entry.shards));
     }
     at = expired ? entries_.erase(at) : std::next(at);
   }
@@ -130,7 +130,7 @@ void Contexts::Tick(absl::Time now) {
 
 int64_t Contexts::CountHeld() const {
   return std::ranges::count_if(entries_,
-                               [](const auto& named) { return named.second->holding != nullptr; });
+                               [](const auto& named) { return named.second->shards != nullptr; });
 }
 
 int64_t Contexts::count() const {

@@ -22,9 +22,9 @@ struct ContextLimits {
 };
 
 // A context's memory on its ranks, which they free when this is destroyed.
-class Holding {
+class ContextShards {
  public:
-  virtual ~Holding() = default;
+  virtual ~ContextShards() = default;
 
   // Its K and V when full.
   virtual const internal::ValidSpec& shape() const = 0;
@@ -36,12 +36,12 @@ class Holding {
 // One call's use of a context, which meanwhile does not expire and keeps its memory.
 struct ContextUse {
   std::string id;
-  std::shared_ptr<const Holding> holding;
+  std::shared_ptr<const ContextShards> shards;
   int64_t tokens = 0;
   absl::Duration idle;
   Lease lease;
 
-  // DATA_LOSS unless the holding is intact.
+  // DATA_LOSS unless the shards is intact.
   absl::Status Check() const;
 };
 
@@ -49,7 +49,7 @@ struct ContextUse {
 class Contexts {
  public:
   enum class Access { kRead, kWrite };
-  using Hold = std::function<absl::StatusOr<std::shared_ptr<const Holding>>(const std::string& id)>;
+  using Hold = std::function<absl::StatusOr<std::shared_ptr<const ContextShards>>(const std::string& id)>;
 
   explicit Contexts(const ContextLimits& limits) : limits_(limits) {}
 
@@ -59,7 +59,7 @@ class Contexts {
 
   // Readers share a context. A writer waits to have it alone, and later readers wait for it.
   absl::StatusOr<ContextUse> Use(const std::string& id, const std::string& owner, Access access,
-                                 const Patience& patience);
+                                 const CancelCheck& cancelled);
 
   // For a writer.
   void SetTokens(ContextUse& use, int64_t tokens);
@@ -77,7 +77,7 @@ class Contexts {
   struct Entry {
     std::string owner;
     absl::Duration idle;
-    std::shared_ptr<const Holding> holding;  // Null once lost.
+    std::shared_ptr<const ContextShards> shards;  // Null once lost.
     absl::Time last_used;
     int64_t tokens = 0;
     int users = 0;

@@ -61,13 +61,13 @@ void Scheduler::Drain() {
   for (Waiter& waiter : waiters_) waiter.wake.Signal();
 }
 
-void Scheduler::WakeImpatient() {
+void Scheduler::WakeCancelled() {
   const absl::MutexLock lock(&mutex_);
   for (Waiter& waiter : waiters_) {
-    if (!(*waiter.patience)().ok()) waiter.wake.Signal();
+    if (!(*waiter.cancelled)().ok()) waiter.wake.Signal();
   }
   for (Turn& turn : turns_) {
-    if (!turn.granted && !(*turn.patience)().ok()) turn.wake.Signal();
+    if (!turn.granted && !(*turn.cancelled)().ok()) turn.wake.Signal();
   }
 }
 
@@ -89,22 +89,22 @@ absl::StatusOr<Lease> Scheduler::Enter() {
   return MakeLease([this] { --calls_; });
 }
 
-absl::StatusOr<Reservation> Scheduler::Reserve(const Demand& demand, const Patience& patience) {
+absl::StatusOr<Reservation> Scheduler::Reserve(const Demand& demand, const CancelCheck& cancelled) {
   const absl::MutexLock lock(&mutex_);
   const auto waiter = waiters_.emplace(waiters_.end());
-  waiter->patience = &patience;
-  absl::StatusOr<Reservation> reservation = WaitForRoom(demand, patience, *waiter);
+  waiter->cancelled = &cancelled;
+  absl::StatusOr<Reservation> reservation = WaitForRoom(demand, cancelled, *waiter);
   waiters_.erase(waiter);
   WakeNext();
   return reservation;
 }
 
-absl::StatusOr<Reservation> Scheduler::WaitForRoom(const Demand& demand, const Patience& patience,
+absl::StatusOr<Reservation> Scheduler::WaitForRoom(const Demand& demand, const CancelCheck& cancelled,
                                                    Waiter& waiter) {
   absl::Time last_up = absl::Now();
   absl::Status refusal;  // By an epoch that lacks ranks, which may be back soon.
   while (true) {
-    RETURN_IF_ERROR(patience());
+    RETURN_IF_ERROR(cancelled());
     if (epoch_ != nullptr &&
         (epoch_ != waiter.epoch || resident_changes_ != waiter.resident_changes)) {
       const std::shared_ptr<const Epoch> epoch = epoch_;
@@ -141,7 +141,7 @@ absl::StatusOr<Reservation> Scheduler::WaitForRoom(const Demand& demand, const P
                            brief ? nullptr : AddLoad(ranks, {.slots = 1})};
       }
     }
-    waiter.wake.WaitWithTimeout(&mutex_, PatiencePoll(waiters_.size()));
+    waiter.wake.WaitWithTimeout(&mutex_, CancelPollPeriod(waiters_.size()));
     if (up) last_up = absl::Now();
   }
 }
@@ -213,16 +213,16 @@ void Scheduler::GrantTurns() {
 }
 
 absl::StatusOr<Lease> Scheduler::TakeTurn(const Reservation& reservation,
-                                          const Patience& patience) {
+                                          const CancelCheck& cancelled) {
   const absl::MutexLock lock(&mutex_);
   const auto turn = turns_.emplace(turns_.end());
-  turn->patience = &patience;
+  turn->cancelled = &cancelled;
   turn->ranks = reservation.ranks;
   GrantTurns();
-  absl::Status status = patience();
+  absl::Status status = cancelled();
   while (status.ok() && !turn->granted) {
-    turn->wake.WaitWithTimeout(&mutex_, PatiencePoll(turns_.size()));
-    status = patience();
+    turn->wake.WaitWithTimeout(&mutex_, CancelPollPeriod(turns_.size()));
+    status = cancelled();
   }
   const auto end = [this, turn] {
     turns_.erase(turn);

@@ -34,11 +34,11 @@ struct Demand {
 };
 
 // Not OK once the caller has stopped waiting. Any thread may ask.
-using Patience = std::function<absl::Status()>;
+using CancelCheck = std::function<absl::Status()>;
 
-// How often a caller that waits checks for what WakeImpatient is not called for. A long queue would
+// How often a caller that waits checks for what WakeCancelled is not called for. A long queue would
 // otherwise spend its host's time on that.
-inline absl::Duration PatiencePoll(size_t waiting) {
+inline absl::Duration CancelPollPeriod(size_t waiting) {
   return absl::Milliseconds(std::max<size_t>(50, 16 * waiting));
 }
 
@@ -82,12 +82,12 @@ class Scheduler {
 
   // Waits for room, first come first served. A job that waits for missing ranks holds up no other.
   // Brief work takes no slot, and overtakes where that cannot keep the next job from its memory.
-  absl::StatusOr<Reservation> Reserve(const Demand& demand, const Patience& patience);
+  absl::StatusOr<Reservation> Reserve(const Demand& demand, const CancelCheck& cancelled);
 
-  absl::StatusOr<Lease> TakeTurn(const Reservation& reservation, const Patience& patience);
+  absl::StatusOr<Lease> TakeTurn(const Reservation& reservation, const CancelCheck& cancelled);
 
-  // Ends the waits whose patience has ended.
-  void WakeImpatient();
+  // Ends the waits of callers that have gone.
+  void WakeCancelled();
 
   Counts counts() const;
   std::shared_ptr<const Epoch> epoch() const;
@@ -101,7 +101,7 @@ class Scheduler {
     int64_t resident_bytes = 0;
   };
   struct Waiter {
-    const Patience* patience = nullptr;
+    const CancelCheck* cancelled = nullptr;
     std::shared_ptr<const Epoch> epoch;  // The one that `ranks` and `bytes` were chosen for.
     int64_t resident_changes = 0;        // As they were then.
     int ranks = 0;                       // 0 while the epoch lacks some that it needs.
@@ -109,13 +109,13 @@ class Scheduler {
     absl::CondVar wake;  // Its own, so that a long queue does not stir whenever a job ends.
   };
   struct Turn {
-    const Patience* patience = nullptr;  // Until it is granted.
+    const CancelCheck* cancelled = nullptr;  // Until it is granted.
     std::vector<int> ranks;
     bool granted = false;
     absl::CondVar wake;
   };
 
-  absl::StatusOr<Reservation> WaitForRoom(const Demand& demand, const Patience& patience,
+  absl::StatusOr<Reservation> WaitForRoom(const Demand& demand, const CancelCheck& cancelled,
                                           Waiter& waiter) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // What `demand` could have of a rank, were all jobs to end.
   int64_t Budget(const Demand& demand, int rank) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

@@ -96,8 +96,8 @@ void CallServer::Tick(absl::Time now) {
   guards_.watchdog.Tick(now);
   guards_.memory.Tick(now);
   if (!any_cancelled_.exchange(false)) return;
-  cluster_.batcher.WakeImpatient();
-  cluster_.scheduler.WakeImpatient();
+  cluster_.batcher.WakeCancelled();
+  cluster_.scheduler.WakeCancelled();
 }
 
 void CallServer::Listen(Service& service, int index) {

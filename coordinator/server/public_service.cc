@@ -18,7 +18,7 @@
 namespace ringattn::coordinator {
 namespace {
 
-using Job = std::function<absl::StatusOr<v1::Report>(const std::string& id, const Patience&)>;
+using Job = std::function<absl::StatusOr<v1::Report>(const std::string& id, const CancelCheck&)>;
 
 absl::StatusOr<v1::Report> NameAndRun(Cluster& cluster, Call& call, const Job& job) {
   const absl::Time start = absl::Now();
@@ -68,12 +68,12 @@ absl::StatusOr<Lease> Hold(Cluster& cluster, const google::protobuf::Message& re
 }
 
 absl::Status Encode(Cluster& cluster, Call& call) {
-  const auto job = [&](const auto& id, const auto& patience) -> absl::StatusOr<v1::Report> {
+  const auto job = [&](const auto& id, const auto& cancelled) -> absl::StatusOr<v1::Report> {
     v1::EncodeRequest request;
     RETURN_IF_ERROR(call.ReadOne(request));
     ASSIGN_OR_RETURN(const Lease held, Hold(cluster, request));
     ASSIGN_OR_RETURN(v1::Report report, RunEncode(cluster, id, request,
-                                                  std::bind_front(&Call::Write, &call), patience));
+                                                  std::bind_front(&Call::Write, &call), cancelled));
     int64_t tokens = 0;
     for (const v1::Sequence& sequence : request.sequences()) tokens += sequence.ids_size();
     cluster.metrics.CountTokens("Encode", tokens);
@@ -85,9 +85,9 @@ absl::Status Encode(Cluster& cluster, Call& call) {
 
 absl::Status Attend(Cluster& cluster, Call& call) {
   v1::AttendResponse last;
-  return RunAndReport(cluster, call, last, [&](const auto& id, const auto& patience) {
+  return RunAndReport(cluster, call, last, [&](const auto& id, const auto& cancelled) {
     return RunAttend(cluster, id, std::bind_front(&Call::Read, &call),
-                     std::bind_front(&Call::Write, &call), patience);
+                     std::bind_front(&Call::Write, &call), cancelled);
   });
 }
 
@@ -106,10 +106,10 @@ std::string Owner(const Call& call) {
 
 absl::Status CreateContext(Cluster& cluster, Call& call) {
   v1::Context created;
-  const auto job = [&](const auto& id, const auto& patience) -> absl::StatusOr<v1::Report> {
+  const auto job = [&](const auto& id, const auto& cancelled) -> absl::StatusOr<v1::Report> {
     v1::CreateContextRequest request;
     RETURN_IF_ERROR(call.ReadOne(request));
-    return RunCreateContext({cluster, id, Owner(call), patience}, request, created);
+    return RunCreateContext({cluster, id, Owner(call), cancelled}, request, created);
   };
   RETURN_IF_ERROR(RunJob(cluster, call, job).status());
   return call.Write(created);
@@ -117,8 +117,8 @@ absl::Status CreateContext(Cluster& cluster, Call& call) {
 
 absl::Status AppendContext(Cluster& cluster, Call& call) {
   v1::Context after;
-  const auto job = [&](const auto& id, const auto& patience) {
-    return RunAppendContext({cluster, id, Owner(call), patience},
+  const auto job = [&](const auto& id, const auto& cancelled) {
+    return RunAppendContext({cluster, id, Owner(call), cancelled},
                             std::bind_front(&Call::Read, &call), after);
   };
   RETURN_IF_ERROR(RunJob(cluster, call, job).status());
@@ -127,8 +127,8 @@ absl::Status AppendContext(Cluster& cluster, Call& call) {
 
 absl::Status AttendContext(Cluster& cluster, Call& call) {
   v1::AttendResponse last;
-  return RunAndReport(cluster, call, last, [&](const auto& id, const auto& patience) {
-    return RunAttendContext({cluster, id, Owner(call), patience},
+  return RunAndReport(cluster, call, last, [&](const auto& id, const auto& cancelled) {
+    return RunAttendContext({cluster, id, Owner(call), cancelled},
                             std::bind_front(&Call::Read, &call),
                             std::bind_front(&Call::Write, &call));
   });
@@ -144,10 +144,10 @@ absl::Status DropContext(Cluster& cluster, Call& call) {
 
 absl::Status Bench(Cluster& cluster, Call& call) {
   internal::BenchResult result;
-  const auto job = [&](const auto& id, const auto& patience) -> absl::StatusOr<v1::Report> {
+  const auto job = [&](const auto& id, const auto& cancelled) -> absl::StatusOr<v1::Report> {
     internal::BenchRequest request;
     RETURN_IF_ERROR(call.ReadOne(request));
-    return RunBench(cluster, id, request, result, patience);
+    return RunBench(cluster, id, request, result, cancelled);
   };
   return RunAndReport(cluster, call, result, job);
 }
@@ -220,14 +220,14 @@ absl::Status ModelMetadata(Cluster& cluster, Call& call) {
 absl::Status ModelInfer(Cluster& cluster, Call& call) {
   Lease held;  // Until the response has gone.
   inference::ModelInferResponse response;
-  const auto job = [&](const auto& id, const auto& patience) -> absl::StatusOr<v1::Report> {
+  const auto job = [&](const auto& id, const auto& cancelled) -> absl::StatusOr<v1::Report> {
     inference::ModelInferRequest request;
     RETURN_IF_ERROR(call.ReadOne(request));
     const auto hold = [&](int64_t bytes) -> absl::Status {
       ASSIGN_OR_RETURN(held, Hold(cluster, request, bytes));
       return absl::OkStatus();
     };
-    return RunInference(cluster, id, request, response, hold, patience);
+    return RunInference(cluster, id, request, response, hold, cancelled);
   };
   RETURN_IF_ERROR(RunJob(cluster, call, job).status());
   return call.Write(response);

@@ -22,9 +22,9 @@ class BatcherTest : public testing::Test {
 
   // Returns once the call is queued or in a batch. Batches know it by its tokens.
   std::shared_future<absl::Status> Call(int64_t tokens, const std::string& kind = "",
-                                        const Patience& patience = absl::OkStatus) {
+                                        const CancelCheck& cancelled = absl::OkStatus) {
     calls_.emplace_back(std::async(std::launch::async, [=, this] {
-      ShortCall call = {request_, patience, kind, tokens};
+      ShortCall call = {request_, cancelled, kind, tokens};
       return batcher_.Join(call, limits_, [this](auto calls) { Run(calls); });
     }));
     while (Seen() < calls_.size()) std::this_thread::yield();
@@ -114,7 +114,7 @@ TEST_F(BatcherTest, ACallThatGivesUpLeavesTheQueueToTheOthers) {
   });
   const auto patient = Call(3);
   cancelled.Notify();
-  batcher_.WakeImpatient();
+  batcher_.WakeCancelled();
   EXPECT_TRUE(test::FailsWith(hurried.get(), absl::StatusCode::kCancelled));
   EndOldestBatch();
   EXPECT_THAT(Batch(1), ElementsAre(3));

@@ -13,9 +13,9 @@ using Access = Contexts::Access;
 
 constexpr absl::Duration kIdle = absl::Hours(1);
 
-absl::Status NoPatience() { return absl::CancelledError("gave up"); }
+absl::Status GiveUp() { return absl::CancelledError("gave up"); }
 
-struct FakeHolding final : Holding {
+struct FakeShards final : ContextShards {
   const internal::ValidSpec& shape() const override { return *spec; }
   const std::vector<int>& ranks() const override { return members; }
   bool intact() const override { return whole; }
@@ -28,20 +28,20 @@ struct FakeHolding final : Holding {
 class ContextsTest : public testing::Test {
  protected:
   absl::StatusOr<std::string> Create() {
-    auto holding = std::make_shared<FakeHolding>();
+    auto shards = std::make_shared<FakeShards>();
     const absl::StatusOr<ContextUse> use =
-        contexts_.Create("ann", kIdle, [&](const std::string&) { return holding; });
+        contexts_.Create("ann", kIdle, [&](const std::string&) { return shards; });
     if (!use.ok()) return use.status();
-    holding_ = holding;
+    shards_ = shards;
     return use->id;
   }
 
   absl::StatusOr<ContextUse> Use(const std::string& id, Access access = Access::kRead) {
-    return contexts_.Use(id, "ann", access, NoPatience);
+    return contexts_.Use(id, "ann", access, GiveUp);
   }
 
   Contexts contexts_{{.count = 1}};
-  std::weak_ptr<FakeHolding> holding_;
+  std::weak_ptr<FakeShards> shards_;
 };
 
 TEST_F(ContextsTest, OneExpiresOnlyWhileUnusedAndThenMakesRoom) {
@@ -54,7 +54,7 @@ TEST_F(ContextsTest, OneExpiresOnlyWhileUnusedAndThenMakesRoom) {
   EXPECT_OK(Use(id));
 
   contexts_.Tick(absl::Now() + 2 * kIdle);
-  EXPECT_TRUE(holding_.expired());
+  EXPECT_TRUE(shards_.expired());
   EXPECT_TRUE(FailsWith(Use(id), StatusCode::kNotFound));
   EXPECT_OK(Create());
 }
@@ -75,17 +75,17 @@ TEST_F(ContextsTest, ADroppedOneKeepsItsMemoryForTheCallsThatUseIt) {
   ASSERT_OK_AND_ASSIGN(ContextUse use, Use(id));
   EXPECT_TRUE(FailsWith(contexts_.Drop(id, "bob"), StatusCode::kNotFound));
   EXPECT_OK(contexts_.Drop(id, "ann"));
-  EXPECT_FALSE(holding_.expired());
+  EXPECT_FALSE(shards_.expired());
   use = {};
-  EXPECT_TRUE(holding_.expired());
+  EXPECT_TRUE(shards_.expired());
 }
 
 TEST_F(ContextsTest, ALostOneIsFreedButStillSaysWhy) {
   ASSERT_OK_AND_ASSIGN(const std::string id, Create());
-  holding_.lock()->whole = false;
+  shards_.lock()->whole = false;
   EXPECT_TRUE(FailsWith(Use(id), StatusCode::kDataLoss));
   contexts_.Tick(absl::Now());
-  EXPECT_TRUE(holding_.expired());
+  EXPECT_TRUE(shards_.expired());
   EXPECT_TRUE(FailsWith(Use(id), StatusCode::kDataLoss));
   EXPECT_OK(Create());
 }

@@ -232,10 +232,10 @@ TEST(CutIntoBatches, PacksShortSequencesAndLeavesLongOnesAlone) {
   EXPECT_EQ(batches[2].first_token, 35);
 }
 
-TEST(RouteRows, FollowsZigzagAndPadding) {
+TEST(RowOwners, FollowsZigzagAndPadding) {
   const internal::Layout zigzag = {{1, 2}, internal::TokenOrder::kZigzag};
   using R = coordinator::Run;
-  EXPECT_THAT(RouteRows(std::vector<int64_t>{8, 0}, 9, zigzag),
+  EXPECT_THAT(RowOwners(std::vector<int64_t>{8, 0}, 9, zigzag),
               ElementsAre(R{0, 2}, R{1, 4}, R{0, 2}, R{kPadding, 10}));
 }
 

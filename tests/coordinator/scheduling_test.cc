@@ -20,14 +20,14 @@ using testing::ElementsAre;
 absl::Status Forever() { return absl::OkStatus(); }
 
 // Gives up once it has been asked a few times, which only a caller that waits does.
-Patience Briefly() {
+CancelCheck Briefly() {
   return [asked = 0]() mutable {
     return ++asked > 3 ? absl::CancelledError("gave up") : absl::OkStatus();
   };
 }
 
 // Tells when its caller has begun to wait.
-Patience Announcing(absl::Notification& waiting) {
+CancelCheck Announcing(absl::Notification& waiting) {
   return [&waiting, asked = 0]() mutable {
     if (++asked == 3) waiting.Notify();
     return absl::OkStatus();
@@ -102,16 +102,16 @@ TEST_F(SchedulerTest, AnotherThreadMayAskWhoStillWaits) {
   ASSERT_OK_AND_ASSIGN(const Lease turn, scheduler_.TakeTurn(held, Forever));
   // Each learns that it is cancelled only from being asked on this thread.
   std::array<bool, 2> asked = {};
-  const auto patience = [&, own = std::this_thread::get_id()](int index) {
+  const auto cancelled = [&, own = std::this_thread::get_id()](int index) {
     if (std::this_thread::get_id() == own) asked[index] = true;
     return asked[index] ? absl::CancelledError("gave up") : absl::OkStatus();
   };
   std::array waits = {
       std::async(std::launch::async,
-                 [&] { return scheduler_.Reserve(Job(1), std::bind_front(patience, 0)).status(); }),
+                 [&] { return scheduler_.Reserve(Job(1), std::bind_front(cancelled, 0)).status(); }),
       std::async(std::launch::async,
-                 [&] { return scheduler_.TakeTurn(held, std::bind_front(patience, 1)).status(); })};
-  for (; !asked[0] || !asked[1]; std::this_thread::yield()) scheduler_.WakeImpatient();
+                 [&] { return scheduler_.TakeTurn(held, std::bind_front(cancelled, 1)).status(); })};
+  for (; !asked[0] || !asked[1]; std::this_thread::yield()) scheduler_.WakeCancelled();
   for (auto& wait : waits) EXPECT_TRUE(FailsWith(wait.get(), StatusCode::kCancelled));
 }
 
@@ -226,11 +226,11 @@ TEST_F(SchedulerTest, TurnsExcludeEachOtherWhileCallersGiveUpAndEpochsChange) {
     std::array<int, 4> own = {};
     for (int job = 0; job < 200; ++job) {
       if (caller == 0 && job % 10 == 0) SetRanks(4);
-      const Patience patience = job % 5 == 0 ? Briefly() : Forever;
+      const CancelCheck cancelled = job % 5 == 0 ? Briefly() : Forever;
       const absl::StatusOr<Lease> place = scheduler_.Enter();
-      const auto reservation = scheduler_.Reserve(Job(1 + (caller + job) % 4, 60), patience);
+      const auto reservation = scheduler_.Reserve(Job(1 + (caller + job) % 4, 60), cancelled);
       if (!reservation.ok()) continue;
-      const absl::StatusOr<Lease> turn = scheduler_.TakeTurn(*reservation, patience);
+      const absl::StatusOr<Lease> turn = scheduler_.TakeTurn(*reservation, cancelled);
       if (!turn.ok()) continue;
       for (const int rank : reservation->ranks) {
         const int before = counted[rank];
@@ -319,7 +319,7 @@ TEST_F(MembershipTest, IsReadyOnlyOnceEveryRankHasJoined) {
 
 TEST_F(MembershipTest, ARestartedCoordinatorMakesDoWithTheSurvivors) {
   internal::Hello hello = Hello(1);
-  hello.set_veteran(true);
+  hello.set_rejoining(true);
   ASSERT_OK(Join(hello));
   Pass(6, {1});
   EXPECT_TRUE(membership_.ready());

@@ -65,7 +65,7 @@ void CheckJob(const AttendJob& job) {
     const internal::Layout layout = internal::ChooseLayout(job.spec, kRanks, strategy);
     CheckPrecision(job.spec, job.execution, layout);
     int64_t rows = 0;
-    for (const Run& run : RouteRows(lengths, job.padded_queries, layout)) {
+    for (const Run& run : RowOwners(lengths, job.padded_queries, layout)) {
       if (run.rank != kPadding) rows += run.count;
     }
     Require(rows == std::reduce(lengths.begin(), lengths.end()), "every row has a rank");

@@ -46,29 +46,29 @@ absl::Status Copy(Rank& rank, bool inwards, Region& region, std::byte* host,
 
 }  // namespace
 
-Handover::Handover(Rank& rank, const internal::Handover& terms, Visit visit,
+ClientTransfer::ClientTransfer(Rank& rank, const internal::ClientTransfer& terms, ClientLink client,
                    std::function<absl::Status(bool)> report)
-    : rank_(rank), terms_(terms), visit_(std::move(visit)), report_(std::move(report)) {
-  if (visit_.stream) {
-    visit_.stream->SetPatience([this] { return Pulse(); }, absl::Seconds(terms.idle_seconds()));
+    : rank_(rank), terms_(terms), client_(std::move(client)), report_(std::move(report)) {
+  if (client_.stream) {
+    client_.stream->SetCancelCheck([this] { return ReportProgress(); }, absl::Seconds(terms.idle_seconds()));
   }
 }
 
-absl::Status Handover::Fill(std::span<const TaskTensor> inputs) {
+absl::Status ClientTransfer::Fill(std::span<const TaskTensor> inputs) {
   return Move(Way::kIn, terms_.inputs(), inputs);
 }
 
-absl::Status Handover::Drain(std::span<const TaskTensor> outputs) {
+absl::Status ClientTransfer::Drain(std::span<const TaskTensor> outputs) {
   return Move(Way::kOut, terms_.outputs(), outputs);
 }
 
-absl::Status Handover::Pulse() {
+absl::Status ClientTransfer::ReportProgress() {
   if (absl::Now() - last_report_ < kReportPeriod) return absl::OkStatus();
   last_report_ = absl::Now();
   return report_(false);
 }
 
-absl::Status Handover::Move(Way way, const AllRows& rows, std::span<const TaskTensor> tensors) {
+absl::Status ClientTransfer::Move(Way way, const AllRows& rows, std::span<const TaskTensor> tensors) {
   last_report_ = absl::Now();
   for (int index = 0; index < std::ssize(tensors); ++index) {
     const v1::TensorRows& own =
@@ -77,26 +77,26 @@ absl::Status Handover::Move(Way way, const AllRows& rows, std::span<const TaskTe
     for (int run = 1; run < own.runs_size(); run += 2) bytes += own.runs(run) * own.row_bytes();
     if (bytes != tensors[index].bytes) return absl::InternalError("rows do not fit their tensor");
     if (bytes == 0) continue;
-    RETURN_IF_ERROR(visit_.stream ? Stream(way, tensors[index]) : Share(way, own, tensors[index]));
+    RETURN_IF_ERROR(client_.stream ? Stream(way, tensors[index]) : Share(way, own, tensors[index]));
   }
   return report_(true);
 }
 
-absl::Status Handover::Stream(Way way, const TaskTensor& tensor) {
-  ASSIGN_OR_RETURN(const auto buffer, rank_.door->regions().BorrowBuffer());
+absl::Status ClientTransfer::Stream(Way way, const TaskTensor& tensor) {
+  ASSIGN_OR_RETURN(const auto buffer, rank_.data_port->regions().BorrowBuffer());
   for (int64_t at = 0; at < tensor.bytes; at += std::ssize(buffer->bytes())) {
     const int64_t count = std::min(tensor.bytes - at, std::ssize(buffer->bytes()));
     const std::span<std::byte> piece = buffer->bytes().first(count);
     const link::Block block = {0, 1, count, count};
-    if (way == Way::kIn) RETURN_IF_ERROR(visit_.stream->Receive(piece));
+    if (way == Way::kIn) RETURN_IF_ERROR(client_.stream->Receive(piece));
     RETURN_IF_ERROR(Copy(rank_, way == Way::kIn, *buffer, piece.data(), {&block, 1}, tensor, at));
-    if (way == Way::kOut) RETURN_IF_ERROR(visit_.stream->Send(piece));
+    if (way == Way::kOut) RETURN_IF_ERROR(client_.stream->Send(piece));
   }
   return absl::OkStatus();
 }
 
-absl::Status Handover::Share(Way way, const v1::TensorRows& rows, const TaskTensor& tensor) {
-  const SharedTensor& shared = visit_.tensors.at(rows.tensor());
+absl::Status ClientTransfer::Share(Way way, const v1::TensorRows& rows, const TaskTensor& tensor) {
+  const SharedTensor& shared = client_.tensors.at(rows.tensor());
   std::vector<link::Block> turn;
   int64_t copied = 0;
   int64_t listed = 0;
@@ -107,7 +107,7 @@ absl::Status Handover::Share(Way way, const v1::TensorRows& rows, const TaskTens
     RETURN_IF_ERROR(Copy(rank_, way == Way::kIn, *shared.region, shared.data, turn, tensor,
                          std::exchange(copied, listed)));
     turn.clear();
-    return Pulse();
+    return ReportProgress();
   });
 }
 

@@ -14,14 +14,14 @@ namespace ringattn::worker {
 
 // For the task's thread. It takes the device's only for copies, and never while it waits for the
 // client.
-class Handover {
+class ClientTransfer {
  public:
   // `report` tells the coordinator whether a move has ended, and fails once the task is cancelled.
-  // `terms` outlives the handover.
-  Handover(Rank& rank, const internal::Handover& terms, Visit visit,
+  // `terms` outlives the transfer.
+  ClientTransfer(Rank& rank, const internal::ClientTransfer& terms, ClientLink client,
            std::function<absl::Status(bool ended)> report);
-  Handover(const Handover&) = delete;
-  Handover& operator=(const Handover&) = delete;
+  ClientTransfer(const ClientTransfer&) = delete;
+  ClientTransfer& operator=(const ClientTransfer&) = delete;
 
   // One tensor for each of the terms' inputs, or outputs, and any more are empty.
   absl::Status Fill(std::span<const TaskTensor> inputs);
@@ -34,11 +34,11 @@ class Handover {
   absl::Status Move(Way way, const AllRows& rows, std::span<const TaskTensor> tensors);
   absl::Status Stream(Way way, const TaskTensor& tensor);
   absl::Status Share(Way way, const v1::TensorRows& rows, const TaskTensor& tensor);
-  absl::Status Pulse();
+  absl::Status ReportProgress();
 
   Rank& rank_;
-  const internal::Handover& terms_;
-  Visit visit_;
+  const internal::ClientTransfer& terms_;
+  ClientLink client_;
   const std::function<absl::Status(bool)> report_;
   absl::Time last_report_;
 };

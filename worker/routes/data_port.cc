@@ -13,7 +13,7 @@
 namespace ringattn::worker {
 namespace {
 
-constexpr absl::Duration kGreetingTimeout = absl::Seconds(10);
+constexpr absl::Duration kHandshakeTimeout = absl::Seconds(10);
 constexpr char kBadTicket[] = "the ticket is unknown, expired or already used";
 
 template <typename... Parts>
@@ -23,27 +23,27 @@ absl::Status Invalid(const Parts&... parts) {
 
 }  // namespace
 
-Ticket::Ticket(internal::Handover handover)
-    : handover_(std::move(handover)),
-      expiry_(absl::Now() + absl::Seconds(handover_.ticket_seconds())) {}
+Ticket::Ticket(internal::ClientTransfer transfer)
+    : transfer_(std::move(transfer)),
+      expiry_(absl::Now() + absl::Seconds(transfer_.ticket_seconds())) {}
 
-Visit Ticket::TakeVisit() {
+ClientLink Ticket::TakeLink() {
   const absl::MutexLock lock(&mutex_);
   expiry_ = absl::InfinitePast();
-  return std::exchange(visit_, {});
+  return std::exchange(client_, {});
 }
 
-absl::StatusOr<std::shared_ptr<Ticket>> Door::Issue(const internal::Handover& handover,
+absl::StatusOr<std::shared_ptr<Ticket>> DataPort::Issue(const internal::ClientTransfer& transfer,
                                                     v1::RankPlan& plan) {
   {
     const absl::MutexLock lock(&opening_);
-    for (const absl::Status& status : {OpenPort(handover.host(), handover.tls()), OpenSocket()}) {
+    for (const absl::Status& status : {OpenPort(transfer.host(), transfer.tls()), OpenSocket()}) {
       if (!status.ok()) daemon::Log("warning: a route is closed: ", status.message());
     }
     plan = open_;
   }
   ASSIGN_OR_RETURN(*plan.mutable_ticket(), link::RandomKey());
-  auto ticket = std::make_shared<Ticket>(handover);
+  auto ticket = std::make_shared<Ticket>(transfer);
   const absl::MutexLock lock(&mutex_);
   std::erase_if(tickets_, [](const auto& entry) { return entry.second.expired(); });
   tickets_[plan.ticket()] = ticket;
@@ -51,7 +51,7 @@ absl::StatusOr<std::shared_ptr<Ticket>> Door::Issue(const internal::Handover& ha
 }
 
 // A coordinator that has restarted may want it opened otherwise.
-absl::Status Door::OpenPort(const std::string& host, bool tls) {
+absl::Status DataPort::OpenPort(const std::string& host, bool tls) {
   if (open_.port() != 0 && open_.host() == host && open_.certificate().empty() != tls) {
     return absl::OkStatus();
   }
@@ -64,7 +64,7 @@ absl::Status Door::OpenPort(const std::string& host, bool tls) {
   int port = asked_port_;
   ASSIGN_OR_RETURN(link::Descriptor listener, link::ListenTcp(host, port));
   port_thread_ = AcceptConnections(std::move(listener), [this, identity](link::Descriptor socket) {
-    Greet(std::move(socket), v1::ROUTE_DIRECT, identity).IgnoreError();
+    Handshake(std::move(socket), v1::ROUTE_DIRECT, identity).IgnoreError();
   });
   open_.set_host(host);
   open_.set_port(port);
@@ -72,27 +72,27 @@ absl::Status Door::OpenPort(const std::string& host, bool tls) {
   return absl::OkStatus();
 }
 
-absl::Status Door::OpenSocket() {
+absl::Status DataPort::OpenSocket() {
   if (!open_.socket().empty()) return absl::OkStatus();
   ASSIGN_OR_RETURN(const std::string key, link::RandomKey());
   const std::string name = "ringattn-" + absl::BytesToHexString(key);
   ASSIGN_OR_RETURN(link::Descriptor listener, link::ListenUnix(name));
   socket_thread_ = AcceptConnections(std::move(listener), [this](link::Descriptor socket) {
-    Greet(std::move(socket), v1::ROUTE_SHARED_MEMORY, std::nullopt).IgnoreError();
+    Handshake(std::move(socket), v1::ROUTE_SHARED_MEMORY, std::nullopt).IgnoreError();
   });
   open_.set_socket(name);
   return absl::OkStatus();
 }
 
-std::shared_ptr<Ticket> Door::Redeem(const std::string& secret) {
+std::shared_ptr<Ticket> DataPort::Redeem(const std::string& secret) {
   const absl::MutexLock lock(&mutex_);
   const auto entry = tickets_.extract(secret);
   return entry.empty() ? nullptr : entry.mapped().lock();
 }
 
-absl::Status Door::Greet(link::Descriptor socket, v1::Route route,
+absl::Status DataPort::Handshake(link::Descriptor socket, v1::Route route,
                          const std::optional<link::Tls>& tls) {
-  link::Connection connection(std::move(socket), [end = absl::Now() + kGreetingTimeout] {
+  link::Connection connection(std::move(socket), [end = absl::Now() + kHandshakeTimeout] {
     return absl::Now() < end ? absl::OkStatus() : absl::UnavailableError("no hello came");
   });
   if (tls) RETURN_IF_ERROR(connection.StartTls(*tls));
@@ -102,36 +102,36 @@ absl::Status Door::Greet(link::Descriptor socket, v1::Route route,
   const std::shared_ptr<Ticket> ticket = Redeem(hello.ticket());
   if (ticket == nullptr) return connection.SendMessage(kBadTicket);
 
-  // The task may come for the visit as soon as the client has its answer.
-  Visit visit;
+  // The task may come for the client as soon as the client has its answer.
+  ClientLink client;
   const absl::MutexLock lock(&ticket->mutex_);
   if (absl::Now() > ticket->expiry_) return connection.SendMessage(kBadTicket);
   if (route == v1::ROUTE_SHARED_MEMORY) {
     const absl::Status status =
-        MapTensors(hello, ticket->handover_, connection.TakeDescriptors(), visit);
+        MapTensors(hello, ticket->transfer_, connection.TakeDescriptors(), client);
     if (!status.ok()) return connection.SendMessage(absl::StrCat(status.message()));
   }
   RETURN_IF_ERROR(connection.SendMessage(link::kWelcome));
-  visit.route = route;
-  if (route == v1::ROUTE_DIRECT) visit.stream = std::move(connection);
-  ticket->visit_ = std::move(visit);
+  client.route = route;
+  if (route == v1::ROUTE_DIRECT) client.stream = std::move(connection);
+  ticket->client_ = std::move(client);
   return absl::OkStatus();
 }
 
 // The rows come from the coordinator. The client says only where each tensor begins.
-absl::Status Door::MapTensors(const v1::RankHello& hello, const internal::Handover& handover,
-                              std::vector<link::Descriptor> descriptors, Visit& visit) {
+absl::Status DataPort::MapTensors(const v1::RankHello& hello, const internal::ClientTransfer& transfer,
+                              std::vector<link::Descriptor> descriptors, ClientLink& client) {
   if (std::ssize(descriptors) != 2 * hello.tensors_size()) {
     return Invalid(hello.tensors_size(), " tensors came with ", descriptors.size(),
                    " descriptors, but each needs two");
   }
-  for (const auto* list : {&handover.inputs(), &handover.outputs()}) {
+  for (const auto* list : {&transfer.inputs(), &transfer.outputs()}) {
     for (const v1::TensorRows& rows : *list) {
       const std::string& name = rows.tensor();
       const auto given = std::find_if(hello.tensors().begin(), hello.tensors().end(),
                                       [&](const auto& tensor) { return tensor.name() == name; });
       if (given == hello.tensors().end()) return Invalid(name, " is in no region");
-      SharedTensor& tensor = visit.tensors[name];
+      SharedTensor& tensor = client.tensors[name];
       if (tensor.region == nullptr) {
         const auto pair = descriptors.begin() + 2 * (given - hello.tensors().begin());
         auto region = regions_.Register(given->region(), pair[0], std::move(pair[1]));

@@ -24,7 +24,7 @@ struct SharedTensor {
 };
 
 // What the bearer of a ticket brought.
-struct Visit {
+struct ClientLink {
   v1::Route route = v1::ROUTE_UNSPECIFIED;  // If nobody came.
   std::optional<link::Connection> stream;
   std::map<std::string, SharedTensor> tensors;
@@ -33,29 +33,29 @@ struct Visit {
 // Good for one connection, until it expires, or is withdrawn or destroyed.
 class Ticket {
  public:
-  explicit Ticket(internal::Handover handover);
+  explicit Ticket(internal::ClientTransfer transfer);
 
   // Withdraws it.
-  Visit TakeVisit();
+  ClientLink TakeLink();
 
  private:
-  friend class Door;
+  friend class DataPort;
 
-  const internal::Handover handover_;
+  const internal::ClientTransfer transfer_;
   absl::Mutex mutex_;
   absl::Time expiry_ ABSL_GUARDED_BY(mutex_);
-  Visit visit_ ABSL_GUARDED_BY(mutex_);
+  ClientLink client_ ABSL_GUARDED_BY(mutex_);
 };
 
 // For any thread but the device's.
-class Door {
+class DataPort {
  public:
   // A `port` of 0 is any free one.
-  Door(kernels::Device& device, DeviceThread& thread, int port)
+  DataPort(kernels::Device& device, DeviceThread& thread, int port)
       : regions_(device, thread), asked_port_(port) {}
 
   // Tells `plan` the ticket and where to present it, less what could not be opened.
-  absl::StatusOr<std::shared_ptr<Ticket>> Issue(const internal::Handover& handover,
+  absl::StatusOr<std::shared_ptr<Ticket>> Issue(const internal::ClientTransfer& transfer,
                                                 v1::RankPlan& plan);
 
   Regions& regions() { return regions_; }
@@ -63,10 +63,10 @@ class Door {
  private:
   absl::Status OpenPort(const std::string& host, bool tls) ABSL_EXCLUSIVE_LOCKS_REQUIRED(opening_);
   absl::Status OpenSocket() ABSL_EXCLUSIVE_LOCKS_REQUIRED(opening_);
-  absl::Status Greet(link::Descriptor socket, v1::Route route, const std::optional<link::Tls>& tls);
+  absl::Status Handshake(link::Descriptor socket, v1::Route route, const std::optional<link::Tls>& tls);
   std::shared_ptr<Ticket> Redeem(const std::string& secret);
-  absl::Status MapTensors(const v1::RankHello& hello, const internal::Handover& handover,
-                          std::vector<link::Descriptor> descriptors, Visit& visit);
+  absl::Status MapTensors(const v1::RankHello& hello, const internal::ClientTransfer& transfer,
+                          std::vector<link::Descriptor> descriptors, ClientLink& client);
 
   Regions regions_;
   const int asked_port_;

@@ -21,9 +21,9 @@ class AttendTask final : public TensorTask {
     return absl::OkStatus();
   }
 
-  absl::Status Step(int, internal::Stepped& stepped) override {
+  absl::Status Compute(int, internal::Computed& computed) override {
     RETURN_IF_ERROR(executor_->Run(tensors()));
-    stepped.set_kernel(daemon::ToProto(executor_->kernel()));
+    computed.set_kernel(daemon::ToProto(executor_->kernel()));
     return internal::Drain(device_, context_.group);
   }
 

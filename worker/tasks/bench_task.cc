@@ -23,10 +23,10 @@ class BenchTask final : public Task {
  public:
   explicit BenchTask(const TaskContext& context) : context_(context) {}
 
-  absl::Status Step(int, internal::Stepped& stepped) override {
+  absl::Status Compute(int, internal::Computed& computed) override {
     ASSIGN_OR_RETURN(const BenchTimes times, Measure(context_.task.bench()));
-    stepped.set_kernel(daemon::ToProto(times.kernel));
-    internal::Measurement& measured = *stepped.mutable_measurement();
+    computed.set_kernel(daemon::ToProto(times.kernel));
+    internal::Measurement& measured = *computed.mutable_measurement();
     measured.set_median_ms(times.median_ms);
     measured.set_min_ms(times.min_ms);
     measured.set_max_ms(times.max_ms);

@@ -1,4 +1,4 @@
-// A rank's part in a resident context: holding it, appending to it, and attending against it.
+// A rank's part in a resident context: shards it, appending to it, and attending against it.
 #include <memory>
 #include <utility>
 
@@ -30,7 +30,7 @@ class HoldTask final : public Task {
     return absl::OkStatus();
   }
 
-  absl::Status Step(int, internal::Stepped&) override {
+  absl::Status Compute(int, internal::Computed&) override {
     return absl::InternalError("a task that holds a context has no step");
   }
 
@@ -70,7 +70,7 @@ class AppendTask final : public CallTask {
     return TensorTask::Reserve();
   }
 
-  absl::Status Step(int, internal::Stepped&) override {
+  absl::Status Compute(int, internal::Computed&) override {
     RETURN_IF_ERROR(store_->Write(rows_, tensors().k.data, tensors().v.data));
     return device_.Synchronize();
   }
@@ -96,7 +96,7 @@ class QueryTask final : public CallTask {
     return absl::OkStatus();
   }
 
-  absl::Status Step(int, internal::Stepped& stepped) override {
+  absl::Status Compute(int, internal::Computed& computed) override {
     ASSIGN_OR_RETURN(const auto begin, device_.CreateEvent());
     ASSIGN_OR_RETURN(const auto end, device_.CreateEvent());
     RETURN_IF_ERROR(begin->Record());
@@ -104,8 +104,8 @@ class QueryTask final : public CallTask {
     RETURN_IF_ERROR(end->Record());
     RETURN_IF_ERROR(internal::Drain(device_, context_.group));
     ASSIGN_OR_RETURN(const double ms, end->MillisecondsSince(*begin));
-    stepped.mutable_measurement()->set_median_ms(ms);
-    stepped.set_kernel(daemon::ToProto(executor_->kernel()));
+    computed.mutable_measurement()->set_median_ms(ms);
+    computed.set_kernel(daemon::ToProto(executor_->kernel()));
     return absl::OkStatus();
   }
 

@@ -27,11 +27,11 @@ class EncodeTask final : public Task {
 
   int slices() const override { return slices_; }
 
-  absl::Status Step(int slices, internal::Stepped& stepped) override {
+  absl::Status Compute(int slices, internal::Computed& computed) override {
     for (; slices > 0 && slices_left_ > 0; --slices, --slices_left_) {
       RETURN_IF_ERROR(pass_->Advance());
     }
-    stepped.set_kernel(daemon::ToProto(pass_->kernel()));
+    computed.set_kernel(daemon::ToProto(pass_->kernel()));
     if (slices_left_ > 0) return absl::OkStatus();
     if (hidden()) {
       values_ = int64_t{encode_.ids_size()} * width();

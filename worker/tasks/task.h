@@ -37,13 +37,13 @@ class Task {
   // Reserves the rest.
   virtual absl::Status Prepare() { return absl::OkStatus(); }
   virtual int slices() const { return 1; }
-  virtual absl::Status Step(int slices, internal::Stepped& stepped) = 0;
+  virtual absl::Status Compute(int slices, internal::Computed& computed) = 0;
 
   // The next piece of the output, of about daemon::kChunkBytes.
   virtual bool has_output() const { return false; }
   virtual absl::Status TakeOutput(std::string&) { return absl::OkStatus(); }
 
-  // For a handover, in place of Accept and TakeOutput. Inputs are in the order of Input::Tensor.
+  // For a transfer, in place of Accept and TakeOutput. Inputs are in the order of Input::Tensor.
   virtual std::vector<TaskTensor> inputs() const { return {}; }
   virtual std::vector<TaskTensor> outputs() const { return {}; }
 };

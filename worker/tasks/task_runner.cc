@@ -37,15 +37,15 @@ class TaskRunner {
   absl::Status Run(internal::Transport& transport, std::span<const int> members) {
     RETURN_IF_ERROR(Expect(TaskCommand::kTask, assignment_));
     RETURN_IF_ERROR(Create(transport, members));
-    if (assignment_.task().attend().has_handover()) RETURN_IF_ERROR(AwaitClient());
+    if (assignment_.task().attend().has_transfer()) RETURN_IF_ERROR(AwaitClient());
     RETURN_IF_ERROR(Load());
     RETURN_IF_ERROR(Compute());
-    if (TaskCommand command; handover_) {
+    if (TaskCommand command; transfer_) {
       RETURN_IF_ERROR(Expect(TaskCommand::kMove, command));
-      RETURN_IF_ERROR(handover_->Drain(task_->outputs()));
+      RETURN_IF_ERROR(transfer_->Drain(task_->outputs()));
     }
     TaskReply reply;
-    while (!handover_ && task_->has_output()) {
+    while (!transfer_ && task_->has_output()) {
       RETURN_IF_ERROR(rank_.thread.Run([&] { return task_->TakeOutput(*reply.mutable_output()); }));
       RETURN_IF_ERROR(Send(reply));
     }
@@ -99,22 +99,22 @@ class TaskRunner {
     }
   }
 
-  // Issues a ticket. There is then a handover, unless the client chooses the coordinator's route.
+  // Issues a ticket. There is then a transfer, unless the client chooses the coordinator's route.
   absl::Status AwaitClient() {
-    const internal::Handover& terms = assignment_.task().attend().handover();
+    const internal::ClientTransfer& terms = assignment_.task().attend().transfer();
     TaskReply reply;
-    ASSIGN_OR_RETURN(const auto ticket, rank_.door->Issue(terms, *reply.mutable_door()));
+    ASSIGN_OR_RETURN(const auto ticket, rank_.data_port->Issue(terms, *reply.mutable_ticket()));
     RETURN_IF_ERROR(Send(reply));
     TaskCommand command;
     RETURN_IF_ERROR(Expect(TaskCommand::kMove, command));
-    Visit visit = ticket->TakeVisit();
+    ClientLink client = ticket->TakeLink();
     if (command.move() == v1::ROUTE_COORDINATOR) return absl::OkStatus();
-    if (command.move() != visit.route) {
+    if (command.move() != client.route) {
       return absl::InvalidArgumentError(absl::StrCat("route is ", v1::Route_Name(command.move()),
                                                      ", but rank ", rank_.options.rank,
                                                      " has accepted no ticket on it"));
     }
-    handover_.emplace(rank_, terms, std::move(visit), [this](bool ended) {
+    transfer_.emplace(rank_, terms, std::move(client), [this](bool ended) {
       TaskReply report;
       report.set_moved(ended);
       return Send(report);
@@ -126,8 +126,8 @@ class TaskRunner {
     if (task_->wants_input()) {
       RETURN_IF_ERROR(AllocatePatiently([&] { return task_->Reserve(); }));
     }
-    if (handover_) RETURN_IF_ERROR(handover_->Fill(task_->inputs()));
-    for (TaskCommand command; !handover_ && task_->wants_input();) {
+    if (transfer_) RETURN_IF_ERROR(transfer_->Fill(task_->inputs()));
+    for (TaskCommand command; !transfer_ && task_->wants_input();) {
       RETURN_IF_ERROR(Expect(TaskCommand::kInput, command));
       RETURN_IF_ERROR(rank_.thread.Run([&] { return task_->Accept(command.input()); }));
     }
@@ -145,7 +145,7 @@ class TaskRunner {
       TaskReply reply;
       stepping_ = true;
       RETURN_IF_ERROR(
-          rank_.thread.Run([&] { return task_->Step(slices, *reply.mutable_stepped()); }));
+          rank_.thread.Run([&] { return task_->Step(slices, *reply.mutable_computed()); }));
       stepping_ = false;
       RETURN_IF_ERROR(Send(reply));
       done += slices;
@@ -158,7 +158,7 @@ class TaskRunner {
   TaskCommand assignment_;
   internal::Group group_;
   std::unique_ptr<Task> task_;
-  std::optional<Handover> handover_;
+  std::optional<ClientTransfer> transfer_;
   bool stepping_ = false;
 };
 
