@@ -16,6 +16,7 @@ set(MPI_CXX_SKIP_MPICXX ON)
 find_package(MPI REQUIRED COMPONENTS CXX)
 
 find_package(PkgConfig REQUIRED)
+pkg_check_modules(xxhash REQUIRED libxxhash)  # Only its header is used.
 pkg_check_modules(OpenBLAS REQUIRED IMPORTED_TARGET openblas)
 if(NOT RINGATTN_SANITIZERS)  # They bring their own allocator.
   pkg_check_modules(jemalloc REQUIRED IMPORTED_TARGET jemalloc)

@@ -3,15 +3,16 @@
 add_compile_options(${RINGATTN_LIGHT_OPTIMIZATION})
 
 ringattn_library(ringattn_coordination
-  SOURCES cluster/membership.cc cluster/task_streams.cc jobs/attempt.cc jobs/attend_job.cc
-          jobs/batch_runner.cc jobs/bench_job.cc jobs/client_transfer.cc jobs/context_jobs.cc
-          jobs/encode_job.cc jobs/kserve_job.cc jobs/plan_job.cc jobs/row_owners.cc
-          jobs/transfer_plan.cc requests/attend_request.cc requests/bench_request.cc
-          requests/context_request.cc requests/encode_request.cc requests/footprint.cc
-          requests/kserve_request.cc requests/plugin_config.cc requests/request_limits.cc
-          scheduling/batcher.cc scheduling/contexts.cc scheduling/demands.cc scheduling/placement.cc
-          scheduling/precision.cc scheduling/scheduler.cc scheduling/sizing.cc server/access.cc
-          server/memory_guard.cc server/metrics.cc
+  SOURCES cluster/membership.cc cluster/stream_pool.cc cluster/task_channel.cc jobs/attempt.cc
+          jobs/attend_job.cc jobs/batch_runner.cc jobs/bench_job.cc jobs/client_transfer.cc
+          jobs/context_jobs.cc jobs/encode_job.cc jobs/kserve_job.cc jobs/plan_job.cc jobs/report.cc
+          jobs/row_owners.cc jobs/short_encode.cc jobs/transfer_plan.cc requests/attend_request.cc
+          requests/bench_request.cc requests/context_request.cc requests/encode_request.cc
+          requests/footprint.cc requests/kserve_request.cc requests/plugin_config.cc
+          requests/request_limits.cc scheduling/batcher.cc scheduling/contexts.cc scheduling/cost.cc
+          scheduling/memory.cc scheduling/placement.cc scheduling/precision.cc
+          scheduling/scheduler.cc server/access.cc server/memory_guard.cc server/metrics.cc
+          server/thread_pool.cc
   PUBLIC ringattn_daemon ringattn_bench_proto ringattn_kserve_proto absl::synchronization
   PRIVATE prometheus-cpp::core)
 

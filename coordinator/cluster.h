@@ -8,7 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
 #include "coordinator/cluster/membership.h"
-#include "coordinator/cluster/task_streams.h"
+#include "coordinator/cluster/stream_pool.h"
 #include "coordinator/scheduling/batcher.h"
 #include "coordinator/scheduling/contexts.h"
 #include "coordinator/scheduling/scheduler.h"
@@ -53,7 +53,7 @@ struct Cluster {
   Metrics metrics;
   Scheduler scheduler;
   Membership membership;
-  Switchboard switchboard;
+  StreamPool streams{std::bind_front(&Membership::OpenStream, &membership)};
   Batcher batcher;
   std::atomic<int64_t> ids = 0;
   std::atomic<int64_t> request_bytes = 0;

@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
+#include "encoder/checkpoint/fingerprint.h"
 #include "encoder/checkpoint/sentence_files.h"
 #include "encoder/pass.h"
 
@@ -96,6 +97,7 @@ absl::StatusOr<std::unique_ptr<Model>> Model::Load(kernels::Device& device,
     return absl::InvalidArgumentError(
         absl::StrCat("the model ", folder.string(), " is not a folder"));
   }
+  const Fingerprint fingerprint;
   SentenceSettings settings = {.model_folder = folder};
   if (!options.random_weights) {
     ASSIGN_OR_RETURN(settings, ReadSentenceSettings(folder));
@@ -116,6 +118,9 @@ absl::StatusOr<std::unique_ptr<Model>> Model::Load(kernels::Device& device,
   ASSIGN_OR_RETURN(network.ops, kernels::EncoderOps::Create(device, network.info.dtype));
   ASSIGN_OR_RETURN(network.weights, LoadWeights(device, network.architecture, network.info.dtype,
                                                 options.random_weights ? nullptr : &checkpoint));
+  Fingerprint::Add(
+      absl::StrCat(std::string(Name(network.info.dtype)), " ", network.info.max_tokens));
+  network.info.fingerprint = fingerprint.Digest();
   return std::make_unique<LoadedModel>(std::move(network));
 }
 

@@ -28,6 +28,7 @@ struct LayerKind {
 // What the coordinator and clients need to know of a checkpoint.
 struct ModelInfo {
   std::string architecture;
+  std::string fingerprint;  // Of the files that were read, and of the options.
   DType dtype = DType::kF32;
   int64_t vocab_size = 0;
   int64_t max_tokens = 0;

@@ -89,7 +89,8 @@ bool AwaitBriefly(const Descriptor& socket, short events) {
   return poll(&wanted, 1, kPollMilliseconds) > 0;
 }
 
-absl::StatusOr<Descriptor> DialTcp(const std::string& host, int port, const CancelCheck& cancelled) {
+absl::StatusOr<Descriptor> DialTcp(const std::string& host, int port,
+                                   const CancelCheck& cancelled) {
   const std::string failure = absl::StrCat("cannot connect to port ", port, " of ", host);
   return TryAddresses(host, port, [&](const addrinfo& address) -> absl::StatusOr<Descriptor> {
     Descriptor tcp = OpenTcp(address.ai_family);

@@ -38,7 +38,7 @@ Epoch::~Epoch() {
     if (transport_ != nullptr) transport_->Abort();
   }
   connector_.join();
-  tasks_.clear();
+  streams_.clear();
   const absl::Status status = rank_.thread.Run([this] {
     const absl::MutexLock lock(&mutex_);
     transport_.reset();
@@ -107,19 +107,21 @@ void Epoch::Deliver(const internal::Offers& offers) {
   offers_.emplace(offers.values().begin(), offers.values().end());
 }
 
-void Epoch::StartTask(const std::string& task) {
+void Epoch::OpenStream(const std::string& name) {
   internal::Transport* connected = transport();
   if (connected == nullptr) return;
-  tasks_.remove_if([](const RunningTask& running) { return running.finished.load(); });
-  RunningTask& running = tasks_.emplace_back();
-  running.thread = std::jthread([this, task, connected, &running] {
-    const std::unique_ptr<TaskStream> stream = link_.OpenTask(stop_.get_token());
-    internal::TaskReply attach;
-    attach.mutable_attach()->set_task(task);
-    attach.mutable_attach()->set_rank(rank_.options.rank);
-    stream->Write(attach);
-    RunTask(task, rank_, *connected, members_, *stream);
-    running.finished = true;
+  streams_.remove_if([](const StreamThread& own) { return own.finished.load(); });
+  StreamThread& own = streams_.emplace_back();
+  own.thread = std::jthread([this, name, connected, &own] {
+    const std::unique_ptr<TaskStream> stream = link_.OpenStream(stop_.get_token());
+    internal::TaskReply first;
+    first.set_stream(name);
+    stream->Write(first);
+    RunTasks(rank_, *connected, members_, *stream);
+    internal::WorkerMessage closed;
+    closed.set_closed_stream(name);
+    link_.Send(closed);
+    own.finished = true;
   });
 }
 

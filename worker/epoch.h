@@ -25,7 +25,7 @@ class CoordinatorLink {
   virtual ~CoordinatorLink() = default;
   virtual void Send(const internal::WorkerMessage& message) = 0;
   // A stream that `stop` cancels.
-  virtual std::unique_ptr<TaskStream> OpenTask(const std::stop_token& stop) = 0;
+  virtual std::unique_ptr<TaskStream> OpenStream(const std::stop_token& stop) = 0;
 };
 
 // Its methods are for one thread.
@@ -41,10 +41,11 @@ class Epoch {
   const std::string& id() const { return id_; }
 
   void Deliver(const internal::Offers& offers);
-  void StartTask(const std::string& task);
+  // Runs its tasks on a thread of their own.
+  void OpenStream(const std::string& name);
 
  private:
-  struct RunningTask {
+  struct StreamThread {
     std::atomic<bool> finished = false;
     std::jthread thread;
   };
@@ -65,7 +66,7 @@ class Epoch {
   bool ended_ ABSL_GUARDED_BY(mutex_) = false;
   std::unique_ptr<internal::Transport> transport_ ABSL_GUARDED_BY(mutex_);
 
-  std::list<RunningTask> tasks_;
+  std::list<StreamThread> streams_;
   std::jthread connector_;
 };
 

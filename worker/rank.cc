@@ -18,6 +18,7 @@ void Describe(const encoder::ModelInfo& info, const std::string& name,
               internal::ServedModel& served) {
   v1::Model& model = *served.mutable_description();
   model.set_name(name);
+  model.set_fingerprint(info.fingerprint);
   model.set_architecture(info.architecture);
   model.set_dtype(daemon::ToProto(info.dtype));
   model.set_vocab_size(info.vocab_size);

@@ -53,7 +53,7 @@ class GrpcTaskStream final : public TaskStream {
  public:
   GrpcTaskStream(Stub& stub, const Options& options, const std::stop_token& stop)
       : on_stop_(stop, [this] { context_.TryCancel(); }),
-        stream_(stub.Work(WithToken(context_, options))) {}
+        stream_(stub.RunTasks(WithToken(context_, options))) {}
 
   bool Read(internal::TaskCommand& command) override { return stream_->Read(&command); }
   bool Write(const internal::TaskReply& reply) override { return stream_->Write(reply); }
@@ -108,7 +108,7 @@ class Session final : public CoordinatorLink {
     stream_->Write(message);  // If it fails, so does the next read.
   }
 
-  std::unique_ptr<TaskStream> OpenTask(const std::stop_token& stop) override {
+  std::unique_ptr<TaskStream> OpenStream(const std::stop_token& stop) override {
     return std::make_unique<GrpcTaskStream>(*data_, rank_.options, stop);
   }
 
@@ -132,7 +132,7 @@ class Session final : public CoordinatorLink {
     }
     if (epoch_ == nullptr) return;
     if (message.offers().epoch() == epoch_->id()) epoch_->Deliver(message.offers());
-    if (message.start().epoch() == epoch_->id()) epoch_->StartTask(message.start().task());
+    if (message.open().epoch() == epoch_->id()) epoch_->OpenStream(message.open().stream());
   }
 
   Rank& rank_;

@@ -49,7 +49,7 @@ size_t StagedBytes(const TensorBytes& inputs) {
 }  // namespace
 
 absl::Status Handshake(link::Connection& connection, const v1::RankHello& hello,
-                   std::span<const int> descriptors) {
+                       std::span<const int> descriptors) {
   RETURN_IF_ERROR(connection.SendMessage(hello.SerializeAsString(), descriptors));
   ASSIGN_OR_RETURN(const std::string answer, connection.ReceiveMessage());
   if (answer == link::kWelcome) return absl::OkStatus();

@@ -39,7 +39,7 @@ absl::StatusOr<std::unique_ptr<Transfer>> OpenShared(const TransferJob& job,
 
 // Presents a rank's ticket, and waits for its answer.
 absl::Status Handshake(link::Connection& connection, const v1::RankHello& hello,
-                   std::span<const int> descriptors = {});
+                       std::span<const int> descriptors = {});
 
 // `cancelled`, but for at most `limit` from now.
 link::CancelCheck Within(absl::Duration limit, link::CancelCheck cancelled);

@@ -63,10 +63,10 @@ absl::Status Membership::CheckHello(const internal::Hello& hello) const {
   const v1::Model& model =
       service_->model ? service_->model->description() : v1::Model::default_instance();
   if (!SameModel(model, hello.model().description())) {
-    return absl::FailedPreconditionError(
-        absl::StrCat("rank ", rank, "'s model ", Quoted(hello.model().description().name()),
-                     " differs from the service's ", Quoted(model.name()),
-                     ": every worker needs the same --model, --dtype and --max-tokens"));
+    return absl::FailedPreconditionError(absl::StrCat(
+        "rank ", rank, "'s model ", Quoted(hello.model().description().name()),
+        " differs from the service's ", Quoted(model.name()),
+        ": every worker needs the same --model, --dtype and --max-tokens, and the same files"));
   }
   return absl::OkStatus();
 }
@@ -255,12 +255,12 @@ void Membership::Abandon(const std::string& epoch, const std::string& cause) {
   EndEpoch(cause);
 }
 
-void Membership::StartTask(const std::string& epoch, int rank, const std::string& task) {
+void Membership::OpenStream(const std::string& epoch, int rank, const std::string& stream) {
   const absl::MutexLock lock(&mutex_);
   if (epoch != epoch_ || phase_ == Phase::kDown) return;
   internal::CoordinatorMessage message;
-  message.mutable_start()->set_epoch(epoch);
-  message.mutable_start()->set_task(task);
+  message.mutable_open()->set_epoch(epoch);
+  message.mutable_open()->set_stream(stream);
   workers_.at(rank).link->Send(message);
 }
 
@@ -283,7 +283,10 @@ v1::ServiceStatus Membership::Describe() const {
   for (const auto& [rank, worker] : workers_) *status.add_ranks() = worker.description;
   status.set_expected_ranks(options_.ranks);
   status.set_transport(transport_);
-  if (service_ && service_->model) status.set_model(service_->model->description().name());
+  if (service_ && service_->model) {
+    status.set_model(service_->model->description().name());
+    status.set_model_fingerprint(service_->model->description().fingerprint());
+  }
   status.set_version(daemon::kVersion);
   const Scheduler::Counts counts = scheduler_.counts();
   status.set_queued_jobs(counts.queued);

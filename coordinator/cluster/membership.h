@@ -56,8 +56,8 @@ class Membership {
   // Ends `epoch`, if it is still the current one, because its transport cannot be trusted.
   void Abandon(const std::string& epoch, const std::string& cause);
 
-  // Has `rank` open a Work stream, unless `epoch` has ended.
-  void StartTask(const std::string& epoch, int rank, const std::string& task);
+  // Has `rank` open a stream of tasks, unless `epoch` has ended.
+  void OpenStream(const std::string& epoch, int rank, const std::string& stream);
 
   // Ends every worker's stream, and refuses new ones.
   void Close();

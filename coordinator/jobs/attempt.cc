@@ -4,208 +4,178 @@
 #include <utility>
 
 #include "absl/strings/str_join.h"
-#include "absl/time/clock.h"
 #include "base/status_macros.h"
+#include "coordinator/jobs/report.h"
 #include "daemon/log.h"
 #include "daemon/wire.h"
-#include "ringattn/plan/workspace.h"
 
 namespace ringattn::coordinator {
 namespace {
 
 using internal::TaskReply;
 
-constexpr absl::Duration kAttachTimeout = absl::Seconds(30);
+constexpr absl::Duration kOpenTimeout = absl::Seconds(30);
 
-void ReportStrategy(Strategy asked, const internal::Mesh& mesh, v1::Report& report) {
-  const Strategy shape = mesh.strategy();
-  report.set_strategy(std::string(Name(asked == Strategy::kAuto ? shape : asked)));
-  report.add_mesh(mesh.head_groups);
-  report.add_mesh(mesh.ring_size);
-  if (asked != Strategy::kAuto && asked != shape && mesh.ranks() > 1) {
-    report.add_notes(absl::StrCat("strategy: these ranks and heads leave the ", report.strategy(),
-                                  " mesh one dimension, as in ", std::string(Name(shape))));
-  }
-}
-
-void ReportKernel(v1::Kernel asked, const std::vector<v1::Kernel>& ran, v1::Report& report) {
-  const auto name = [](v1::Kernel kernel) { return std::string(Name(daemon::FromProto(kernel))); };
-  // Ranks on different GPUs may run different kernels. The last in the order of dispatch counts.
-  const auto [first, last] = std::ranges::minmax(ran);
-  report.set_kernel(name(last));
-  if (first != last) report.add_notes("kernel: some ranks ran " + name(first));
-  if (asked != v1::KERNEL_AUTO && asked != last) {
-    report.add_notes(absl::StrCat("kernel: ", name(asked),
-                                  " does not take this job on this device, so ", name(last),
-                                  " ran"));
-  }
-}
-
-// It depends on no choice of ranks, so the scheduler is free to make any.
-Precision PrecisionOn(const Epoch& epoch, const GangRequest& request) {
-  return {request.spec, request.execution, WeakestKernel(epoch, request.cp_group)};
+// Whether a turn that failed so leaves no rank in an exchange. A result that is not finite is found
+// after the last one.
+bool LeavesTransportSound(const absl::Status& failure, int ranks) {
+  return absl::IsOutOfRange(failure) ||
+         (ranks == 1 && (absl::IsInvalidArgument(failure) || absl::IsResourceExhausted(failure) ||
+                         absl::IsFailedPrecondition(failure)));
 }
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Attempt>> Attempt::Assemble(Cluster& cluster, const GangRequest& request,
-                                                     CancelCheck cancelled) {
+absl::StatusOr<std::unique_ptr<Attempt>> Attempt::Start(Caller caller, const Job& job,
+                                                        Lease needed) {
   const absl::Time start = absl::Now();
-  const Strategy strategy = daemon::FromProto(request.execution.strategy());
-  const auto worth = [&](const Epoch& epoch) {
-    const int live = static_cast<int>(epoch.budgets.size());
-    if (request.place) return live;
-    return ChooseCpSize(PrecisionOn(epoch, request).spec(), strategy, request.work, epoch.device,
-                        epoch.hardware, live);
-  };
-  Placement placement;  // The last one that the scheduler asks about is the one that it takes.
-  const auto bytes = [&](const Epoch& epoch, int ranks) -> absl::StatusOr<int64_t> {
-    const Precision precision = PrecisionOn(epoch, request);
-    const JobShape job = {precision.spec(), strategy, request.work, request.bytes,
-                          request.ring_share};
-    ASSIGN_OR_RETURN(placement,
-                     request.place ? request.place(epoch, ranks) : Place(job, epoch, ranks));
-    return placement.bytes;
-  };
-  const Demand demand = {request.execution.cp_size(), request.cp_group, worth, bytes,
-                         request.work.brief,          request.resident};
-  ASSIGN_OR_RETURN(Reservation reservation, cluster.scheduler.Reserve(demand, cancelled));
-  return std::unique_ptr<Attempt>(new Attempt(cluster, request, std::move(cancelled),
-                                        std::move(reservation), placement.layout, start));
+  ASSIGN_OR_RETURN(Reservation reservation,
+                   caller.cluster.scheduler.Reserve(job, caller.cancelled));
+  return std::unique_ptr<Attempt>(
+      new Attempt(std::move(caller), job, std::move(reservation), std::move(needed), start));
 }
 
-Attempt::Attempt(Cluster& cluster, const GangRequest& request, CancelCheck cancelled, Reservation reservation,
-           const internal::Layout& layout, absl::Time start)
-    : cluster_(cluster),
-      request_(request),
-      cancelled_(std::move(cancelled)),
+Attempt::Attempt(Caller caller, const Job& job, Reservation reservation, Lease needed,
+                 absl::Time start)
+    : caller_(std::move(caller)),
+      job_(job),
       reservation_(std::move(reservation)),
-      layout_(layout),
-      precision_(PrecisionOn(*reservation_.epoch, request)),
-      task_(absl::StrCat(request.job, ".", ++cluster.ids)),
-      lines_(std::make_shared<TaskLines>(reservation_.ranks)),
+      id_(absl::StrCat(caller_.job_id, ".", ++caller_.cluster.ids)),
+      channel_(std::make_shared<TaskChannel>(reservation_.ranks)),
       on_epoch_end_(reservation_.epoch->ended,
-                    [this] { lines_->Fail(absl::UnavailableError("the job lost its ranks")); }),
-      outputs_(size()),
+                    [this] { channel_->Fail(absl::UnavailableError("the job lost its ranks")); }),
+      latest_(size()),
+      computed_(size()),
       lap_start_(start) {
   timings_.set_queue_ms(Lap());
-  cluster_.switchboard.Add(task_, lines_);
-  for (const int rank : reservation_.ranks) {
-    cluster_.membership.StartTask(reservation_.epoch->id, rank, task_);
-  }
+  caller_.cluster.streams.Connect(
+      reservation_.epoch, channel_,
+      std::make_shared<std::pair<Lease, Lease>>(reservation_.memory, std::move(needed)));
 }
 
 Attempt::~Attempt() {
-  cluster_.switchboard.Remove(task_);
   if (finished_) return;
-  lines_->Fail(absl::CancelledError("the job has ended"));
-  if (const absl::Status cause = lines_->status(); absl::IsUnavailable(cause)) {
-    cluster_.metrics.CountInterruption();
-    daemon::Log("job ", task_, ": interrupted on ranks ", absl::StrJoin(reservation_.ranks, ","),
+  channel_->Fail(absl::CancelledError("the job has ended"));
+  if (const absl::Status cause = channel_->status(); absl::IsUnavailable(cause)) {
+    caller_.cluster.metrics.CountInterruption();
+    daemon::Log("job ", id_, ": interrupted on ranks ", absl::StrJoin(reservation_.ranks, ","),
                 " after ", absl::ToInt64Milliseconds(absl::Now() - placed_),
                 " ms: ", cause.message());
   }
 }
-
-absl::Time Attempt::Deadline() const { return absl::Now() + cluster_.options.step_timeout; }
 
 double Attempt::Lap() {
   const absl::Time now = absl::Now();
   return absl::ToDoubleMilliseconds(now - std::exchange(lap_start_, now));
 }
 
+int Attempt::SlicesPerTurn(int slices) const {
+  if (job_.short_calls) return slices;
+  return coordinator::SlicesPerTurn(reservation_.placement->cost, reservation_.epoch->device,
+                                    size(), slices);
+}
+
 absl::Status Attempt::Assign(int rank, internal::Task task) {
+  const int layers = reservation_.placement->cost.passes;
+  at_once_ = task.has_encode() && size() == 1 && SlicesPerTurn(layers) == layers;
+  task.set_at_once(at_once_);
+  task.set_job(id_);
   task.mutable_ranks()->Add(reservation_.ranks.begin(), reservation_.ranks.end());
-  daemon::SetLayout(layout_, task);
-  task.set_kernel(request_.execution.kernel());
-  precision_.Apply(task);
+  daemon::SetLayout(layout(), task);
+  task.set_kernel(job_.execution.kernel());
+  *task.mutable_attention() = daemon::ToProto(*reservation_.placement->precision.spec());
+  task.set_bias_dtype(daemon::ToProto(job_.bias_dtype));
   internal::TaskCommand command;
   *command.mutable_task() = std::move(task);
   return Send(rank, command);
 }
 
+absl::Status Attempt::AssignAll(const internal::Task& task) {
+  for (int rank = 0; rank < size(); ++rank) RETURN_IF_ERROR(Assign(rank, task));
+  return absl::OkStatus();
+}
+
 absl::Status Attempt::Send(int rank, const internal::TaskCommand& command) {
-  return lines_->Send(rank, command, absl::Now() + kAttachTimeout);
+  return channel_->Send(rank, command, absl::Now() + kOpenTimeout);
 }
 
-absl::StatusOr<TaskReply> Attempt::Expect(int rank, TaskReply::KindCase kind) {
-  ASSIGN_OR_RETURN(TaskReply reply, lines_->Receive(rank, Deadline()));
-  if (reply.kind_case() == kind) return reply;
-  return absl::InternalError(absl::StrCat("rank ", reservation_.ranks[rank], " sent reply ",
-                                          reply.kind_case(), " in place of ", kind));
-}
-
-// It heeds no cancellation: every rank must take the same steps.
-absl::StatusOr<std::vector<internal::Computed>> Attempt::Step(int slices) {
-  internal::TaskCommand command;
-  command.mutable_step()->set_slices(slices);
-  for (int rank = 0; rank < size(); ++rank) RETURN_IF_ERROR(Send(rank, command));
-  std::vector<internal::Computed> replies;
-  for (int rank = 0; rank < size(); ++rank) {
-    ASSIGN_OR_RETURN(const TaskReply reply, Expect(rank, TaskReply::kComputed));
-    replies.push_back(reply.computed());
+absl::StatusOr<TaskReply*> Attempt::Expect(int rank, bool (TaskReply::*has)() const) {
+  TaskReply& reply = latest_[rank].reply;
+  if (reply.ByteSizeLong() == 0) {
+    ASSIGN_OR_RETURN(reply,
+                     channel_->Receive(rank, absl::Now() + caller_.cluster.options.step_timeout));
   }
-  return replies;
+  if ((reply.*has)()) return &reply;
+  return absl::InternalError(
+      absl::StrCat("rank ", reservation_.ranks[rank], " sent a reply out of order"));
 }
 
 absl::StatusOr<int> Attempt::AwaitReady() {
   int slices = 1;
-  for (int rank = 0; rank < size(); ++rank) {
-    ASSIGN_OR_RETURN(const TaskReply reply, Expect(rank, TaskReply::kReady));
-    slices = std::max(slices, reply.ready().slices());
+  for (int rank = 0; rank < size() && !at_once_; ++rank) {
+    ASSIGN_OR_RETURN(TaskReply* const reply, Expect(rank, &TaskReply::has_ready));
+    slices = std::max(slices, reply->ready());
+    reply->clear_ready();
   }
   timings_.set_upload_ms(Lap());
   return slices;
 }
 
-absl::StatusOr<std::vector<internal::Computed>> Attempt::Compute(
-    const std::function<absl::Status(int done, int slices)>& progress) {
-  ASSIGN_OR_RETURN(const int slices, AwaitReady());
-  const int stride = SlicesPerStep(request_.work, reservation_.epoch->device, size(), slices);
-  const CancelCheck cancelled = [this] {
-    RETURN_IF_ERROR(lines_->status());
-    return cancelled_();
-  };
-  for (int done = 0;;) {
-    ASSIGN_OR_RETURN(Lease turn, cluster_.scheduler.TakeTurn(reservation_, cancelled));
-    timings_.set_queue_ms(timings_.queue_ms() + Lap());
-    const int count = std::min(stride, slices - done);
-    absl::StatusOr<std::vector<internal::Computed>> replies = Step(count);
-    if (!replies.ok()) {
-      // Other ranks may be left in an exchange, so the next turn must not find this transport.
-      // A result that is not finite is reported after the last exchange, but can overtake a reply.
-      const bool harmless = absl::IsOutOfRange(replies.status()) ||
-                            (size() == 1 && (absl::IsInvalidArgument(replies.status()) ||
-                                             absl::IsResourceExhausted(replies.status())));
-      if (!harmless) {
-        cluster_.membership.Abandon(reservation_.epoch->id,
-                                    absl::StrCat(replies.status().message()));
-      }
-      return replies;
-    }
-    turn.reset();
-    timings_.set_compute_ms(timings_.compute_ms() + Lap());
-    done += count;
-    if (done == slices) ReleaseSlot();
-    RETURN_IF_ERROR(progress(done, slices));
-    if (done == slices) {
-      for (const internal::Computed& reply : *replies) kernels_.push_back(reply.kernel());
-      return replies;
-    }
+// It heeds no cancellation: every rank must run the same slices.
+absl::Status Attempt::RunTurn(int slices) {
+  internal::TaskCommand command;
+  command.set_compute(slices);
+  for (int rank = 0; rank < size() && !at_once_; ++rank) RETURN_IF_ERROR(Send(rank, command));
+  double waited_ms = 0;
+  for (int rank = 0; rank < size(); ++rank) {
+    ASSIGN_OR_RETURN(TaskReply* const reply, Expect(rank, &TaskReply::has_computed));
+    computed_[rank] = std::move(*reply->mutable_computed());
+    reply->clear_computed();
+    waited_ms = std::max(waited_ms, computed_[rank].waited_ms());
   }
+  timings_.set_queue_ms(timings_.queue_ms() + waited_ms);
+  timings_.set_compute_ms(timings_.compute_ms() + Lap() - waited_ms);
+  return absl::OkStatus();
 }
 
-absl::Status Attempt::Read(int rank, int64_t bytes, std::string& to) {
-  Output& output = outputs_[rank];
-  while (bytes > 0) {
-    if (output.used == output.bytes.size()) {
-      ASSIGN_OR_RETURN(TaskReply reply, Expect(rank, TaskReply::kOutput));
-      output = {std::move(*reply.mutable_output()), 0};
+absl::Status Attempt::Compute(const Progress& progress) {
+  ASSIGN_OR_RETURN(const int slices, AwaitReady());
+  const int stride = SlicesPerTurn(slices);
+  const CancelCheck cancelled = [this] {
+    RETURN_IF_ERROR(channel_->status());
+    return caller_.cancelled();
+  };
+  for (int done = 0; done < slices;) {
+    Lease turn;
+    if (!at_once_) {
+      ASSIGN_OR_RETURN(turn, caller_.cluster.scheduler.TakeTurn(reservation_, cancelled));
+      timings_.set_queue_ms(timings_.queue_ms() + Lap());
     }
-    const size_t count = std::min<size_t>(bytes, output.bytes.size() - output.used);
-    to.append(output.bytes, output.used, count);
-    output.used += count;
-    bytes -= count;
+    const int count = std::min(stride, slices - done);
+    if (absl::Status status = RunTurn(count); !status.ok()) {
+      if (!LeavesTransportSound(status, size())) {  // Before the next turn can find it.
+        caller_.cluster.membership.Abandon(reservation_.epoch->id, absl::StrCat(status.message()));
+      }
+      return status;
+    }
+    turn.reset();
+    done += count;
+    if (done == slices) ReleaseSlot();
+    if (progress) RETURN_IF_ERROR(progress(done, slices));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Attempt::Read(int rank, std::span<char> to) {
+  size_t& read = latest_[rank].read;
+  while (!to.empty()) {
+    ASSIGN_OR_RETURN(TaskReply* const reply, Expect(rank, &TaskReply::has_output));
+    const size_t count = reply->output().copy(to.data(), to.size(), read);
+    to = to.subspan(count);
+    read += count;
+    if (read < reply->output().size()) continue;
+    reply->clear_output();
+    read = 0;
   }
   return absl::OkStatus();
 }
@@ -213,21 +183,12 @@ absl::Status Attempt::Read(int rank, int64_t bytes, std::string& to) {
 absl::StatusOr<v1::Report> Attempt::Finish() {
   timings_.set_download_ms(Lap());
   for (int rank = 0; rank < size(); ++rank) {
-    RETURN_IF_ERROR(Expect(rank, TaskReply::kDone).status());
+    ASSIGN_OR_RETURN(const TaskReply* reply, Expect(rank, &TaskReply::has_done));
+    if (reply->has_output()) return absl::InternalError("a rank sent too much output");
   }
   finished_ = true;
-
-  v1::Report report;
-  report.set_cp_size(size());
-  ReportStrategy(daemon::FromProto(request_.execution.strategy()), layout_.mesh, report);
-  report.set_transport(reservation_.epoch->transport);
-  ReportKernel(request_.execution.kernel(), kernels_, report);
-  precision_.Report(report);
-  report.mutable_ranks()->Add(reservation_.ranks.begin(), reservation_.ranks.end());
+  v1::Report report = ReportOf(job_, reservation_, computed_);
   *report.mutable_timings() = timings_;
-  if (!request_.place) {
-    report.set_exchanged_bytes(internal::ExchangedBytes(precision_.spec(), layout_));
-  }
   return report;
 }
 

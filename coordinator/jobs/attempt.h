@@ -4,98 +4,83 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <span>
 #include <stop_token>
 #include <string>
 #include <vector>
 
-#include "absl/status/statusor.h"
 #include "absl/time/clock.h"
-#include "absl/time/time.h"
-#include "coordinator/cluster.h"
-#include "coordinator/scheduling/precision.h"
-#include "ringattn/plan/sharding.h"
-#include "ringattn/plan/valid_spec.h"
+#include "coordinator/jobs/caller.h"
 
 namespace ringattn::coordinator {
-
-struct GangRequest {
-  const internal::ValidSpec& spec;  // Exact: each attempt decides anew whether it runs in 8 bits.
-  const v1::Execution& execution;
-  std::vector<int> cp_group;
-  Work work;
-  BytesOfRank bytes;
-  int ring_share = 0;  // As a JobShape's.
-  std::string job;     // Its id, for the logs.
-  // If set, the job has no ring to plan: this replaces `bytes`, and every live rank is worth
-  // having.
-  std::function<absl::StatusOr<Placement>(const Epoch&, int ranks)> place;
-  bool resident = false;  // As in Demand.
-};
 
 // Used by one thread, in the order of its methods. Once a rank is lost, each returns UNAVAILABLE.
 // Ranks are numbered within the job.
 class Attempt {
  public:
-  // Waits for room. `request` outlives the attempt.
-  static absl::StatusOr<std::unique_ptr<Attempt>> Assemble(Cluster& cluster,
-                                                        const GangRequest& request,
-                                                        CancelCheck cancelled);
-  // Frees the ranks' memory.
+  using Progress = std::function<absl::Status(int done, int slices)>;
+
+  // Waits for room. `job` outlives the attempt. `needed` is kept until the ranks are done with it.
+  static absl::StatusOr<std::unique_ptr<Attempt>> Start(Caller caller, const Job& job,
+                                                        Lease needed = nullptr);
+
+  // Has the ranks free the job's memory.
   ~Attempt();
 
-  int size() const { return static_cast<int>(reservation_.ranks.size()); }
-  const internal::Layout& layout() const { return layout_; }
-  const std::vector<int>& ranks() const { return reservation_.ranks; }
+  int size() const { return reservation_.placement->ranks; }
+  const internal::Layout& layout() const { return reservation_.placement->layout; }
+  const Reservation& reservation() const { return reservation_; }
 
   // For any thread. False once a rank is lost, or has failed.
-  bool intact() const { return lines_->status().ok(); }
+  bool intact() const { return channel_->status().ok(); }
 
   // From now on the client may set the pace, so other jobs need not queue behind this one.
   void ReleaseSlot() { reservation_.slot.reset(); }
 
-  // Fills in the ranks, the layout, the kernel and the precision.
+  // Adds to `task` all that the job and its placement say.
   absl::Status Assign(int rank, internal::Task task);
+  absl::Status AssignAll(const internal::Task& task);
   absl::Status Send(int rank, const internal::TaskCommand& command);
-  absl::StatusOr<internal::TaskReply> Expect(int rank, internal::TaskReply::KindCase kind);
+
+  // The rank's latest reply if it has that part, or else its next. The caller clears the part.
+  absl::StatusOr<internal::TaskReply*> Expect(int rank, bool (internal::TaskReply::*has)() const);
 
   // Waits until every rank has its inputs and memory, and gives the number of slices.
   absl::StatusOr<int> AwaitReady();
 
-  // Does that, and then runs all slices. Between steps the job can be cancelled, other jobs take
-  // their turns, and `progress` is called.
-  absl::StatusOr<std::vector<internal::Computed>> Compute(
-      const std::function<absl::Status(int done, int slices)>& progress);
+  // Does that, and then runs all slices. Between its turns the job can be cancelled, other jobs
+  // take theirs, and `progress` is called.
+  absl::Status Compute(const Progress& progress = nullptr);
+  std::span<const internal::Computed> computed() const { return computed_; }
 
-  // Appends the next `bytes` of a rank's output.
-  absl::Status Read(int rank, int64_t bytes, std::string& to);
+  // The next bytes of a rank's output.
+  absl::Status Read(int rank, std::span<char> to);
 
   // Checks that no output is left over, and says what ran.
   absl::StatusOr<v1::Report> Finish();
 
  private:
-  struct Output {
-    std::string bytes;
-    size_t used = 0;
+  // A rank's latest reply.
+  struct Latest {
+    internal::TaskReply reply;
+    size_t read = 0;  // Of its output.
   };
 
-  Attempt(Cluster& cluster, const GangRequest& request, CancelCheck cancelled, Reservation reservation,
-       const internal::Layout& layout, absl::Time start);
+  Attempt(Caller caller, const Job& job, Reservation reservation, Lease needed, absl::Time start);
 
-  absl::StatusOr<std::vector<internal::Computed>> Step(int slices);
-  absl::Time Deadline() const;
+  int SlicesPerTurn(int slices) const;
+  absl::Status RunTurn(int slices);
   double Lap();  // The milliseconds since the last lap.
 
-  Cluster& cluster_;
-  const GangRequest& request_;
-  const CancelCheck cancelled_;
+  const Caller caller_;
+  const Job& job_;
   Reservation reservation_;
-  const internal::Layout layout_;
-  const Precision precision_;
-  const std::string task_;
-  const std::shared_ptr<TaskLines> lines_;
+  const std::string id_;
+  const std::shared_ptr<TaskChannel> channel_;
   const std::stop_callback<std::function<void()>> on_epoch_end_;
-  std::vector<Output> outputs_;
-  std::vector<v1::Kernel> kernels_;
+  bool at_once_ = false;  // As a Task's.
+  std::vector<Latest> latest_;
+  std::vector<internal::Computed> computed_;
   const absl::Time placed_ = absl::Now();
   absl::Time lap_start_;
   v1::Timings timings_;

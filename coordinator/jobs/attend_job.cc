@@ -14,7 +14,6 @@
 #include "coordinator/jobs/row_owners.h"
 #include "coordinator/requests/attend_request.h"
 #include "coordinator/requests/request_limits.h"
-#include "coordinator/scheduling/demands.h"
 #include "daemon/wire.h"
 
 namespace ringattn::coordinator {
@@ -94,7 +93,8 @@ class Scatter {
 
   absl::Status Distribute(Input::Tensor tensor, std::string_view data) {
     if (tensor == Input::BIAS) {
-      for (int rank = 0; rank < attempt_.size(); ++rank) RETURN_IF_ERROR(Append(rank, tensor, data));
+      for (int rank = 0; rank < attempt_.size(); ++rank)
+        RETURN_IF_ERROR(Append(rank, tensor, data));
       return absl::OkStatus();
     }
     while (!data.empty()) {
@@ -121,23 +121,11 @@ class Scatter {
   }
 
   Attempt& attempt_;
-  const int64_t fused_part_bytes_;  // Of a row of Q, and so of a third of a row of qkv.
-  std::vector<OwnerCursor> owners_;       // By Input::Tensor.
+  const int64_t fused_part_bytes_;   // Of a row of Q, and so of a third of a row of qkv.
+  std::vector<OwnerCursor> owners_;  // By Input::Tensor.
   std::map<std::string, Arrival> arrivals_;
   std::vector<std::array<std::string, Input::Tensor_ARRAYSIZE>> pending_;
 };
-
-// Gives the ranks their task, and says how the client will bring its tensors.
-absl::StatusOr<v1::Route> Assign(Cluster& cluster, const AttendJob& job, Attempt& attempt, bool want_plan,
-                                 const AttendReader& read,
-                                 const Writer<v1::AttendResponse>& write) {
-  internal::Task task;
-  *task.mutable_attend()->mutable_attention() = daemon::ToProto(*job.spec);
-  task.mutable_attend()->set_bias_dtype(daemon::ToProto(job.bias_dtype));
-  if (want_plan) return AgreeOnRoute(cluster, job, attempt, task, read, write);
-  for (int rank = 0; rank < attempt.size(); ++rank) RETURN_IF_ERROR(attempt.Assign(rank, task));
-  return v1::ROUTE_COORDINATOR;
-}
 
 const char* NameOf(v1::Route route) {
   if (route == v1::ROUTE_COORDINATOR) return "coordinator";
@@ -145,28 +133,28 @@ const char* NameOf(v1::Route route) {
 }
 
 absl::Status Upload(const AttendJob& job, Attempt& attempt, const AttendReader& read) {
-  return ScatterInputs(job, RowOwners(job.spec->kv_lengths, job.padded_keys, attempt.layout()), attempt,
-                       read);
+  return ScatterInputs(job, RowOwners(job.spec->kv_lengths, job.padded_keys, attempt.layout()),
+                       attempt, read);
 }
 
 // Sends one result in the order of its rows. Every word of a padding row is `padding`.
-absl::Status Gather(const std::string& name, OwnerCursor route, float padding, Attempt& attempt,
+absl::Status Gather(const std::string& name, OwnerCursor owners, float padding, Attempt& attempt,
                     const Writer<v1::AttendResponse>& write) {
   v1::AttendResponse response;
   response.mutable_chunk()->set_tensor(name);
   std::string& data = *response.mutable_chunk()->mutable_data();
-  while (!route.done()) {
+  while (!owners.done()) {
     const size_t start = data.size();
-    const Run run = route.Take(kChunkBytes - start);
+    const Run run = owners.Take(kChunkBytes - start);
+    data.resize(start + run.count);
     if (run.rank != kPadding) {
-      RETURN_IF_ERROR(attempt.Read(run.rank, run.count, data));
+      RETURN_IF_ERROR(attempt.Read(run.rank, std::span(data).subspan(start)));
     } else {
-      data.resize(start + run.count);
       for (size_t at = start; padding != 0 && at < data.size(); at += sizeof(padding)) {
         std::memcpy(&data[at], &padding, sizeof(padding));
       }
     }
-    if (std::ssize(data) == kChunkBytes || route.done()) {
+    if (std::ssize(data) == kChunkBytes || owners.done()) {
       RETURN_IF_ERROR(write(response));
       data.clear();
     }
@@ -200,25 +188,30 @@ absl::Status GatherResults(const AttendJob& job, Attempt& attempt,
                 -std::numeric_limits<float>::infinity(), attempt, write);
 }
 
-absl::StatusOr<v1::Report> RunAttend(Cluster& cluster, const std::string& id,
-                                     const AttendReader& read,
-                                     const Writer<v1::AttendResponse>& write,
-                                     const CancelCheck& cancelled) {
+absl::StatusOr<v1::Report> RunAttend(const Caller& caller, const AttendReader& read,
+                                     const Writer<v1::AttendResponse>& write) {
+  Cluster& cluster = caller.cluster;
   v1::AttendRequest first;
   RETURN_IF_ERROR(read(first).status());
   if (!first.has_header()) return Invalid("header is unset in the first message");
   ASSIGN_OR_RETURN(const AttendJob job,
                    ParseAttend(first.header(), cluster.membership.expected_ranks()));
-  GangRequest request = {job.spec, job.execution, job.cp_group, AttendWork(job.spec), AttendBytes};
-  request.job = id;
-  ASSIGN_OR_RETURN(const auto attempt, Attempt::Assemble(cluster, request, cancelled));
+  ASSIGN_OR_RETURN(const auto attempt, Attempt::Start(caller, job));
   attempt->ReleaseSlot();
-  ASSIGN_OR_RETURN(const v1::Route route,
-                   Assign(cluster, job, *attempt, first.header().want_plan(), read, write));
+  v1::Route route = v1::ROUTE_COORDINATOR;
+  if (first.header().want_plan()) {
+    ASSIGN_OR_RETURN(route, AgreeOnRoute(cluster, job, *attempt, read, write));
+  } else {
+    internal::Task task;
+    task.mutable_attend();
+    RETURN_IF_ERROR(attempt->AssignAll(task));
+  }
   const bool relayed = route == v1::ROUTE_COORDINATOR;
-  RETURN_IF_ERROR(relayed ? Upload(job, *attempt, read) : MoveTensors(*attempt, route, cancelled));
-  RETURN_IF_ERROR(attempt->Compute([](int, int) { return absl::OkStatus(); }).status());
-  RETURN_IF_ERROR(relayed ? GatherResults(job, *attempt, write) : MoveTensors(*attempt, route, cancelled));
+  RETURN_IF_ERROR(relayed ? Upload(job, *attempt, read)
+                          : MoveTensors(*attempt, route, caller.cancelled));
+  RETURN_IF_ERROR(attempt->Compute());
+  RETURN_IF_ERROR(relayed ? GatherResults(job, *attempt, write)
+                          : MoveTensors(*attempt, route, caller.cancelled));
   ASSIGN_OR_RETURN(v1::Report report, attempt->Finish());
   report.set_route(NameOf(route));
   cluster.metrics.CountTokens("Attend",

@@ -4,13 +4,12 @@
 #include <vector>
 
 #include "coordinator/jobs/attempt.h"
-#include "coordinator/jobs/jobs.h"
 #include "coordinator/jobs/row_owners.h"
 #include "coordinator/requests/attend_request.h"
 
 namespace ringattn::coordinator {
 
-// Reads the client's chunks to their end. `keys` routes the rows of K and V.
+// Reads the client's chunks to their end. `keys` has the owners of the rows of K and V.
 absl::Status ScatterInputs(const AttendJob& job, const std::vector<Run>& keys, Attempt& attempt,
                            const AttendReader& read);
 

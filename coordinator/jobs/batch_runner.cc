@@ -5,70 +5,80 @@
 #include <vector>
 
 #include "base/status_macros.h"
-#include "coordinator/scheduling/demands.h"
+#include "coordinator/requests/encode_request.h"
 #include "daemon/log.h"
+#include "daemon/wire.h"
 
 namespace ringattn::coordinator {
 namespace {
 
-// What is the same on every rank.
-internal::EncodeTask Describe(const BatchWork& work) {
-  internal::EncodeTask task;
-  task.set_pooling(work.options.pooling());
-  task.set_dimensions(work.options.dimensions());
-  const bool spans = std::ranges::any_of(work.sequences, &v1::Sequence::spans_size);
-  for (const v1::Sequence* sequence : work.sequences) {
+internal::Task TaskOf(const EncodeBatch& batch, std::span<const TokenRange> shard) {
+  internal::Task task;
+  internal::EncodeTask& encode = *task.mutable_encode();
+  encode.set_model_fingerprint(batch.model->description().fingerprint());
+  encode.set_pooling(batch.options.pooling());
+  encode.set_dimensions(batch.options.dimensions());
+  for (const TokenRange& range : shard) {
+    const auto ids = batch.sequences[range.sequence]->ids().begin() + range.position;
+    encode.mutable_ids()->Add(ids, ids + range.length);
+  }
+  if (std::ranges::none_of(batch.sequences, &v1::Sequence::spans_size)) return task;
+  for (int index = 0; index < std::ssize(batch.sequences); ++index) {
+    const v1::Sequence& sequence = *batch.sequences[index];
     const auto add_span = [&](int64_t begin, int64_t end) {
-      internal::PooledSpan& span = *task.add_spans();
-      span.set_sequence(task.lengths_size());
+      internal::PooledSpan& span = *encode.add_spans();
+      span.set_sequence(index);
       span.set_begin(begin);
       span.set_end(end);
     };
-    for (const v1::Span& span : sequence->spans()) add_span(span.begin(), span.end());
-    if (spans && sequence->spans().empty()) add_span(0, sequence->ids_size());
-    task.add_lengths(sequence->ids_size());
+    for (const v1::Span& span : sequence.spans()) add_span(span.begin(), span.end());
+    if (sequence.spans().empty()) add_span(0, sequence.ids_size());
   }
   return task;
 }
 
-absl::StatusOr<v1::Report> Attempt(const BatchWork& work, const internal::EncodeTask& encode,
-                                   Attempt& attempt) {
-  const std::span<const int64_t> lengths(encode.lengths().data(), encode.lengths().size());
+absl::StatusOr<v1::Report> RunOnce(const EncodeBatch& batch, const Job& job, Attempt& attempt) {
   for (int rank = 0; rank < attempt.size(); ++rank) {
-    internal::Task task;
-    *task.mutable_encode() = encode;
-    for (const TokenRange& range : internal::ShardOf(lengths, attempt.layout(), rank)) {
-      const auto ids = work.sequences[range.sequence]->ids().begin() + range.position;
-      task.mutable_encode()->mutable_ids()->Add(ids, ids + range.length);
-    }
-    RETURN_IF_ERROR(attempt.Assign(rank, std::move(task)));
+    RETURN_IF_ERROR(attempt.Assign(
+        rank, TaskOf(batch, internal::ShardOf(job.spec->lengths, attempt.layout(), rank))));
   }
-  RETURN_IF_ERROR(attempt.Compute(work.progress).status());
-  RETURN_IF_ERROR(work.collect(attempt));
+  RETURN_IF_ERROR(attempt.Compute(batch.progress));
+  RETURN_IF_ERROR(batch.collect(attempt));
   return attempt.Finish();
 }
 
 }  // namespace
 
-absl::StatusOr<v1::Report> RunBatch(Cluster& cluster, const BatchWork& work) {
-  const internal::EncodeTask encode = Describe(work);
-  ASSIGN_OR_RETURN(const internal::ValidSpec spec,
-                   EncodeSpec(work.model, {encode.lengths().begin(), encode.lengths().end()}));
-  GangRequest request = {spec,
-                         work.options.execution(),
-                         {},
-                         EncodeWork(work.model, spec),
-                         std::bind_front(EncodeBytes, std::cref(work.model))};
-  request.work.brief = work.brief;
-  request.job = work.job;
-  for (int attempt = 1;; ++attempt) {
-    ASSIGN_OR_RETURN(const auto attempt, Attempt::Assemble(cluster, request, work.cancelled));
-    absl::StatusOr<v1::Report> report = Attempt(work, encode, *attempt);
-    if (!absl::IsUnavailable(report.status()) || attempt == cluster.options.max_attempts) {
+absl::StatusOr<v1::Report> RunBatch(const Caller& caller, const EncodeBatch& batch) {
+  std::vector<int64_t> lengths(batch.sequences.size());
+  std::ranges::transform(batch.sequences, lengths.begin(), &v1::Sequence::ids_size);
+  ASSIGN_OR_RETURN(Job job, EncodeJob(batch.model, std::move(lengths), batch.options.execution()));
+  job.short_calls = batch.short_calls;
+  for (int number = 1;; ++number) {
+    ASSIGN_OR_RETURN(const auto attempt, Attempt::Start(caller, job));
+    absl::StatusOr<v1::Report> report = RunOnce(batch, job, *attempt);
+    if (!absl::IsUnavailable(report.status()) || number == caller.cluster.options.max_attempts) {
       return report;
     }
-    daemon::Log("job ", work.job, ": running a batch again");
+    daemon::Log("job ", caller.job_id, ": running a batch again");
   }
+}
+
+absl::Status ReadVectors(Attempt& attempt, int64_t first, int64_t end, int width,
+                         const std::function<absl::Status(v1::EncodeResponse)>& take) {
+  const int64_t stride = std::max<int64_t>(daemon::kChunkBytes / sizeof(float) / width, 1);
+  for (; first < end; first += stride) {
+    v1::EncodeResponse response;
+    v1::Embeddings& embeddings = *response.mutable_embeddings();
+    embeddings.set_first_vector(first);
+    embeddings.set_width(width);
+    auto& values = *embeddings.mutable_values();
+    values.Resize(static_cast<int>(std::min(stride, end - first) * width), 0);
+    RETURN_IF_ERROR(attempt.Read(
+        0, {reinterpret_cast<char*>(values.mutable_data()), values.size() * sizeof(float)}));
+    RETURN_IF_ERROR(take(std::move(response)));
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace ringattn::coordinator

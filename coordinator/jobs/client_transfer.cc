@@ -36,22 +36,25 @@ absl::Status SendMove(Attempt& attempt, v1::Route route) {
 }  // namespace
 
 absl::StatusOr<v1::Route> AgreeOnRoute(Cluster& cluster, const AttendJob& job, Attempt& attempt,
-                                       internal::Task task, const AttendReader& read,
+                                       const AttendReader& read,
                                        const Writer<v1::AttendResponse>& write) {
   v1::AttendResponse response;
   v1::TransferPlan& plan = *response.mutable_plan() = PlanTransfers(job, attempt.layout());
   const bool offered = plan.ranks_size() > 0;
   for (int rank = 0; rank < attempt.size(); ++rank) {
+    internal::Task task;
+    internal::AttendTask& attend = *task.mutable_attend();
     if (offered) {
-      *task.mutable_attend()->mutable_transfer() =
-          Terms(cluster, attempt.ranks()[rank], plan.ranks(rank));
+      *attend.mutable_transfer() =
+          Terms(cluster, attempt.reservation().ranks[rank], plan.ranks(rank));
     }
-    RETURN_IF_ERROR(attempt.Assign(rank, task));
+    RETURN_IF_ERROR(attempt.Assign(rank, std::move(task)));
   }
   for (int rank = 0; rank < plan.ranks_size(); ++rank) {
-    ASSIGN_OR_RETURN(const TaskReply reply, attempt.Expect(rank, TaskReply::kTicket));
+    ASSIGN_OR_RETURN(TaskReply* const reply, attempt.Expect(rank, &TaskReply::has_ticket));
     v1::RankPlan& own = *plan.mutable_ranks(rank);
-    own.MergeFrom(reply.ticket());
+    own.MergeFrom(reply->ticket());
+    reply->clear_ticket();
     if (daemon::Address{.host = own.host()}.IsWildcard()) own.clear_host();
   }
   RETURN_IF_ERROR(write(response));
@@ -72,10 +75,11 @@ absl::Status MoveTensors(Attempt& attempt, v1::Route route, const CancelCheck& c
   while (std::ranges::count(moved, false) > 0) {
     for (int rank = 0; rank < attempt.size(); ++rank) {
       if (moved[rank]) continue;
-      const absl::StatusOr<TaskReply> reply = attempt.Expect(rank, TaskReply::kMoved);
+      const absl::StatusOr<TaskReply*> reply = attempt.Expect(rank, &TaskReply::has_moved);
       RETURN_IF_ERROR(cancelled());  // A client that cancels also breaks its streams.
       RETURN_IF_ERROR(reply.status());
-      moved[rank] = reply->moved();
+      moved[rank] = (*reply)->moved();
+      (*reply)->clear_moved();
     }
   }
   return absl::OkStatus();

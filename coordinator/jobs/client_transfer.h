@@ -3,19 +3,18 @@
 
 #include "absl/status/statusor.h"
 #include "coordinator/jobs/attempt.h"
-#include "coordinator/jobs/jobs.h"
 #include "coordinator/requests/attend_request.h"
 
 namespace ringattn::coordinator {
 
-// Assigns `task` to the attempt, sends the client the plan with the ranks' tickets, and passes on the
+// Gives the ranks their tasks, sends the client the plan with the ranks' tickets, and passes on the
 // route that the client chooses.
 absl::StatusOr<v1::Route> AgreeOnRoute(Cluster& cluster, const AttendJob& job, Attempt& attempt,
-                                       internal::Task task, const AttendReader& read,
+                                       const AttendReader& read,
                                        const Writer<v1::AttendResponse>& write);
 
 // Has the ranks take their inputs, or give their outputs, and waits until they have. It comes
-// between steps, so a client that fails meanwhile leaves no rank in an exchange.
+// between turns, so a client that fails meanwhile leaves no rank in an exchange.
 absl::Status MoveTensors(Attempt& attempt, v1::Route route, const CancelCheck& cancelled);
 
 }  // namespace ringattn::coordinator

@@ -91,12 +91,11 @@ class Outputs {
   std::vector<int64_t> sizes_;
 };
 
-absl::StatusOr<v1::Report> RunAttention(Cluster& cluster, const std::string& id,
-                                        const ModelInferRequest& request, Outputs& outputs,
-                                        const CancelCheck& cancelled) {
+absl::StatusOr<v1::Report> RunAttention(const Caller& caller, const ModelInferRequest& request,
+                                        Outputs& outputs) {
   ASSIGN_OR_RETURN(AttentionInference unread, ParseAttentionInference(request));
   ASSIGN_OR_RETURN(const AttendJob job,
-                   ParseAttend(unread.header, cluster.membership.expected_ranks()));
+                   ParseAttend(unread.header, caller.cluster.membership.expected_ranks()));
   for (const v1::TensorInfo& result : job.results.tensors()) {
     outputs.Offer(result.name(), result.dtype(), {result.shape().begin(), result.shape().end()});
   }
@@ -124,7 +123,7 @@ absl::StatusOr<v1::Report> RunAttention(Cluster& cluster, const std::string& id,
     return outputs.Write(reply.chunk().tensor(), end - std::ssize(data), data.data(),
                          std::ssize(data));
   };
-  return RunAttend(cluster, id, read, write, cancelled);
+  return RunAttend(caller, read, write);
 }
 
 // Puts packed rows where their tokens were in input_ids. `ends` adds up the sequences' lengths.
@@ -140,14 +139,14 @@ absl::Status WriteHidden(const v1::HiddenRows& rows, const std::vector<int64_t>&
   return absl::OkStatus();
 }
 
-absl::StatusOr<v1::Report> RunEncoder(Cluster& cluster, const std::string& id,
-                                      const ModelInferRequest& request, Outputs& outputs,
-                                      const CancelCheck& cancelled) {
+absl::StatusOr<v1::Report> RunEncoder(const Caller& caller, const ModelInferRequest& request,
+                                      Outputs& outputs) {
   ASSIGN_OR_RETURN(const EncoderInference inference, ParseEncoderInference(request));
   const v1::EncodeRequest& encode = inference.request;
-  ASSIGN_OR_RETURN(const auto model, cluster.membership.model());
-  ASSIGN_OR_RETURN(std::vector<int64_t> ends,
-                   ParseEncode(encode, model->description(), cluster.membership.expected_ranks()));
+  ASSIGN_OR_RETURN(const auto model, caller.cluster.membership.model());
+  ASSIGN_OR_RETURN(
+      std::vector<int64_t> ends,
+      ParseEncode(encode, model->description(), caller.cluster.membership.expected_ranks()));
   std::inclusive_scan(ends.begin(), ends.end(), ends.begin());
   const int64_t width = VectorWidth(encode, model->description());
   if (encode.pooling() == v1::POOLING_NONE) {
@@ -164,9 +163,7 @@ absl::StatusOr<v1::Report> RunEncoder(Cluster& cluster, const std::string& id,
     return outputs.Write("embeddings", vectors.first_vector() * width * SizeOf(DType::kF32),
                          vectors.values().data(), vectors.values_size() * SizeOf(DType::kF32));
   };
-  ASSIGN_OR_RETURN(v1::Report report, RunEncode(cluster, id, encode, write, cancelled));
-  cluster.metrics.CountTokens("Encode", ends.back());
-  return report;
+  return RunEncode(caller, encode, write);
 }
 
 }  // namespace
@@ -205,20 +202,18 @@ absl::StatusOr<inference::ModelMetadataResponse> DescribeKServeModel(const Clust
   return model;
 }
 
-absl::StatusOr<v1::Report> RunInference(Cluster& cluster, const std::string& id,
-                                        const ModelInferRequest& request,
-                                        ModelInferResponse& response, const HoldBytes& hold,
-                                        const CancelCheck& cancelled) {
+absl::StatusOr<v1::Report> RunInference(const Caller& caller, const ModelInferRequest& request,
+                                        ModelInferResponse& response, const HoldBytes& hold) {
   const std::string& name = request.model_name();
-  RETURN_IF_ERROR(DescribeKServeModel(cluster, name, request.model_version()).status());
+  RETURN_IF_ERROR(DescribeKServeModel(caller.cluster, name, request.model_version()).status());
   Outputs outputs(request, response, hold);
   const auto run = name == "attention" ? RunAttention : RunEncoder;
-  ASSIGN_OR_RETURN(v1::Report report, run(cluster, id, request, outputs, cancelled));
+  ASSIGN_OR_RETURN(v1::Report report, run(caller, request, outputs));
   response.set_model_name(name);
   response.set_model_version(kModelVersion);
   response.set_id(request.id());
   auto& parameters = *response.mutable_parameters();
-  parameters["job_id"].set_string_param(id);
+  parameters["job_id"].set_string_param(caller.job_id);
   parameters["cp_size"].set_int64_param(report.cp_size());
   parameters["strategy"].set_string_param(report.strategy());
   parameters["kernel"].set_string_param(report.kernel());

@@ -6,7 +6,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "coordinator/cluster.h"
+#include "coordinator/jobs/caller.h"
 #include "inference/kserve.pb.h"
 
 namespace ringattn::coordinator {
@@ -20,9 +20,9 @@ absl::StatusOr<inference::ModelMetadataResponse> DescribeKServeModel(const Clust
 using HoldBytes = std::function<absl::Status(int64_t bytes)>;
 
 // As the functions of jobs.h. The protocol has no streams, so the whole response is kept in memory.
-absl::StatusOr<v1::Report> RunInference(Cluster& cluster, const std::string& id,
+absl::StatusOr<v1::Report> RunInference(const Caller& caller,
                                         const inference::ModelInferRequest& request,
                                         inference::ModelInferResponse& response,
-                                        const HoldBytes& hold, const CancelCheck& cancelled);
+                                        const HoldBytes& hold);
 
 }  // namespace ringattn::coordinator

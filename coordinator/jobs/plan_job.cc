@@ -4,8 +4,6 @@
 #include "coordinator/jobs/jobs.h"
 #include "coordinator/requests/bench_request.h"
 #include "coordinator/requests/request_limits.h"
-#include "coordinator/scheduling/demands.h"
-#include "coordinator/scheduling/precision.h"
 #include "daemon/wire.h"
 
 namespace ringattn::coordinator {
@@ -76,18 +74,18 @@ absl::StatusOr<internal::PlanResult> RunPlan(const Cluster& cluster,
   }
 
   const Strategy strategy = daemon::FromProto(request.execution().strategy());
-  const Work work = AttendWork(spec);
+  const Cost cost = CostOf({exact});
   int chosen = request.execution().cp_size();
   std::vector<int> counts = {chosen};
   if (chosen == 0) {
-    chosen = ChooseCpSize(spec, strategy, work, device, hardware, live);
+    chosen = ChooseCpSize(spec, strategy, cost, device, hardware, live);
     counts = internal::RankCounts(live);
     std::erase(counts, chosen);
     counts.insert(counts.begin(), chosen);
   }
   for (const int ranks : counts) {
     for (const auto& estimate : EstimateStrategies({spec}, hardware, ranks, strategy)) {
-      AddPrediction(estimate, work.flops, result);
+      AddPrediction(estimate, cost.flops, result);
     }
   }
   return result;

@@ -27,7 +27,8 @@ std::vector<Run> RowOwners(std::span<const int64_t> lengths, int64_t padded_leng
 // Walks a tensor's bytes.
 class OwnerCursor {
  public:
-  OwnerCursor(std::vector<Run> rows, int64_t row_bytes) : rows_(std::move(rows)), row_bytes_(row_bytes) {}
+  OwnerCursor(std::vector<Run> rows, int64_t row_bytes)
+      : rows_(std::move(rows)), row_bytes_(row_bytes) {}
 
   bool done() const { return index_ == rows_.size(); }
 

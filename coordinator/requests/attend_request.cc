@@ -287,9 +287,8 @@ absl::StatusOr<AttendJob> ParseAttend(const v1::AttendHeader& header, int ranks)
   RETURN_IF_ERROR(ReadBias(tensors, options.max_distance(), spec));
   ASSIGN_OR_RETURN(internal::ValidSpec valid, internal::ValidSpec::From(std::move(spec)));
 
-  AttendJob job = {.spec = std::move(valid), .inputs = tensors.inputs};
+  AttendJob job = {{std::move(valid), header.execution()}, tensors.inputs};
   job.results = DescribeResults(tensors, *job.spec);
-  job.execution = header.execution();
   if (tensors.relative != nullptr) job.bias_dtype = daemon::FromProto(tensors.relative->dtype());
   if (tensors.padded()) {
     job.padded_queries = tensors.queries().shape(1);

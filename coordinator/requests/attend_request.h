@@ -6,8 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "ringattn/plan/valid_spec.h"
-#include "ringattn/v1/ringattn.pb.h"
+#include "coordinator/requests/job.h"
 
 namespace ringattn::coordinator {
 
@@ -19,18 +18,14 @@ struct InputTensor {
   int64_t bytes = 0;
 };
 
-struct AttendJob {
-  internal::ValidSpec spec;  // Its bias is all zeros: the values go straight to the ranks.
-  DType bias_dtype = DType::kF32;
+// A job whose tensors come from its client, and go back to it.
+struct AttendJob : Job {
   std::vector<InputTensor> inputs;
   v1::ResultHeader results;
 
   // The rows that each sequence takes up in a padded tensor. 0 if the tensors are packed.
   int64_t padded_queries = 0;
   int64_t padded_keys = 0;
-
-  v1::Execution execution;
-  std::vector<int> cp_group;
 };
 
 // INVALID_ARGUMENT names the field and its value. `ranks` is how many the service has.

@@ -1,8 +1,10 @@
 #include "coordinator/requests/bench_request.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "base/status_macros.h"
+#include "coordinator/requests/encode_request.h"
 #include "coordinator/requests/request_limits.h"
 #include "daemon/wire.h"
 
@@ -33,6 +35,37 @@ absl::StatusOr<internal::ValidSpec> BenchSpec(const internal::AttendBench& bench
     return Invalid("bias is ", Quoted(bench.bias()), ", but must be t5 or alibi");
   }
   return internal::ValidSpec::From(std::move(spec));
+}
+
+absl::StatusOr<Job> ParseBench(const internal::BenchRequest& request,
+                               std::shared_ptr<const internal::ServedModel> model, int ranks) {
+  RETURN_IF_ERROR(CheckExecution(request.execution(), ranks));
+  if (std::isnan(request.seconds()) || request.seconds() < 0 ||
+      request.seconds() > kMaxBenchSeconds) {
+    return Invalid("seconds is ", request.seconds(), ", but must be from 0 to ", kMaxBenchSeconds);
+  }
+  if (request.job_case() == internal::BenchRequest::JOB_NOT_SET) return Invalid("job is unset");
+  const int share = request.attend().ring_share();
+  v1::Execution execution = request.execution();
+  if (share > 0 && execution.cp_size() > 1) {
+    return Invalid("cp_size is ", execution.cp_size(), ", but ring_share runs on one rank");
+  }
+  if (execution.cp_size() == 0) execution.set_cp_size(share > 0 ? 1 : ranks);
+
+  if (request.has_attend()) {
+    ASSIGN_OR_RETURN(internal::ValidSpec spec, BenchSpec(request.attend()));
+    return Job{.spec = std::move(spec),
+               .execution = execution,
+               .ring_share = share,
+               .ring_rank = request.attend().ring_rank()};
+  }
+  const int64_t batch = request.encode().batch();
+  const int64_t tokens = request.encode().tokens();
+  RETURN_IF_ERROR(CheckRange("batch", batch, 1, kMaxSequences));
+  RETURN_IF_ERROR(CheckRange("tokens", tokens, 1,
+                             std::min(model->description().max_tokens(), kMaxEncodeTokens)));
+  RETURN_IF_ERROR(CheckRange("batch * tokens", batch * tokens, 1, kMaxEncodeTokens));
+  return EncodeJob(std::move(model), std::vector<int64_t>(batch, tokens), execution);
 }
 
 }  // namespace ringattn::coordinator

@@ -1,12 +1,16 @@
-// Turns the shape that `ringattn bench attend` or `ringattn plan` names into a spec.
+// Validates what `ringattn bench` and `ringattn plan` ask for. Pure.
 #pragma once
 
 #include "absl/status/statusor.h"
+#include "coordinator/requests/job.h"
 #include "ringattn/internal/bench.pb.h"
-#include "ringattn/plan/valid_spec.h"
 
 namespace ringattn::coordinator {
 
 absl::StatusOr<internal::ValidSpec> BenchSpec(const internal::AttendBench& bench);
+
+// `ranks` is how many the service has. `model` may be null unless the request is for an Encode.
+absl::StatusOr<Job> ParseBench(const internal::BenchRequest& request,
+                               std::shared_ptr<const internal::ServedModel> model, int ranks);
 
 }  // namespace ringattn::coordinator

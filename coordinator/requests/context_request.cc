@@ -58,8 +58,9 @@ absl::Status CheckFit(const v1::TensorInfo& tensor, const ValidSpec& shape) {
 }
 
 // An Attend of the header's tensors, and of `implied` ones with `rows` that the client leaves out.
-absl::StatusOr<AttendJob> Complete(const v1::ContextHeader& header, const ValidSpec& shape,
-                                   const std::vector<std::string>& implied, int64_t rows) {
+absl::StatusOr<AttendJob> Complete(Job::Kind kind, const v1::ContextHeader& header,
+                                   const ValidSpec& shape, const std::vector<std::string>& implied,
+                                   int64_t rows) {
   v1::AttendHeader whole;
   for (const v1::TensorInfo& tensor : header.tensors()) {
     if (tensor.name() == "q" || tensor.name() == "k" || tensor.name() == "v") {
@@ -72,6 +73,8 @@ absl::StatusOr<AttendJob> Complete(const v1::ContextHeader& header, const ValidS
   whole.mutable_execution()->set_kernel(header.kernel());
   ASSIGN_OR_RETURN(AttendJob job, ParseAttend(whole, /*ranks=*/1));
   job.inputs.resize(header.tensors_size());
+  job.kind = kind;
+  job.context_tokens = shape->kv_lengths[0];
   return job;
 }
 
@@ -95,13 +98,14 @@ absl::StatusOr<AttendJob> ParseContextAppend(const v1::ContextHeader& header,
   if (header.options().ByteSizeLong() > 0 || header.kernel() != v1::KERNEL_AUTO) {
     return Invalid("options or kernel is set, but an append takes neither");
   }
-  ASSIGN_OR_RETURN(AttendJob job, Complete(header, shape, {"q"}, 0));
+  ASSIGN_OR_RETURN(AttendJob job, Complete(Job::Kind::kAppendContext, header, shape, {"q"}, 0));
   const int64_t position = header.has_position() ? header.position() : tokens;
   RETURN_IF_ERROR(CheckRange("position", position, 0, tokens));
   if (const int64_t added = job.spec->kv_lengths[0]; position + added > shape->kv_lengths[0]) {
     return Invalid("k has ", added, " tokens to follow the context's first ", position,
                    ", but its max_tokens is ", shape->kv_lengths[0]);
   }
+  job.position = position;
   return job;
 }
 
@@ -113,7 +117,7 @@ absl::StatusOr<AttendJob> ParseContextAttend(const v1::ContextHeader& header,
   if (header.has_position()) {
     return Invalid("position is ", header.position(), ", but only an append takes one");
   }
-  return Complete(header, shape, {"k", "v"}, tokens);
+  return Complete(Job::Kind::kAttendContext, header, shape, {"k", "v"}, tokens);
 }
 
 }  // namespace ringattn::coordinator

@@ -4,6 +4,7 @@
 
 #include "base/status_macros.h"
 #include "coordinator/requests/request_limits.h"
+#include "daemon/wire.h"
 
 namespace ringattn::coordinator {
 namespace {
@@ -42,6 +43,12 @@ absl::Status CheckOutputs(const v1::EncodeRequest& request, const v1::Model& mod
 
 absl::StatusOr<std::vector<int64_t>> ParseEncode(const v1::EncodeRequest& request,
                                                  const v1::Model& model, int ranks) {
+  if (const std::string& made_for = request.model_fingerprint();
+      !made_for.empty() && made_for != model.fingerprint()) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("model_fingerprint is ", Quoted(made_for), ", but the service's model has ",
+                     Quoted(model.fingerprint()), ": call GetModel and tokenise again"));
+  }
   RETURN_IF_ERROR(CheckExecution(request.execution(), ranks));
   RETURN_IF_ERROR(CheckRange("pooling", request.pooling(), 0, v1::Pooling_MAX));
   RETURN_IF_ERROR(
@@ -70,6 +77,25 @@ absl::StatusOr<std::vector<int64_t>> ParseEncode(const v1::EncodeRequest& reques
   RETURN_IF_ERROR(CheckRange("the number of tokens in sequences", total, 1, kMaxEncodeTokens));
   RETURN_IF_ERROR(CheckOutputs(request, model));
   return lengths;
+}
+
+absl::StatusOr<internal::ValidSpec> LayerSpec(const internal::LayerKind& kind,
+                                              std::vector<int64_t> lengths,
+                                              const std::optional<Sage>& sage) {
+  AttentionSpec spec = daemon::FromProto(kind.attention(), DType::kF32);
+  spec.sage = sage;
+  spec.lengths = std::move(lengths);
+  return internal::ValidSpec::From(std::move(spec));
+}
+
+absl::StatusOr<Job> EncodeJob(std::shared_ptr<const internal::ServedModel> model,
+                              std::vector<int64_t> lengths, const v1::Execution& execution) {
+  if (model->layer_kinds().empty()) return absl::InternalError("the workers' model has no layer");
+  ASSIGN_OR_RETURN(internal::ValidSpec spec, LayerSpec(model->layer_kinds(0), std::move(lengths)));
+  return Job{.spec = std::move(spec),
+             .execution = execution,
+             .kind = Job::Kind::kEncode,
+             .model = std::move(model)};
 }
 
 int64_t CountVectors(const v1::Sequence& sequence) { return std::max(sequence.spans_size(), 1); }

@@ -7,13 +7,23 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "ringattn/v1/ringattn.pb.h"
+#include "coordinator/requests/job.h"
 
 namespace ringattn::coordinator {
 
-// The sequences' lengths, or INVALID_ARGUMENT with the field and its value.
+// The sequences' lengths, or INVALID_ARGUMENT with the field and its value. FAILED_PRECONDITION if
+// the request was made for another model.
 absl::StatusOr<std::vector<int64_t>> ParseEncode(const v1::EncodeRequest& request,
                                                  const v1::Model& model, int ranks);
+
+// The attention of some of a model's layers.
+absl::StatusOr<internal::ValidSpec> LayerSpec(const internal::LayerKind& kind,
+                                              std::vector<int64_t> lengths,
+                                              const std::optional<Sage>& sage = {});
+
+// One pass of sequences with these lengths through the model.
+absl::StatusOr<Job> EncodeJob(std::shared_ptr<const internal::ServedModel> model,
+                              std::vector<int64_t> lengths, const v1::Execution& execution);
 
 // How many vectors pooling gives, and of how many values each.
 int64_t CountVectors(const v1::Sequence& sequence);

@@ -27,7 +27,7 @@ struct ShortCall {
   std::string job;
 
   // Set by whichever thread runs the batch.
-  std::string vectors;
+  std::vector<v1::EncodeResponse> vectors;
   absl::StatusOr<v1::Report> report = absl::ResourceExhaustedError("the call's batch was dropped");
 };
 

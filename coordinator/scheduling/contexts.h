@@ -31,6 +31,8 @@ class ContextShards {
   virtual const std::vector<int>& ranks() const = 0;
   // For any thread. Once false, it stays so.
   virtual bool intact() const = 0;
+  // A call's tasks keep the shards on their ranks, and so must keep this too.
+  virtual Lease memory() const { return nullptr; }
 };
 
 // One call's use of a context, which meanwhile does not expire and keeps its memory.
@@ -49,7 +51,8 @@ struct ContextUse {
 class Contexts {
  public:
   enum class Access { kRead, kWrite };
-  using Hold = std::function<absl::StatusOr<std::shared_ptr<const ContextShards>>(const std::string& id)>;
+  using Hold =
+      std::function<absl::StatusOr<std::shared_ptr<const ContextShards>>(const std::string& id)>;
 
   explicit Contexts(const ContextLimits& limits) : limits_(limits) {}
 

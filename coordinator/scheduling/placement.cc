@@ -3,31 +3,47 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
-#include "ringattn/plan/workspace.h"
+#include "base/status_macros.h"
+#include "coordinator/scheduling/memory.h"
+#include "daemon/wire.h"
+#include "ringattn/plan/context_plan.h"
 
 namespace ringattn::coordinator {
 namespace {
 
-internal::Workload WorkloadOf(const internal::ValidSpec& spec, const Work& work) {
-  return {spec, work.passes, std::max(work.flops - work.passes * AttentionFlops(spec), 0.0)};
+internal::Workload WorkloadOf(const internal::ValidSpec& spec, const Cost& cost) {
+  return {spec, cost.passes, std::max(cost.flops - cost.passes * AttentionFlops(spec), 0.0)};
 }
 
-absl::StatusOr<Placement> Measure(const JobShape& job, const Epoch& epoch, int ranks,
-                                  const internal::Layout& layout) {
-  Placement placement = {layout};
-  for (int rank = 0; rank < ranks; ++rank) {
-    placement.bytes = std::max(placement.bytes, job.bytes(job.spec, layout, rank));
+// Gives the placement this layout, and its memory. It fails if that overflows a fixed inbox.
+absl::Status Measure(const Job& job, const Epoch& epoch, const internal::Layout& layout,
+                     Placement& placement) {
+  const Memory memory = MemoryOf(job, placement.precision.spec(), layout, epoch.device);
+  placement.layout = layout;
+  placement.bytes = memory.bytes - (epoch.inbox_bytes > 0 ? memory.inbox_bytes : 0);
+  if (epoch.inbox_bytes == 0 || memory.inbox_bytes <= epoch.inbox_bytes) return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrCat(
+      "the job receives into ", memory.inbox_bytes, " bytes on each of ", placement.ranks,
+      " ranks, but the limit of ", epoch.transport, " is ", epoch.inbox_bytes, " bytes. ",
+      job.has_context() ? "Send fewer queries at a time" : "The nccl transport has no such limit"));
+}
+
+// The fastest mesh of the placement's ranks that fits in `budget`, or else the ring.
+absl::Status ChooseMesh(const Job& job, const Epoch& epoch, int64_t budget, Placement& placement) {
+  const internal::ValidSpec& spec = placement.precision.spec();
+  const Strategy strategy = daemon::FromProto(job.execution.strategy());
+  const int ranks = placement.ranks;
+  if (job.has_context()) return Measure(job, epoch, internal::QueryLayout(ranks), placement);
+  if (strategy == Strategy::kAuto && ranks > 1 && CanEstimate(epoch.hardware, spec->dtype, ranks)) {
+    for (const internal::Estimate& estimate :
+         EstimateStrategies(WorkloadOf(spec, placement.cost), epoch.hardware, ranks, strategy)) {
+      if (Measure(job, epoch, estimate.layout, placement).ok() && placement.bytes <= budget) {
+        return absl::OkStatus();
+      }
+    }
   }
-  if (epoch.inbox_bytes == 0 || layout.mesh.ranks() == 1) return placement;
-  const int64_t inbox = internal::InboxBytes(job.spec, layout, epoch.device);
-  if (inbox > epoch.inbox_bytes) {
-    return absl::ResourceExhaustedError(
-        absl::StrCat("the job receives into ", inbox, " bytes on each of ", ranks,
-                     " ranks, but the limit of ", epoch.transport, " is ", epoch.inbox_bytes,
-                     " bytes. The nccl transport has no such limit"));
-  }
-  placement.bytes -= inbox;
-  return placement;
+  return Measure(job, epoch, ChooseLayout(spec, std::max(ranks, job.ring_share), strategy),
+                 placement);
 }
 
 }  // namespace
@@ -50,26 +66,42 @@ internal::Hardware Combine(const std::vector<internal::Hardware>& measured,
   return all;
 }
 
-int ChooseCpSize(const internal::ValidSpec& spec, Strategy strategy, const Work& work,
+int ChooseCpSize(const internal::ValidSpec& spec, Strategy strategy, const Cost& cost,
                  DeviceKind device, const internal::Hardware& hardware, int live) {
-  const int most = MostUsefulRanks(work, device, live);
+  const int most = MostUsefulRanks(cost, device, live);
   if (most == 1 || !CanEstimate(hardware, spec->dtype, most)) return 1;
-  return ChooseRanks(WorkloadOf(spec, work), hardware, most, strategy);
+  return ChooseRanks(WorkloadOf(spec, cost), hardware, most, strategy);
 }
 
-absl::StatusOr<Placement> Place(const JobShape& job, const Epoch& epoch, int ranks) {
-  if (job.strategy == Strategy::kAuto && ranks > 1 &&
-      CanEstimate(epoch.hardware, job.spec->dtype, ranks)) {
-    int64_t budget = INT64_MAX;
-    for (const auto& [rank, own] : epoch.budgets) budget = std::min(budget, own);
-    for (const internal::Estimate& estimate :
-         EstimateStrategies(WorkloadOf(job.spec, job.work), epoch.hardware, ranks, job.strategy)) {
-      absl::StatusOr<Placement> placement = Measure(job, epoch, ranks, estimate.layout);
-      if (placement.ok() && placement->bytes <= budget) return placement;
-    }
+absl::StatusOr<std::optional<Placement>> Place(const Job& job, const Epoch& epoch,
+                                               bool beside_contexts) {
+  std::vector<int64_t> budgets;
+  for (const auto& [rank, budget] : epoch.budgets) {
+    if (job.cp_group.empty() || std::ranges::count(job.cp_group, rank) > 0)
+      budgets.push_back(budget);
   }
-  return Measure(job, epoch, ranks,
-                 ChooseLayout(job.spec, std::max(ranks, job.ring_share), job.strategy));
+  const int named = job.execution.cp_size();
+  if (std::ssize(budgets) < named) return std::nullopt;
+  std::ranges::sort(budgets, std::greater());
+
+  // The precision depends on no choice of ranks, so the scheduler is free to make any.
+  Placement placement = {{job.spec, job.execution, WeakestKernel(epoch, job.cp_group)},
+                         CostOf(job)};
+  const int most = named > 0 ? named : static_cast<int>(budgets.size());
+  int& ranks = placement.ranks = most;
+  if (named == 0 && !job.has_context()) {
+    ranks = ChooseCpSize(placement.precision.spec(), daemon::FromProto(job.execution.strategy()),
+                         placement.cost, epoch.device, epoch.hardware, most);
+  }
+  for (;; ranks = std::min(2 * ranks, most)) {
+    const absl::Status status = ChooseMesh(job, epoch, budgets.back(), placement);
+    if (status.ok() && placement.bytes <= budgets[ranks - 1]) return placement;
+    if (ranks < most) continue;
+    RETURN_IF_ERROR(status);
+    return absl::ResourceExhaustedError(absl::StrCat(
+        "the job needs ", placement.bytes, " bytes on each of ", ranks, " ranks, but the limit is ",
+        budgets[ranks - 1], " bytes", beside_contexts ? " beside the resident contexts" : ""));
+  }
 }
 
 std::vector<int> ChooseMembers(const std::vector<int>& candidates, int count,

@@ -43,14 +43,4 @@ Precision::Precision(const internal::ValidSpec& exact, const v1::Execution& exec
   }
 }
 
-void Precision::Apply(internal::Task& task) const {
-  const std::optional<Sage>& blocks = spec()->sage;
-  if (!blocks) return;
-  const v1::Sage sage = daemon::ToProto(*blocks);
-  if (task.has_attend()) *task.mutable_attend()->mutable_attention()->mutable_sage() = sage;
-  if (task.has_encode()) *task.mutable_encode()->mutable_sage() = sage;
-  if (task.bench().has_attend()) *task.mutable_bench()->mutable_attend()->mutable_sage() = sage;
-  if (task.bench().has_encode()) *task.mutable_bench()->mutable_encode()->mutable_sage() = sage;
-}
-
 }  // namespace ringattn::coordinator

@@ -5,8 +5,8 @@
 #include <span>
 #include <string>
 
-#include "coordinator/scheduling/placement.h"
-#include "ringattn/internal/cluster.pb.h"
+#include "coordinator/scheduling/epoch.h"
+#include "ringattn/v1/ringattn.pb.h"
 
 namespace ringattn::coordinator {
 
@@ -23,9 +23,6 @@ class Precision {
 
   // The job as it will run.
   const internal::ValidSpec& spec() const { return quantised_ ? *quantised_ : *exact_; }
-
-  // Tells a task's rank to run it so.
-  void Apply(internal::Task& task) const;
 
   // For a v1::Report or a PlanResult.
   template <typename Message>

@@ -13,34 +13,7 @@ namespace {
 
 absl::Status Stopping() { return absl::UnavailableError("the service is shutting down"); }
 
-struct Size {
-  int ranks = 0;  // 0 if the epoch lacks some that the job needs.
-  int64_t bytes = 0;
-};
-
-absl::StatusOr<Size> ChooseSize(const Demand& demand, const Epoch& epoch, bool with_residents) {
-  std::vector<int64_t> budgets;
-  for (const auto& [rank, budget] : epoch.budgets) {
-    if (demand.group.empty() || std::ranges::count(demand.group, rank) > 0) {
-      budgets.push_back(budget);
-    }
-  }
-  const int live = static_cast<int>(budgets.size());
-  if (live < demand.cp_size) return Size{};
-  std::ranges::sort(budgets, std::greater());
-
-  const int most = demand.cp_size > 0 ? demand.cp_size : live;
-  int ranks = demand.cp_size > 0 ? most : demand.worth(epoch);
-  for (;; ranks = std::min(2 * ranks, most)) {
-    const absl::StatusOr<int64_t> bytes = demand.bytes(epoch, ranks);
-    if (bytes.ok() && *bytes <= budgets[ranks - 1]) return Size{ranks, *bytes};
-    if (ranks < most) continue;
-    RETURN_IF_ERROR(bytes.status());
-    return absl::ResourceExhaustedError(absl::StrCat(
-        "the job needs ", *bytes, " bytes on each of ", ranks, " ranks, but the limit is ",
-        budgets[ranks - 1], " bytes", with_residents ? " beside the resident contexts" : ""));
-  }
-}
+bool IsResident(const Job& job) { return job.kind == Job::Kind::kHoldContext; }
 
 }  // namespace
 
@@ -89,17 +62,25 @@ absl::StatusOr<Lease> Scheduler::Enter() {
   return MakeLease([this] { --calls_; });
 }
 
-absl::StatusOr<Reservation> Scheduler::Reserve(const Demand& demand, const CancelCheck& cancelled) {
+Lease Scheduler::EnterIfSpare() {
+  const absl::MutexLock lock(&mutex_);
+  if (calls_ >= options_.max_calls / 2) return nullptr;
+  ++calls_;
+  return MakeLease([this] { --calls_; });
+}
+
+absl::StatusOr<Reservation> Scheduler::Reserve(const Job& job, const CancelCheck& cancelled) {
   const absl::MutexLock lock(&mutex_);
   const auto waiter = waiters_.emplace(waiters_.end());
   waiter->cancelled = &cancelled;
-  absl::StatusOr<Reservation> reservation = WaitForRoom(demand, cancelled, *waiter);
+  waiter->may_overtake = job.short_calls;
+  absl::StatusOr<Reservation> reservation = WaitForRoom(job, cancelled, *waiter);
   waiters_.erase(waiter);
   WakeNext();
   return reservation;
 }
 
-absl::StatusOr<Reservation> Scheduler::WaitForRoom(const Demand& demand, const CancelCheck& cancelled,
+absl::StatusOr<Reservation> Scheduler::WaitForRoom(const Job& job, const CancelCheck& cancelled,
                                                    Waiter& waiter) {
   absl::Time last_up = absl::Now();
   absl::Status refusal;  // By an epoch that lacks ranks, which may be back soon.
@@ -110,35 +91,35 @@ absl::StatusOr<Reservation> Scheduler::WaitForRoom(const Demand& demand, const C
       const std::shared_ptr<const Epoch> epoch = epoch_;
       waiter.resident_changes = resident_changes_;
       Epoch room = *epoch;
-      for (auto& [rank, budget] : room.budgets) budget = Budget(demand, rank);
+      for (auto& [rank, budget] : room.budgets) budget = Budget(job, rank);
       const bool shared = std::ranges::any_of(
           loads_, [](const auto& load) { return load.second.resident_bytes > 0; });
-      mutex_.Unlock();  // Sizing plans the job, which can take a while.
-      const absl::StatusOr<Size> size = ChooseSize(demand, room, shared);
+      mutex_.Unlock();  // Placing plans the job, which can take a while.
+      absl::StatusOr<std::optional<Placement>> placement = Place(job, room, shared);
       mutex_.Lock();
-      refusal = size.status();
-      if (epoch->whole || demand.cp_size > 0) RETURN_IF_ERROR(refusal);
+      refusal = placement.status();
+      if (epoch->whole || job.execution.cp_size() > 0) RETURN_IF_ERROR(refusal);
       waiter.epoch = epoch;
-      waiter.ranks = size.ok() ? size->ranks : 0;
-      waiter.bytes = size.ok() ? size->bytes : 0;
+      waiter.placement = std::move(placement).value_or(std::nullopt);
       continue;
     }
     const bool up = epoch_ != nullptr && refusal.ok();
     if (up) last_up = absl::Now();
-    if (epoch_ == nullptr || waiter.ranks == 0) {
+    if (epoch_ == nullptr || !waiter.placement) {
       if (draining_) return Stopping();
-      if (demand.cp_size == 0 && absl::Now() - last_up > options_.outage) {
+      if (job.execution.cp_size() == 0 && absl::Now() - last_up > options_.outage) {
         return refusal.ok() ? absl::UnavailableError("no rank is up") : refusal;
       }
-    } else if (Next() == &waiter || demand.brief) {
-      if (const std::vector<int> ranks = FindRoom(demand, waiter); !ranks.empty()) {
-        const bool brief = demand.brief;
-        const Load held = {.jobs = demand.resident ? 0 : 1,
-                           .bytes = waiter.bytes,
-                           .brief_bytes = brief ? waiter.bytes : 0,
-                           .resident_bytes = demand.resident ? waiter.bytes : 0};
-        return Reservation{epoch_, ranks, AddLoad(ranks, held),
-                           brief ? nullptr : AddLoad(ranks, {.slots = 1})};
+    } else if (Next() == &waiter || waiter.may_overtake) {
+      if (const std::vector<int> ranks = FindRoom(job, waiter); !ranks.empty()) {
+        const int64_t bytes = waiter.placement->bytes;
+        return Reservation{
+            epoch_,
+            ranks,
+            waiter.placement,
+            AddLoad(ranks, IsResident(job) ? Load{.resident_bytes = bytes} : Load{.jobs = 1}),
+            AddLoad(ranks, {.bytes = bytes, .short_bytes = job.short_calls ? bytes : 0}),
+            job.short_calls ? nullptr : AddLoad(ranks, {.slots = 1})};
       }
     }
     waiter.wake.WaitWithTimeout(&mutex_, CancelPollPeriod(waiters_.size()));
@@ -147,40 +128,44 @@ absl::StatusOr<Reservation> Scheduler::WaitForRoom(const Demand& demand, const C
 }
 
 // Residents leave an eighth of each rank for jobs, or a full context could not be used.
-int64_t Scheduler::Budget(const Demand& demand, int rank) {
+int64_t Scheduler::Budget(const Job& job, int rank) {
   const int64_t whole = epoch_->budgets.at(rank);
-  return whole - (demand.resident ? whole / 8 : 0) - loads_[rank].resident_bytes;
+  return whole - (IsResident(job) ? whole / 8 : 0) - loads_[rank].resident_bytes;
 }
 
 Scheduler::Waiter* Scheduler::Next() {
   for (Waiter& waiter : waiters_) {
-    if (waiter.ranks > 0 && waiter.epoch == epoch_) return &waiter;
+    if (waiter.placement && waiter.epoch == epoch_) return &waiter;
   }
   return nullptr;
 }
 
 void Scheduler::WakeNext() {
-  if (Waiter* next = Next()) next->wake.Signal();
+  const Waiter* next = Next();
+  for (Waiter& waiter : waiters_) {
+    if (&waiter == next || waiter.may_overtake) waiter.wake.Signal();
+  }
 }
 
-std::vector<int> Scheduler::FindRoom(const Demand& demand, const Waiter& waiter) {
-  std::vector<int> ranks = demand.group;
+std::vector<int> Scheduler::FindRoom(const Job& job, const Waiter& waiter) {
+  std::vector<int> ranks = job.cp_group;
   if (ranks.empty()) {
     for (const auto& [rank, budget] : epoch_->budgets) ranks.push_back(rank);
   }
-  const int64_t overtaken = Next() == &waiter ? 0 : Next()->bytes;
+  const int64_t overtaken = Next() == &waiter ? 0 : Next()->placement->bytes;
+  const int64_t bytes = waiter.placement->bytes;
   std::erase_if(ranks, [&](int rank) {
     const Load& load = loads_[rank];
-    return (!demand.brief && load.slots >= options_.slots_per_rank) ||
-           waiter.bytes > Budget(demand, rank) ||
-           std::max(load.bytes, load.resident_bytes + load.brief_bytes + overtaken) + waiter.bytes >
+    return (!job.short_calls && load.slots >= options_.slots_per_rank) ||
+           bytes > Budget(job, rank) ||
+           std::max(load.bytes, load.resident_bytes + load.short_bytes + overtaken) + bytes >
                waiter.epoch->budgets.at(rank);
   });
-  if (std::ssize(ranks) < waiter.ranks) return {};
-  if (!demand.group.empty()) return ranks;
+  if (std::ssize(ranks) < waiter.placement->ranks) return {};
+  if (!job.cp_group.empty()) return ranks;
   std::ranges::stable_sort(
       ranks, {}, [&](int rank) { return std::pair(loads_[rank].jobs, loads_[rank].bytes); });
-  return ChooseMembers(ranks, waiter.ranks, epoch_->hosts);
+  return ChooseMembers(ranks, waiter.placement->ranks, epoch_->hosts);
 }
 
 Lease Scheduler::AddLoad(const std::vector<int>& ranks, const Load& load) {
@@ -191,7 +176,7 @@ Lease Scheduler::AddLoad(const std::vector<int>& ranks, const Load& load) {
       loads_[rank].jobs += sign * load.jobs;
       loads_[rank].slots += sign * load.slots;
       loads_[rank].bytes += sign * load.bytes;
-      loads_[rank].brief_bytes += sign * load.brief_bytes;
+      loads_[rank].short_bytes += sign * load.short_bytes;
       loads_[rank].resident_bytes += sign * load.resident_bytes;
     }
   };

@@ -1,9 +1,10 @@
 // Admission, placement and the order of all work.
 //
 // A job first gets a Reservation: memory on some ranks, which it keeps while its tensors come and
-// go. It computes only during a Turn, which excludes every other job from those ranks. Turns that
+// go. It computes only during a Turn, which excludes every other turn from those ranks. Turns that
 // share a rank are granted in one order, so two jobs never wait on each other's ranks, and a job
-// that waits for its client keeps no rank from computing.
+// that waits for its client keeps no rank from computing. A job on one rank waits on no other, so
+// a small Encode there needs no turn: it queues on the rank itself.
 #pragma once
 
 #include <algorithm>
@@ -21,18 +22,6 @@
 
 namespace ringattn::coordinator {
 
-struct Demand {
-  int cp_size = 0;         // 0: the scheduler chooses.
-  std::vector<int> group;  // If not empty, exactly these ranks.
-  // How many of the epoch's ranks the job is worth. It gets more if it does not fit on those.
-  std::function<int(const Epoch&)> worth;
-  // The most that any one rank needs, or why so many ranks will not do.
-  std::function<absl::StatusOr<int64_t>(const Epoch&, int ranks)> bytes;
-  bool brief = false;  // As in Work.
-  // It keeps its memory indefinitely, so no job waits for that, and it does not count as running.
-  bool resident = false;
-};
-
 // Not OK once the caller has stopped waiting. Any thread may ask.
 using CancelCheck = std::function<absl::Status()>;
 
@@ -48,6 +37,10 @@ using Lease = std::shared_ptr<void>;
 struct Reservation {
   std::shared_ptr<const Epoch> epoch;
   std::vector<int> ranks;
+  std::optional<Placement> placement;
+  // Counts the job as running, or a context as resident, for as long as its caller wants it.
+  Lease claim;
+  // Lasts until the ranks have freed the job's memory, which may be a little later.
   Lease memory;
   // Its place among the few jobs that line up for each rank, which keeps the rest in the queue
   // until it is clear which ranks are free first. A job gives it up before it waits for its client.
@@ -79,10 +72,13 @@ class Scheduler {
 
   // One call's place in the service, or RESOURCE_EXHAUSTED at once.
   absl::StatusOr<Lease> Enter();
+  // A place for one more thread of a call, or null unless more than half of the places are free.
+  Lease EnterIfSpare();
 
   // Waits for room, first come first served. A job that waits for missing ranks holds up no other.
-  // Brief work takes no slot, and overtakes where that cannot keep the next job from its memory.
-  absl::StatusOr<Reservation> Reserve(const Demand& demand, const CancelCheck& cancelled);
+  // Short calls take no slot, and overtake where that cannot keep the next job from its memory. A
+  // context keeps its memory indefinitely, so no job waits for that.
+  absl::StatusOr<Reservation> Reserve(const Job& job, const CancelCheck& cancelled);
 
   absl::StatusOr<Lease> TakeTurn(const Reservation& reservation, const CancelCheck& cancelled);
 
@@ -97,15 +93,15 @@ class Scheduler {
     int jobs = 0;
     int slots = 0;
     int64_t bytes = 0;
-    int64_t brief_bytes = 0;  // Of `bytes`, as is the next.
+    int64_t short_bytes = 0;  // Of `bytes`, as is the next.
     int64_t resident_bytes = 0;
   };
   struct Waiter {
     const CancelCheck* cancelled = nullptr;
-    std::shared_ptr<const Epoch> epoch;  // The one that `ranks` and `bytes` were chosen for.
+    bool may_overtake = false;
+    std::shared_ptr<const Epoch> epoch;  // The one that the placement was chosen for.
     int64_t resident_changes = 0;        // As they were then.
-    int ranks = 0;                       // 0 while the epoch lacks some that it needs.
-    int64_t bytes = 0;
+    std::optional<Placement> placement;  // Empty while the epoch lacks ranks that the job needs.
     absl::CondVar wake;  // Its own, so that a long queue does not stir whenever a job ends.
   };
   struct Turn {
@@ -115,13 +111,13 @@ class Scheduler {
     absl::CondVar wake;
   };
 
-  absl::StatusOr<Reservation> WaitForRoom(const Demand& demand, const CancelCheck& cancelled,
+  absl::StatusOr<Reservation> WaitForRoom(const Job& job, const CancelCheck& cancelled,
                                           Waiter& waiter) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  // What `demand` could have of a rank, were all jobs to end.
-  int64_t Budget(const Demand& demand, int rank) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // What `job` could have of a rank, were all jobs to end.
+  int64_t Budget(const Job& job, int rank) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Waiter* Next() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void WakeNext() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  std::vector<int> FindRoom(const Demand& demand, const Waiter& waiter)
+  std::vector<int> FindRoom(const Job& job, const Waiter& waiter)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Lease AddLoad(const std::vector<int>& ranks, const Load& load)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

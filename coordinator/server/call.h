@@ -2,9 +2,7 @@
 // when asked.
 #pragma once
 
-#include <grpcpp/server_context.h>
-#include <grpcpp/support/async_stream.h>
-#include <grpcpp/support/byte_buffer.h>
+#include <grpcpp/generic/async_generic_service.h>
 
 #include <atomic>
 #include <functional>
@@ -25,8 +23,8 @@ void Complete(void* tag, bool ok);
 void CancelWith(grpc::ServerContextBase& context, const absl::Status& status);
 
 struct CallStream {
-  grpc::ServerContext context;
-  grpc::ServerAsyncReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer> messages{&context};
+  grpc::GenericServerContext context;
+  grpc::GenericServerAsyncReaderWriter messages{&context};
   std::atomic<bool> cancelled = false;
 };
 

@@ -1,5 +1,8 @@
 // Takes clients' calls. One that is refused gets no thread and is never read, so a flood costs
-// little and cannot crowd out the admitted calls. Each of those gets a thread.
+// little and cannot crowd out the admitted calls. Each of those gets a thread from a pool.
+//
+// gRPC's generated services would parse a request before any check could refuse it, so this is a
+// generic one. On the wire, every kind of method is a stream both ways.
 #pragma once
 
 #include <grpcpp/completion_queue.h>
@@ -7,6 +10,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <string>
 #include <thread>
@@ -16,40 +20,42 @@
 #include "absl/time/time.h"
 #include "coordinator/cluster.h"
 #include "coordinator/server/call.h"
+#include "coordinator/server/thread_pool.h"
 
 namespace ringattn::coordinator {
 
 struct Method {
-  const char* path;
   absl::Status (*serve)(Cluster&, Call&);
   const char* job = nullptr;  // If it needs a place in the queue, its name in logs and metrics.
 };
 
+using Methods = std::map<std::string, Method>;  // By path.
+
 class CallServer {
  public:
-  CallServer(Cluster& cluster, std::string token, absl::Duration idle_limit, int64_t max_bytes);
+  CallServer(Cluster& cluster, Methods methods, std::string token, absl::Duration idle_limit,
+             int64_t max_bytes);
   // After the gRPC server's.
   ~CallServer();
 
-  // Each service is a list of its methods.
-  void Register(const std::vector<std::vector<Method>>& services, grpc::ServerBuilder& builder);
+  void Register(grpc::ServerBuilder& builder);
   // Once the gRPC server has started.
   void Start();
   void Tick(absl::Time now);
 
  private:
-  class Service;
-
-  void Listen(Service& service, int index);
-  absl::Status Admit(const Method& method, const std::shared_ptr<CallStream>& stream);
+  void Listen();
+  absl::Status Admit(const std::shared_ptr<CallStream>& stream);
 
   Cluster& cluster_;
+  const Methods methods_;
   const std::string token_;
   CallGuards guards_;
-  std::vector<std::unique_ptr<Service>> services_;
+  grpc::AsyncGenericService service_;
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   std::atomic<int64_t> call_threads_ = 0;
   std::atomic<bool> any_cancelled_ = false;  // Since the last tick.
+  ThreadPool threads_;
   std::vector<std::jthread> pollers_;
 };
 

@@ -13,7 +13,7 @@ namespace ringattn::coordinator {
 namespace {
 
 using JoinStream = grpc::ServerReaderWriter<internal::CoordinatorMessage, internal::WorkerMessage>;
-using WorkStream = grpc::ServerReaderWriter<internal::TaskCommand, internal::TaskReply>;
+using TasksStream = grpc::ServerReaderWriter<internal::TaskCommand, internal::TaskReply>;
 
 // From "ipv4:10.0.0.1:4321" or "ipv6:%5B::1%5D:4321".
 std::string PeerHost(const grpc::ServerContext& context) {
@@ -65,7 +65,7 @@ class QueuedLink final : public WorkerLink {
 
 class GrpcTaskStream final : public TaskStream {
  public:
-  GrpcTaskStream(grpc::ServerContext& context, WorkStream& stream)
+  GrpcTaskStream(grpc::ServerContext& context, TasksStream& stream)
       : context_(context), stream_(stream) {}
 
   bool Read(internal::TaskReply& reply) override { return stream_.Read(&reply); }
@@ -74,7 +74,7 @@ class GrpcTaskStream final : public TaskStream {
 
  private:
   grpc::ServerContext& context_;
-  WorkStream& stream_;
+  TasksStream& stream_;
 };
 
 class ClusterService final : public internal::Cluster::Service {
@@ -88,10 +88,10 @@ class ClusterService final : public internal::Cluster::Service {
     return ToGrpc(status);
   }
 
-  grpc::Status Work(grpc::ServerContext* context, WorkStream* stream) override {
+  grpc::Status RunTasks(grpc::ServerContext* context, TasksStream* stream) override {
     const absl::Status status = Authenticate(*context, token_);
     GrpcTaskStream task(*context, *stream);
-    if (status.ok()) cluster_.switchboard.Serve(task);
+    if (status.ok()) cluster_.streams.Serve(task);
     return ToGrpc(status);
   }
 
@@ -106,7 +106,10 @@ class ClusterService final : public internal::Cluster::Service {
     Membership& membership = cluster_.membership;
     QueuedLink link(context, stream);
     RETURN_IF_ERROR(membership.Join(message.hello(), PeerHost(context), link, absl::Now()));
-    while (stream.Read(&message)) membership.Receive(rank, link, message, absl::Now());
+    while (stream.Read(&message)) {
+      if (message.has_closed_stream()) cluster_.streams.Closed(message.closed_stream());
+      membership.Receive(rank, link, message, absl::Now());
+    }
     membership.Leave(rank, link);
     return absl::OkStatus();
   }

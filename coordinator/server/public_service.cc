@@ -1,13 +1,10 @@
-#include <google/protobuf/util/field_mask_util.h>
 #include <grpcpp/security/auth_context.h>
 
-#include <algorithm>
 #include <exception>
 #include <memory>
 
 #include "absl/time/clock.h"
 #include "base/status_macros.h"
-#include "coordinator/jobs/context_jobs.h"
 #include "coordinator/jobs/jobs.h"
 #include "coordinator/jobs/kserve_job.h"
 #include "coordinator/server/call.h"
@@ -18,31 +15,30 @@
 namespace ringattn::coordinator {
 namespace {
 
-using Job = std::function<absl::StatusOr<v1::Report>(const std::string& id, const CancelCheck&)>;
+using Runner = std::function<absl::StatusOr<v1::Report>(const Caller&)>;
 
-absl::StatusOr<v1::Report> NameAndRun(Cluster& cluster, Call& call, const Job& job) {
+// The call's place is free again before its last response, so the client's next call finds it.
+absl::StatusOr<v1::Report> RunJob(Cluster& cluster, Call& call, const Runner& run,
+                                  std::string owner = "") {
   const absl::Time start = absl::Now();
-  const std::string id = cluster.NewId();
+  const Caller caller = {cluster, cluster.NewId(), [&] { return call.Wanted(); }, std::move(owner)};
   absl::StatusOr<v1::Report> report;
   try {
-    report = job(id, [&] { return call.Wanted(); });
+    report = run(caller);
   } catch (const std::exception& error) {  // No memory, or no thread.
     report = absl::ResourceExhaustedError(absl::StrCat("the coordinator failed: ", error.what()));
   }
-  if (!report.ok()) {
-    daemon::Log("job ", id, ": ", call.job(), " failed: ", report.status().ToString());
-    return report;
+  const absl::Duration took = absl::Now() - start;
+  if (report.ok()) {
+    report->set_job_id(caller.job_id);
+    report->mutable_timings()->set_total_ms(absl::ToDoubleMilliseconds(took));
   }
-  report->set_job_id(id);
-  report->mutable_timings()->set_total_ms(absl::ToDoubleMilliseconds(absl::Now() - start));
-  daemon::Log("job ", id, ": ", call.job(), " took ", report->timings().total_ms(),
-              " ms at cp_size ", report->cp_size());
-  return report;
-}
-
-// The call's place is free again before its last response, so the client's next call finds it.
-absl::StatusOr<v1::Report> RunJob(Cluster& cluster, Call& call, const Job& job) {
-  absl::StatusOr<v1::Report> report = NameAndRun(cluster, call, job);
+  if (!report.ok()) {
+    daemon::Log("job ", caller.job_id, ": ", call.job(), " failed: ", report.status().ToString());
+  } else if (cluster.options.log_jobs || took >= cluster.options.slow_job) {
+    daemon::Log("job ", caller.job_id, ": ", call.job(), " took ", report->timings().total_ms(),
+                " ms at cp_size ", report->cp_size());
+  }
   cluster.metrics.CountCall(call.job(), report);
   call.LeaveQueue();
   return report;
@@ -50,8 +46,9 @@ absl::StatusOr<v1::Report> RunJob(Cluster& cluster, Call& call, const Job& job) 
 
 // Sends `last` with the job's report in it.
 template <typename Response>
-absl::Status RunAndReport(Cluster& cluster, Call& call, Response& last, const Job& job) {
-  ASSIGN_OR_RETURN(*last.mutable_report(), RunJob(cluster, call, job));
+absl::Status RunAndReport(Cluster& cluster, Call& call, Response& last, const Runner& run,
+                          std::string owner = "") {
+  ASSIGN_OR_RETURN(*last.mutable_report(), RunJob(cluster, call, run, std::move(owner)));
   return call.Write(last);
 }
 
@@ -68,16 +65,11 @@ absl::StatusOr<Lease> Hold(Cluster& cluster, const google::protobuf::Message& re
 }
 
 absl::Status Encode(Cluster& cluster, Call& call) {
-  const auto job = [&](const auto& id, const auto& cancelled) -> absl::StatusOr<v1::Report> {
+  const auto job = [&](const Caller& caller) -> absl::StatusOr<v1::Report> {
     v1::EncodeRequest request;
     RETURN_IF_ERROR(call.ReadOne(request));
     ASSIGN_OR_RETURN(const Lease held, Hold(cluster, request));
-    ASSIGN_OR_RETURN(v1::Report report, RunEncode(cluster, id, request,
-                                                  std::bind_front(&Call::Write, &call), cancelled));
-    int64_t tokens = 0;
-    for (const v1::Sequence& sequence : request.sequences()) tokens += sequence.ids_size();
-    cluster.metrics.CountTokens("Encode", tokens);
-    return report;
+    return RunEncode(caller, request, std::bind_front(&Call::Write, &call));
   };
   v1::EncodeResponse last;
   return RunAndReport(cluster, call, last, job);
@@ -85,9 +77,9 @@ absl::Status Encode(Cluster& cluster, Call& call) {
 
 absl::Status Attend(Cluster& cluster, Call& call) {
   v1::AttendResponse last;
-  return RunAndReport(cluster, call, last, [&](const auto& id, const auto& cancelled) {
-    return RunAttend(cluster, id, std::bind_front(&Call::Read, &call),
-                     std::bind_front(&Call::Write, &call), cancelled);
+  return RunAndReport(cluster, call, last, [&](const Caller& caller) {
+    return RunAttend(caller, std::bind_front(&Call::Read, &call),
+                     std::bind_front(&Call::Write, &call));
   });
 }
 
@@ -106,32 +98,31 @@ std::string Owner(const Call& call) {
 
 absl::Status CreateContext(Cluster& cluster, Call& call) {
   v1::Context created;
-  const auto job = [&](const auto& id, const auto& cancelled) -> absl::StatusOr<v1::Report> {
+  const auto job = [&](const Caller& caller) -> absl::StatusOr<v1::Report> {
     v1::CreateContextRequest request;
     RETURN_IF_ERROR(call.ReadOne(request));
-    return RunCreateContext({cluster, id, Owner(call), cancelled}, request, created);
+    return RunCreateContext(caller, request, created);
   };
-  RETURN_IF_ERROR(RunJob(cluster, call, job).status());
+  RETURN_IF_ERROR(RunJob(cluster, call, job, Owner(call)).status());
   return call.Write(created);
 }
 
 absl::Status AppendContext(Cluster& cluster, Call& call) {
   v1::Context after;
-  const auto job = [&](const auto& id, const auto& cancelled) {
-    return RunAppendContext({cluster, id, Owner(call), cancelled},
-                            std::bind_front(&Call::Read, &call), after);
+  const auto job = [&](const Caller& caller) {
+    return RunAppendContext(caller, std::bind_front(&Call::Read, &call), after);
   };
-  RETURN_IF_ERROR(RunJob(cluster, call, job).status());
+  RETURN_IF_ERROR(RunJob(cluster, call, job, Owner(call)).status());
   return call.Write(after);
 }
 
 absl::Status AttendContext(Cluster& cluster, Call& call) {
-  v1::AttendResponse last;
-  return RunAndReport(cluster, call, last, [&](const auto& id, const auto& cancelled) {
-    return RunAttendContext({cluster, id, Owner(call), cancelled},
-                            std::bind_front(&Call::Read, &call),
+  const auto job = [&](const Caller& caller) {
+    return RunAttendContext(caller, std::bind_front(&Call::Read, &call),
                             std::bind_front(&Call::Write, &call));
-  });
+  };
+  v1::AttendResponse last;
+  return RunAndReport(cluster, call, last, job, Owner(call));
 }
 
 // A full queue does not refuse it, since it makes room.
@@ -144,10 +135,10 @@ absl::Status DropContext(Cluster& cluster, Call& call) {
 
 absl::Status Bench(Cluster& cluster, Call& call) {
   internal::BenchResult result;
-  const auto job = [&](const auto& id, const auto& cancelled) -> absl::StatusOr<v1::Report> {
+  const auto job = [&](const Caller& caller) -> absl::StatusOr<v1::Report> {
     internal::BenchRequest request;
     RETURN_IF_ERROR(call.ReadOne(request));
-    return RunBench(cluster, id, request, result, cancelled);
+    return RunBench(caller, request, result);
   };
   return RunAndReport(cluster, call, result, job);
 }
@@ -163,14 +154,11 @@ absl::Status GetModel(Cluster& cluster, Call& call) {
   v1::GetModelRequest request;
   RETURN_IF_ERROR(call.ReadOne(request));
   ASSIGN_OR_RETURN(const auto model, cluster.membership.model());
-  if (!request.omit_tokenizer()) return call.Write(model->description());
-  // Clients ask before each Encode, so megabytes of tokenizer are not copied only to be dropped.
-  using Masks = google::protobuf::util::FieldMaskUtil;
-  google::protobuf::FieldMask mask = Masks::GetFieldMaskForAllFields<v1::Model>();
-  mask.mutable_paths()->erase(
-      std::find(mask.paths().begin(), mask.paths().end(), "tokenizer_json"));
-  v1::Model response;
-  Masks::MergeMessageTo(model->description(), mask, {}, &response);
+  v1::Model response = model->description();
+  if (request.omit_tokenizer()) {
+    response.clear_tokenizer_json();
+    response.clear_tokenizer_files();
+  }
   return call.Write(response);
 }
 
@@ -220,14 +208,14 @@ absl::Status ModelMetadata(Cluster& cluster, Call& call) {
 absl::Status ModelInfer(Cluster& cluster, Call& call) {
   Lease held;  // Until the response has gone.
   inference::ModelInferResponse response;
-  const auto job = [&](const auto& id, const auto& cancelled) -> absl::StatusOr<v1::Report> {
+  const auto job = [&](const Caller& caller) -> absl::StatusOr<v1::Report> {
     inference::ModelInferRequest request;
     RETURN_IF_ERROR(call.ReadOne(request));
     const auto hold = [&](int64_t bytes) -> absl::Status {
       ASSIGN_OR_RETURN(held, Hold(cluster, request, bytes));
       return absl::OkStatus();
     };
-    return RunInference(cluster, id, request, response, hold, cancelled);
+    return RunInference(caller, request, response, hold);
   };
   RETURN_IF_ERROR(RunJob(cluster, call, job).status());
   return call.Write(response);
@@ -235,23 +223,25 @@ absl::Status ModelInfer(Cluster& cluster, Call& call) {
 
 }  // namespace
 
-std::vector<std::vector<Method>> PublicServices() {
+Methods PublicMethods() {
   return {
-      {{"/ringattn.v1.RingAttention/Encode", Encode, "Encode"},
-       {"/ringattn.v1.RingAttention/Attend", Attend, "Attend"},
-       {"/ringattn.v1.RingAttention/CreateContext", CreateContext, "CreateContext"},
-       {"/ringattn.v1.RingAttention/AppendContext", AppendContext, "AppendContext"},
-       {"/ringattn.v1.RingAttention/AttendContext", AttendContext, "AttendContext"},
-       {"/ringattn.v1.RingAttention/DropContext", DropContext},
-       {"/ringattn.v1.RingAttention/GetModel", GetModel},
-       {"/ringattn.v1.RingAttention/GetStatus", GetStatus}},
-      {{"/ringattn.internal.Bench/Run", Bench, "Bench"}, {"/ringattn.internal.Bench/Plan", Plan}},
-      {{"/inference.GRPCInferenceService/ServerLive", ServerLive},
-       {"/inference.GRPCInferenceService/ServerReady", ServerReady},
-       {"/inference.GRPCInferenceService/ServerMetadata", ServerMetadata},
-       {"/inference.GRPCInferenceService/ModelReady", ModelReady},
-       {"/inference.GRPCInferenceService/ModelMetadata", ModelMetadata},
-       {"/inference.GRPCInferenceService/ModelInfer", ModelInfer, "ModelInfer"}}};
+      {"/ringattn.v1.RingAttention/Encode", {Encode, "Encode"}},
+      {"/ringattn.v1.RingAttention/Attend", {Attend, "Attend"}},
+      {"/ringattn.v1.RingAttention/CreateContext", {CreateContext, "CreateContext"}},
+      {"/ringattn.v1.RingAttention/AppendContext", {AppendContext, "AppendContext"}},
+      {"/ringattn.v1.RingAttention/AttendContext", {AttendContext, "AttendContext"}},
+      {"/ringattn.v1.RingAttention/DropContext", {DropContext}},
+      {"/ringattn.v1.RingAttention/GetModel", {GetModel}},
+      {"/ringattn.v1.RingAttention/GetStatus", {GetStatus}},
+      {"/ringattn.internal.Bench/Run", {Bench, "Bench"}},
+      {"/ringattn.internal.Bench/Plan", {Plan}},
+      {"/inference.GRPCInferenceService/ServerLive", {ServerLive}},
+      {"/inference.GRPCInferenceService/ServerReady", {ServerReady}},
+      {"/inference.GRPCInferenceService/ServerMetadata", {ServerMetadata}},
+      {"/inference.GRPCInferenceService/ModelReady", {ModelReady}},
+      {"/inference.GRPCInferenceService/ModelMetadata", {ModelMetadata}},
+      {"/inference.GRPCInferenceService/ModelInfer", {ModelInfer, "ModelInfer"}},
+  };
 }
 
 }  // namespace ringattn::coordinator

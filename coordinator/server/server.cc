@@ -8,12 +8,17 @@
 #include <grpcpp/server_builder.h>
 #include <grpcpp/support/server_interceptor.h>
 
+#include <array>
+
 #include "absl/strings/match.h"
 #include "absl/time/clock.h"
 #include "coordinator/server/services.h"
 #include "daemon/log.h"
 #include "daemon/process.h"
 #include "daemon/wire.h"
+#include "inference/kserve.grpc.pb.h"
+#include "ringattn/internal/bench.grpc.pb.h"
+#include "ringattn/v1/ringattn.grpc.pb.h"
 
 namespace ringattn::coordinator {
 namespace {
@@ -68,7 +73,8 @@ class GrpcServer final : public Server {
   GrpcServer(Cluster& cluster, const ServerOptions& options)
       : cluster_(cluster),
         drain_timeout_(options.drain_timeout),
-        calls_(cluster, options.access.client_token, options.client_timeout, options.max_bytes),
+        calls_(cluster, PublicMethods(), options.access.client_token, options.client_timeout,
+               options.max_bytes),
         workers_(MakeClusterService(cluster, options.access.worker_token)) {
     const Access& access = options.access;
     grpc::EnableDefaultHealthCheckService(true);
@@ -82,7 +88,11 @@ class GrpcServer final : public Server {
     builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 1000);
     builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
     builder.SetMaxReceiveMessageSize(daemon::kMaxMessageBytes);
-    calls_.Register(PublicServices(), builder);
+    calls_.Register(builder);
+    // Reflection lists only typed services. Under a host that nobody dials, these take no calls.
+    for (grpc::Service* service : std::array<grpc::Service*, 3>{&v1_, &bench_, &kserve_}) {
+      builder.RegisterService("reflection.invalid", service);
+    }
     builder.RegisterService(workers_.get());
     std::vector<std::unique_ptr<grpc::experimental::ServerInterceptorFactoryInterface>> guards;
     guards.push_back(std::make_unique<ReflectionGuard>(access.client_token));
@@ -126,6 +136,9 @@ class GrpcServer final : public Server {
   const absl::Duration drain_timeout_;
   CallServer calls_;
   const std::unique_ptr<grpc::Service> workers_;
+  v1::RingAttention::Service v1_;
+  internal::Bench::Service bench_;
+  inference::GRPCInferenceService::Service kserve_;
   std::unique_ptr<grpc::Server> server_;
   int port_ = 0;
 };

@@ -1,4 +1,4 @@
-// The gRPC services: thin adapters over the jobs, the membership and the switchboard.
+// The gRPC services: thin adapters over the jobs, the membership and the pool of streams.
 #pragma once
 
 #include <grpcpp/impl/service_type.h>
@@ -6,7 +6,6 @@
 
 #include <memory>
 #include <string>
-#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
@@ -16,8 +15,9 @@
 
 namespace ringattn::coordinator {
 
-// What clients may call, by service.
-std::vector<std::vector<Method>> PublicServices();
+// What clients may call.
+Methods PublicMethods();
+
 std::unique_ptr<grpc::Service> MakeClusterService(Cluster& cluster, const std::string& token);
 
 inline grpc::Status ToGrpc(const absl::Status& status) {

@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
+#include "encoder/checkpoint/fingerprint.h"
 #include "encoder/checkpoint/json.h"
 #include "encoder/checkpoint/text_file.h"
 #include "kernels/convert.h"
@@ -36,8 +37,11 @@ absl::Status Broken(const fs::path& file, const Parts&... parts) {
 
 absl::Status ReadAt(const fs::path& file, int64_t offset, void* to, int64_t bytes) {
   std::ifstream stream(file, std::ios::binary);
-  if (stream.seekg(offset).read(static_cast<char*>(to), bytes)) return absl::OkStatus();
-  return Broken(file, ": cannot read ", bytes, " bytes at offset ", offset);
+  if (!stream.seekg(offset).read(static_cast<char*>(to), bytes)) {
+    return Broken(file, ": cannot read ", bytes, " bytes at offset ", offset);
+  }
+  Fingerprint::Add({static_cast<char*>(to), static_cast<size_t>(bytes)});
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::string> ReadHeader(const fs::path& file, int64_t size) {

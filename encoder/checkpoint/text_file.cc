@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
+#include "encoder/checkpoint/fingerprint.h"
 
 namespace ringattn::encoder {
 namespace {
@@ -63,6 +64,7 @@ absl::StatusOr<std::string> ReadText(const std::filesystem::path& path) {
     return absl::InvalidArgumentError(absl::StrCat(path.string(), " is not valid ", encoding));
   }
   if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
+  Fingerprint::Add(text);
   return text;
 }
 

@@ -1,6 +1,5 @@
 #include "coordinator/scheduling/placement.h"
 
-#include "ringattn/plan/workspace.h"
 #include "tests/support/status_matchers.h"
 
 namespace ringattn::coordinator {
@@ -28,6 +27,12 @@ class PlaceTest : public testing::Test {
  protected:
   PlaceTest() {
     for (int rank = 0; rank < 8; ++rank) epoch_.budgets[rank] = int64_t{1} << 40;
+    job_.execution.set_cp_size(8);
+  }
+
+  Placement Placed(Strategy strategy) {
+    job_.execution.set_strategy(static_cast<v1::Strategy>(strategy));
+    return Place(job_, epoch_).value().value();
   }
 
   const internal::ValidSpec spec_ = *internal::ValidSpec::From(
@@ -36,27 +41,26 @@ class PlaceTest : public testing::Test {
   Epoch epoch_ = {.transport = "peer-copy",
                   .device = DeviceKind::kCuda,
                   .hardware = {.ranks_per_node = 8, .flops = 1e14, .node_bytes = 1e9}};
-  JobShape job_ = {spec_, Strategy::kAuto, {}, [](const auto& spec, const auto& layout, int rank) {
-                     return ExecutorBytes(spec, layout, rank, false) *
-                            (layout.mesh.head_groups > 1 ? 100 : 1);
-                   }};
+  Job job_ = {spec_};
 };
 
 TEST_F(PlaceTest, PassesOverAFasterMeshThatDoesNotFit) {
-  ASSERT_OK_AND_ASSIGN(const Placement fastest, Place(job_, epoch_, 8));
-  EXPECT_EQ(fastest.layout.mesh.strategy(), Strategy::kUlysses);
-  epoch_.budgets[3] = fastest.bytes / 10;
-  EXPECT_EQ(Place(job_, epoch_, 8)->layout.mesh.strategy(), Strategy::kRing);
+  EXPECT_EQ(Placed(Strategy::kAuto).layout.mesh.strategy(), Strategy::kUlysses);
+  epoch_.hardware.node_bytes = 1e13;
+  const Placement fastest = Placed(Strategy::kAuto);
+  EXPECT_EQ(fastest.layout.mesh.strategy(), Strategy::kRing);
+  epoch_.budgets[3] = Placed(Strategy::kUlysses).bytes;
+  ASSERT_LT(epoch_.budgets[3], fastest.bytes);
+  EXPECT_EQ(Placed(Strategy::kAuto).layout.mesh.strategy(), Strategy::kUlysses);
 }
 
 TEST_F(PlaceTest, CountsAFixedInboxApart) {
-  job_.strategy = Strategy::kRing;
   constexpr int64_t kTwoShards = int64_t{2} * 1024 * 8 * 256 * 2;
-  const int64_t whole = Place(job_, epoch_, 8)->bytes;
+  const int64_t whole = Placed(Strategy::kRing).bytes;
   epoch_.inbox_bytes = kTwoShards;
-  EXPECT_EQ(Place(job_, epoch_, 8)->bytes, whole - kTwoShards);
+  EXPECT_EQ(Placed(Strategy::kRing).bytes, whole - kTwoShards);
   epoch_.inbox_bytes = kTwoShards - 1;
-  EXPECT_TRUE(test::FailsWith(Place(job_, epoch_, 8), absl::StatusCode::kResourceExhausted,
+  EXPECT_TRUE(test::FailsWith(Place(job_, epoch_), absl::StatusCode::kResourceExhausted,
                               "8388608 bytes on each of 8 ranks, but the limit of peer-copy is"));
 }
 

@@ -1,5 +1,6 @@
 #include "coordinator/scheduling/precision.h"
 
+#include "daemon/wire.h"
 #include "tests/support/status_matchers.h"
 
 namespace ringattn::coordinator {
@@ -36,37 +37,20 @@ TEST(Precision, IsExactUnlessAsked) {
   EXPECT_THAT(ReportOf(precision).notes(), ElementsAre());
 }
 
-TEST(Precision, GivesTheBlocksToEveryKindOfTask) {
+TEST(Precision, GivesTheBlocksToATasksAttention) {
   const internal::ValidSpec spec = Spec();
   const Precision precision(spec, InBlocks(64, 64, 256), KernelKind::kHopper);
   EXPECT_EQ(precision.spec()->sage, (Sage{64, 64, 256}));
   EXPECT_EQ(ReportOf(precision).precision(), "sage");
   EXPECT_THAT(ReportOf(precision).notes(), ElementsAre());
-
-  internal::Task task;
-  const v1::Sage* given = nullptr;
-  const auto arrives = [&] {
-    precision.Apply(task);
-    return given->v_block() == 256;
-  };
-  given = task.mutable_attend()->mutable_attention()->mutable_sage();
-  EXPECT_TRUE(arrives());
-  given = task.mutable_encode()->mutable_sage();
-  EXPECT_TRUE(arrives());
-  given = task.mutable_bench()->mutable_attend()->mutable_sage();
-  EXPECT_TRUE(arrives());
-  given = task.mutable_bench()->mutable_encode()->mutable_sage();
-  EXPECT_TRUE(arrives());
+  EXPECT_EQ(daemon::ToProto(*precision.spec()).sage().v_block(), 256);
 }
 
 TEST(Precision, FallsBackAndSaysWhy) {
   const auto expect = [](const internal::ValidSpec& spec, const v1::Execution& execution,
                          KernelKind weakest, const char* cause) {
     const Precision precision(spec, execution, weakest);
-    internal::Task task;
-    task.mutable_encode();
-    precision.Apply(task);
-    EXPECT_FALSE(task.encode().has_sage()) << cause;
+    EXPECT_FALSE(daemon::ToProto(*precision.spec()).has_sage()) << cause;
     EXPECT_FALSE(precision.spec()->sage) << cause;
     EXPECT_EQ(ReportOf(precision).precision(), "exact") << cause;
     EXPECT_THAT(ReportOf(precision).notes(), ElementsAre(HasSubstr(cause)));

@@ -5,7 +5,6 @@
 #include "coordinator/requests/attend_request.h"
 #include "coordinator/requests/encode_request.h"
 #include "coordinator/requests/footprint.h"
-#include "coordinator/scheduling/sizing.h"
 #include "coordinator/server/access.h"
 #include "tests/support/status_matchers.h"
 
@@ -216,7 +215,7 @@ TEST(ParseEncode, NamesTheFieldAndTheValue) {
            {"sequences { ids: [1] spans { begin: 1 end: 1 } }", "spans[0] is [1, 1)"},
            {"sequences { ids: [1] spans { begin: -1 end: 1 } }", "spans[0] is [-1, 1)"},
            {"sequences { ids: [1] } execution { sage { v_block: -1 } }", "sage.v_block is -1"},
-           {"sequences { ids: [1] } pooling: 9", "pooling is 9"},
+           {"sequences { ids: [1] } pooling: 99", "pooling is 99"},
            {"sequences { ids: [1] } execution { cp_size: 9 }", "cp_size is 9"}}) {
     const auto lengths = ParseEncode(FromText<v1::EncodeRequest>(request), model, kRanks);
     EXPECT_TRUE(test::FailsWith(lengths, kInvalid, message)) << request;

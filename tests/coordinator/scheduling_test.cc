@@ -1,6 +1,7 @@
 // The scheduler and the membership, on a fake clock and with no process.
 #include <algorithm>
 #include <array>
+#include <deque>
 #include <future>
 #include <thread>
 
@@ -34,20 +35,31 @@ CancelCheck Announcing(absl::Notification& waiting) {
   };
 }
 
-// `bytes` in all, spread over its ranks.
-Demand Job(int cp_size, int64_t bytes = 1, std::vector<int> group = {}) {
-  return {cp_size, std::move(group), [](const Epoch&) { return 1; },
-          [bytes](const Epoch&, int ranks) { return bytes / ranks; }};
+// `bytes` in all, spread over its ranks: an Encode by a model that takes a byte for each token. A
+// reservation refers to its job, so jobs are kept.
+Job& JobOf(int cp_size, int64_t bytes = 1, std::vector<int> group = {}) {
+  ABSL_CONST_INIT static absl::Mutex mutex(absl::kConstInit);
+  static std::deque<Job> jobs;
+  auto model = std::make_shared<internal::ServedModel>();
+  model->set_bytes_per_token(1);
+  const absl::MutexLock lock(&mutex);
+  jobs.push_back({.spec = *internal::ValidSpec::From(
+                      {.dtype = DType::kF32, .heads = 1, .head_size = 4, .lengths = {bytes}}),
+                  .kind = Job::Kind::kEncode,
+                  .cp_group = std::move(group),
+                  .model = model});
+  jobs.back().execution.set_cp_size(cp_size);
+  return jobs.back();
 }
 
 class SchedulerTest : public testing::Test {
  protected:
   SchedulerTest() { SetRanks(4); }
 
-  void SetRanks(int count, bool whole = true) {
+  void SetRanks(int count, bool whole = true, int64_t budget = 100) {
     auto epoch = std::make_shared<Epoch>(Epoch{.whole = whole});
     for (int rank = 0; rank < count; ++rank) {
-      epoch->budgets[rank] = 100;
+      epoch->budgets[rank] = budget;
       epoch->hosts[rank] = "host";
     }
     scheduler_.SetEpoch(epoch);
@@ -57,9 +69,9 @@ class SchedulerTest : public testing::Test {
 };
 
 TEST_F(SchedulerTest, DisjointGroupsComputeAtOnceAndOverlappingOnesInTurn) {
-  ASSERT_OK_AND_ASSIGN(const Reservation a, scheduler_.Reserve(Job(2), Forever));
-  ASSERT_OK_AND_ASSIGN(const Reservation b, scheduler_.Reserve(Job(2), Forever));
-  ASSERT_OK_AND_ASSIGN(const Reservation c, scheduler_.Reserve(Job(2, 1, {2, 1}), Forever));
+  ASSERT_OK_AND_ASSIGN(const Reservation a, scheduler_.Reserve(JobOf(2), Forever));
+  ASSERT_OK_AND_ASSIGN(const Reservation b, scheduler_.Reserve(JobOf(2), Forever));
+  ASSERT_OK_AND_ASSIGN(const Reservation c, scheduler_.Reserve(JobOf(2, 1, {2, 1}), Forever));
   EXPECT_THAT(a.ranks, ElementsAre(0, 1));
   EXPECT_THAT(b.ranks, ElementsAre(2, 3));
   EXPECT_THAT(c.ranks, ElementsAre(2, 1));
@@ -78,19 +90,19 @@ TEST_F(SchedulerTest, DisjointGroupsComputeAtOnceAndOverlappingOnesInTurn) {
 }
 
 TEST_F(SchedulerTest, SpreadsAJobUntilItFitsOrRefusesItWithBothNumbers) {
-  EXPECT_EQ(scheduler_.Reserve(Job(0, 100), Forever)->ranks.size(), 1);
-  EXPECT_EQ(scheduler_.Reserve(Job(0, 150), Forever)->ranks.size(), 2);
-  EXPECT_TRUE(FailsWith(scheduler_.Reserve(Job(0, 800), Forever), StatusCode::kResourceExhausted,
+  EXPECT_EQ(scheduler_.Reserve(JobOf(0, 100), Forever)->ranks.size(), 1);
+  EXPECT_EQ(scheduler_.Reserve(JobOf(0, 150), Forever)->ranks.size(), 2);
+  EXPECT_TRUE(FailsWith(scheduler_.Reserve(JobOf(0, 800), Forever), StatusCode::kResourceExhausted,
                         "needs 200 bytes on each of 4 ranks, but the limit is 100"));
 }
 
 TEST_F(SchedulerTest, ALargeJobWaitsForMemoryAndIsNotOvertaken) {
-  ASSERT_OK_AND_ASSIGN(Reservation held, scheduler_.Reserve(Job(1, 60), Forever));
+  ASSERT_OK_AND_ASSIGN(Reservation held, scheduler_.Reserve(JobOf(1, 60), Forever));
   absl::Notification waiting;
   auto large =
-      std::async([&] { return scheduler_.Reserve(Job(4, 240), Announcing(waiting)).status(); });
+      std::async([&] { return scheduler_.Reserve(JobOf(4, 240), Announcing(waiting)).status(); });
   waiting.WaitForNotification();
-  EXPECT_TRUE(FailsWith(scheduler_.Reserve(Job(1), Briefly()), StatusCode::kCancelled));
+  EXPECT_TRUE(FailsWith(scheduler_.Reserve(JobOf(1), Briefly()), StatusCode::kCancelled));
   held = {};
   EXPECT_OK(large.get());
   EXPECT_EQ(scheduler_.counts().running, 0);
@@ -98,7 +110,7 @@ TEST_F(SchedulerTest, ALargeJobWaitsForMemoryAndIsNotOvertaken) {
 }
 
 TEST_F(SchedulerTest, AnotherThreadMayAskWhoStillWaits) {
-  ASSERT_OK_AND_ASSIGN(const Reservation held, scheduler_.Reserve(Job(4, 400), Forever));
+  ASSERT_OK_AND_ASSIGN(const Reservation held, scheduler_.Reserve(JobOf(4, 400), Forever));
   ASSERT_OK_AND_ASSIGN(const Lease turn, scheduler_.TakeTurn(held, Forever));
   // Each learns that it is cancelled only from being asked on this thread.
   std::array<bool, 2> asked = {};
@@ -107,10 +119,12 @@ TEST_F(SchedulerTest, AnotherThreadMayAskWhoStillWaits) {
     return asked[index] ? absl::CancelledError("gave up") : absl::OkStatus();
   };
   std::array waits = {
-      std::async(std::launch::async,
-                 [&] { return scheduler_.Reserve(Job(1), std::bind_front(cancelled, 0)).status(); }),
-      std::async(std::launch::async,
-                 [&] { return scheduler_.TakeTurn(held, std::bind_front(cancelled, 1)).status(); })};
+      std::async(
+          std::launch::async,
+          [&] { return scheduler_.Reserve(JobOf(1), std::bind_front(cancelled, 0)).status(); }),
+      std::async(std::launch::async, [&] {
+        return scheduler_.TakeTurn(held, std::bind_front(cancelled, 1)).status();
+      })};
   for (; !asked[0] || !asked[1]; std::this_thread::yield()) scheduler_.WakeCancelled();
   for (auto& wait : waits) EXPECT_TRUE(FailsWith(wait.get(), StatusCode::kCancelled));
 }
@@ -118,9 +132,10 @@ TEST_F(SchedulerTest, AnotherThreadMayAskWhoStillWaits) {
 TEST_F(SchedulerTest, AJobThatWaitsForMissingRanksHoldsUpNoOther) {
   SetRanks(3);
   absl::Notification waiting;
-  auto wide = std::async([&] { return scheduler_.Reserve(Job(4), Announcing(waiting)).status(); });
+  auto wide =
+      std::async([&] { return scheduler_.Reserve(JobOf(4), Announcing(waiting)).status(); });
   waiting.WaitForNotification();
-  EXPECT_OK(scheduler_.Reserve(Job(3), Briefly()));
+  EXPECT_OK(scheduler_.Reserve(JobOf(3), Briefly()));
   SetRanks(4);
   EXPECT_OK(wide.get());
 }
@@ -129,7 +144,7 @@ TEST_F(SchedulerTest, AJobThatFitsOnlyOnAllRanksWaitsForThoseThatAreDown) {
   SetRanks(3, /*whole=*/false);
   absl::Notification waiting;
   auto large =
-      std::async([&] { return scheduler_.Reserve(Job(0, 400), Announcing(waiting)).status(); });
+      std::async([&] { return scheduler_.Reserve(JobOf(0, 400), Announcing(waiting)).status(); });
   waiting.WaitForNotification();
   SetRanks(4);
   EXPECT_OK(large.get());
@@ -137,52 +152,56 @@ TEST_F(SchedulerTest, AJobThatFitsOnlyOnAllRanksWaitsForThoseThatAreDown) {
   Scheduler impatient({.outage = -absl::InfiniteDuration()});
   SetRanks(3, /*whole=*/false);
   impatient.SetEpoch(scheduler_.epoch());
-  EXPECT_TRUE(FailsWith(impatient.Reserve(Job(0, 400), Forever), StatusCode::kResourceExhausted));
+  EXPECT_TRUE(FailsWith(impatient.Reserve(JobOf(0, 400), Forever), StatusCode::kResourceExhausted));
 }
 
 TEST_F(SchedulerTest, OnlyJobsThatKeepTheirSlotsFillARanksLine) {
   SetRanks(1);
   std::vector<Reservation> jobs(SchedulerOptions().slots_per_rank);
   for (Reservation& job : jobs) {
-    ASSERT_OK_AND_ASSIGN(job, scheduler_.Reserve(Job(1), Briefly()));
+    ASSERT_OK_AND_ASSIGN(job, scheduler_.Reserve(JobOf(1), Briefly()));
   }
-  EXPECT_TRUE(FailsWith(scheduler_.Reserve(Job(1), Briefly()), StatusCode::kCancelled));
+  EXPECT_TRUE(FailsWith(scheduler_.Reserve(JobOf(1), Briefly()), StatusCode::kCancelled));
   jobs[0].slot.reset();
-  EXPECT_OK(scheduler_.Reserve(Job(1), Briefly()));
+  EXPECT_OK(scheduler_.Reserve(JobOf(1), Briefly()));
 }
 
-TEST_F(SchedulerTest, BriefWorkOvertakesUnlessItWouldKeepTheNextJobFromItsMemory) {
+TEST_F(SchedulerTest, ShortCallsOvertakeUnlessTheyWouldKeepTheNextJobFromItsMemory) {
   SetRanks(1);
   std::vector<Reservation> jobs(SchedulerOptions().slots_per_rank);
   for (Reservation& job : jobs) {
-    ASSERT_OK_AND_ASSIGN(job, scheduler_.Reserve(Job(1), Briefly()));
+    ASSERT_OK_AND_ASSIGN(job, scheduler_.Reserve(JobOf(1), Briefly()));
   }
   absl::Notification waiting;
   auto large =
-      std::async([&] { return scheduler_.Reserve(Job(1, 70), Announcing(waiting)).status(); });
+      std::async([&] { return scheduler_.Reserve(JobOf(1, 70), Announcing(waiting)).status(); });
   waiting.WaitForNotification();
-  Demand brief = Job(0, 20);
-  brief.brief = true;
-  const auto first = scheduler_.Reserve(brief, Briefly());
+  Job batch = JobOf(0, 20);
+  batch.short_calls = true;
+  const auto first = scheduler_.Reserve(batch, Briefly());
   EXPECT_OK(first);
-  EXPECT_TRUE(FailsWith(scheduler_.Reserve(brief, Briefly()), StatusCode::kCancelled));
+  EXPECT_TRUE(FailsWith(scheduler_.Reserve(batch, Briefly()), StatusCode::kCancelled));
   jobs.clear();
   EXPECT_OK(large.get());
 }
 
 TEST_F(SchedulerTest, NoJobWaitsForMemoryThatAResidentKeeps) {
-  SetRanks(2);
-  const auto resident = [](int64_t bytes) {
-    Demand demand = Job(2, bytes);
-    demand.resident = true;
-    return demand;
+  constexpr int64_t kUnit = 1 << 14;  // More than a context's alignment takes.
+  SetRanks(2, /*whole=*/true, 100 * kUnit);
+  const auto resident = [](int64_t units) -> const Job& {
+    constexpr int64_t kBytesPerToken = 32;
+    Job& job = JobOf(2, units * kUnit / kBytesPerToken);
+    job.kind = Job::Kind::kHoldContext;
+    job.context_tokens = job.spec->kv_lengths[0];
+    return job;
   };
   EXPECT_TRUE(
       FailsWith(scheduler_.Reserve(resident(180), Forever), StatusCode::kResourceExhausted));
   ASSERT_OK_AND_ASSIGN(Reservation kept, scheduler_.Reserve(resident(120), Briefly()));
   EXPECT_EQ(scheduler_.counts().running, 0);
-  EXPECT_TRUE(FailsWith(scheduler_.Reserve(Job(1, 60), Forever), StatusCode::kResourceExhausted));
-  ASSERT_OK_AND_ASSIGN(Reservation spread, scheduler_.Reserve(Job(0, 60), Briefly()));
+  EXPECT_TRUE(
+      FailsWith(scheduler_.Reserve(JobOf(1, 60 * kUnit), Forever), StatusCode::kResourceExhausted));
+  ASSERT_OK_AND_ASSIGN(Reservation spread, scheduler_.Reserve(JobOf(0, 60 * kUnit), Briefly()));
   EXPECT_EQ(spread.ranks.size(), 2);
 
   // This job fits when it arrives, but not once the resident before it has its turn.
@@ -190,23 +209,42 @@ TEST_F(SchedulerTest, NoJobWaitsForMemoryThatAResidentKeeps) {
   auto first =
       std::async([&] { return scheduler_.Reserve(resident(40), Announcing(first_waits)); });
   first_waits.WaitForNotification();
-  auto second =
-      std::async([&] { return scheduler_.Reserve(Job(1, 30), Announcing(second_waits)); });
+  auto second = std::async(
+      [&] { return scheduler_.Reserve(JobOf(1, 30 * kUnit), Announcing(second_waits)); });
   second_waits.WaitForNotification();
   spread = {};
   EXPECT_TRUE(FailsWith(second.get(), StatusCode::kResourceExhausted));
   EXPECT_OK(first.get());
 
   kept = {};
-  EXPECT_OK(scheduler_.Reserve(Job(1, 100), Briefly()));
+  EXPECT_OK(scheduler_.Reserve(JobOf(1, 100 * kUnit), Briefly()));
+}
+
+TEST_F(SchedulerTest, MemoryThatARankHasYetToFreeDelaysAJobAndRefusesNone) {
+  ASSERT_OK_AND_ASSIGN(Reservation cancelled, scheduler_.Reserve(JobOf(4, 400), Forever));
+  Lease on_ranks = cancelled.memory;
+  cancelled = {};
+  EXPECT_EQ(scheduler_.counts().running, 0);
+  EXPECT_TRUE(FailsWith(scheduler_.Reserve(JobOf(1), Briefly()), StatusCode::kCancelled));
+  on_ranks.reset();
+  EXPECT_OK(scheduler_.Reserve(JobOf(4, 400), Briefly()));
+}
+
+TEST(Scheduler, ACallsOtherThreadsCountAgainstTheLimitButLeaveHalfOfIt) {
+  Scheduler scheduler({.max_calls = 4});
+  std::vector<Lease> places = {*scheduler.Enter(), scheduler.EnterIfSpare()};
+  EXPECT_EQ(scheduler.counts().calls, 2);
+  EXPECT_EQ(scheduler.EnterIfSpare(), nullptr);
+  while (places.size() < 4) places.push_back(*scheduler.Enter());
+  EXPECT_TRUE(FailsWith(scheduler.Enter(), StatusCode::kResourceExhausted));
 }
 
 TEST_F(SchedulerTest, ANewEpochForgetsOldReservations) {
-  ASSERT_OK_AND_ASSIGN(Reservation old, scheduler_.Reserve(Job(4, 400), Forever));
+  ASSERT_OK_AND_ASSIGN(Reservation old, scheduler_.Reserve(JobOf(4, 400), Forever));
   SetRanks(4);
-  ASSERT_OK_AND_ASSIGN(const Reservation current, scheduler_.Reserve(Job(4, 400), Briefly()));
+  ASSERT_OK_AND_ASSIGN(const Reservation current, scheduler_.Reserve(JobOf(4, 400), Briefly()));
   old = {};
-  EXPECT_TRUE(FailsWith(scheduler_.Reserve(Job(1), Briefly()), StatusCode::kCancelled));
+  EXPECT_TRUE(FailsWith(scheduler_.Reserve(JobOf(1), Briefly()), StatusCode::kCancelled));
 }
 
 TEST_F(SchedulerTest, RefusesCallsWhenFullOrDraining) {
@@ -228,7 +266,7 @@ TEST_F(SchedulerTest, TurnsExcludeEachOtherWhileCallersGiveUpAndEpochsChange) {
       if (caller == 0 && job % 10 == 0) SetRanks(4);
       const CancelCheck cancelled = job % 5 == 0 ? Briefly() : Forever;
       const absl::StatusOr<Lease> place = scheduler_.Enter();
-      const auto reservation = scheduler_.Reserve(Job(1 + (caller + job) % 4, 60), cancelled);
+      const auto reservation = scheduler_.Reserve(JobOf(1 + (caller + job) % 4, 60), cancelled);
       if (!reservation.ok()) continue;
       const absl::StatusOr<Lease> turn = scheduler_.TakeTurn(*reservation, cancelled);
       if (!turn.ok()) continue;
@@ -255,7 +293,7 @@ TEST_F(SchedulerTest, TurnsExcludeEachOtherWhileCallersGiveUpAndEpochsChange) {
 
 TEST(Scheduler, GivesUpWhenNoRankComesBack) {
   Scheduler scheduler({.outage = absl::ZeroDuration()});
-  EXPECT_TRUE(FailsWith(scheduler.Reserve(Job(0), Forever), StatusCode::kUnavailable, "no rank"));
+  EXPECT_TRUE(FailsWith(scheduler.Reserve(JobOf(0), Forever), StatusCode::kUnavailable, "no rank"));
 }
 
 struct FakeLink : WorkerLink {
@@ -327,13 +365,13 @@ TEST_F(MembershipTest, ARestartedCoordinatorMakesDoWithTheSurvivors) {
 
 TEST_F(MembershipTest, DropsASilentRankAndEndsItsEpoch) {
   StartAll();
-  ASSERT_OK_AND_ASSIGN(const Reservation job, scheduler_.Reserve(Job(3), Briefly()));
+  ASSERT_OK_AND_ASSIGN(const Reservation job, scheduler_.Reserve(JobOf(3), Briefly()));
   Pass(9, {0, 2});
   EXPECT_FALSE(job.epoch->ended.stop_requested());
   Pass(2, {0, 2});
   EXPECT_TRUE(job.epoch->ended.stop_requested());
   EXPECT_TRUE(links_[1].closed);
-  ASSERT_OK_AND_ASSIGN(const Reservation next, scheduler_.Reserve(Job(2), Briefly()));
+  ASSERT_OK_AND_ASSIGN(const Reservation next, scheduler_.Reserve(JobOf(2), Briefly()));
   EXPECT_THAT(next.ranks, ElementsAre(0, 2));
 }
 
@@ -367,24 +405,25 @@ TEST_F(MembershipTest, ARankThatRejoinsLetsRunningJobsFinish) {
   StartAll();
   membership_.Leave(1, links_[1]);
   Pass(1, {0, 2});
-  ASSERT_OK_AND_ASSIGN(Reservation job, scheduler_.Reserve(Job(2), Briefly()));
+  ASSERT_OK_AND_ASSIGN(Reservation job, scheduler_.Reserve(JobOf(2), Briefly()));
   ASSERT_OK(Join(Hello(1)));
   Pass(5, {0, 1, 2});
   EXPECT_FALSE(job.epoch->ended.stop_requested());
   job = {};
   Pass(1, {0, 1, 2});
-  EXPECT_OK(scheduler_.Reserve(Job(3), Briefly()));
+  EXPECT_OK(scheduler_.Reserve(JobOf(3), Briefly()));
 }
 
 TEST_F(MembershipTest, RefusesAWorkerThatDoesNotBelong) {
   ASSERT_OK(Join(Hello(0)));
   EXPECT_TRUE(FailsWith(Join(Hello(0)), StatusCode::kAlreadyExists, "rank 0"));
   EXPECT_TRUE(FailsWith(Join(Hello(3)), StatusCode::kInvalidArgument, "--rank is 3"));
-  std::vector<internal::Hello> odd(4, Hello(1));
+  std::vector<internal::Hello> odd(5, Hello(1));
   odd[0].set_version("0");
   odd[1].mutable_rank()->set_device("cuda:0");
   odd[2].set_transport("nccl");
   odd[3].mutable_model()->mutable_description()->set_width(8);
+  odd[4].mutable_model()->mutable_description()->set_fingerprint("of other weights");
   for (const internal::Hello& hello : odd) {
     EXPECT_TRUE(FailsWith(Join(hello), StatusCode::kFailedPrecondition, "rank 1's"));
   }

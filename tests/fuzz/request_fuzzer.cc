@@ -12,7 +12,7 @@
 #include "coordinator/requests/footprint.h"
 #include "coordinator/requests/kserve_request.h"
 #include "coordinator/requests/request_limits.h"
-#include "coordinator/scheduling/demands.h"
+#include "coordinator/scheduling/memory.h"
 #include "coordinator/scheduling/precision.h"
 #include "google/protobuf/text_format.h"
 #include "ringattn/plan/context_plan.h"
@@ -54,7 +54,8 @@ void CheckPrecision(const ValidSpec& exact, const v1::Execution& execution,
   Require(report.precision() == (quantised ? "sage" : "exact"), "the report says what runs");
   Require(execution.has_sage() == (quantised || !report.notes().empty()),
           "8 bits run, or a note says why not, if and only if they are asked for");
-  Require(AttendBytes(precision.spec(), layout, 0) > 0, "a job needs memory");
+  Require(MemoryOf({exact}, precision.spec(), layout, DeviceKind::kCuda).bytes > 0,
+          "a job needs memory");
 }
 
 void CheckJob(const AttendJob& job) {

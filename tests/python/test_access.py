@@ -11,12 +11,12 @@ from pathlib import Path
 import grpc
 import numpy as np
 import pytest
-from ringattn.v1 import ringattn_pb2 as pb
 from safetensors.numpy import load_file, save_file
 
 import ringattn
 from harness import assert_refused, run, serve, wait_for
 from ringattn._local.daemon import find_program
+from ringattn.v1 import ringattn_pb2 as pb
 
 ONES = dict.fromkeys("qkv", np.ones((8, 1, 4), np.float32))
 

@@ -8,13 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 import ml_dtypes
 import numpy as np
 import pytest
-from ringattn.v1 import ringattn_pb2 as pb
 
 import ringattn
 from harness import ON_GPU, wait_for
 from ringattn import AttentionOptions, ContextLostError, Execution, InvalidInputError
 from ringattn._errors import ExhaustedError
 from ringattn._sdk.rpc import SERVICE
+from ringattn.v1 import ringattn_pb2 as pb
 from test_attend import assert_matches, random_qkv, reference
 
 CAUSAL = AttentionOptions(causal=True)

@@ -7,7 +7,8 @@ import pytest
 from safetensors.numpy import load_file
 
 from harness import assert_refused, run, run_json
-from ringattn import InvalidInputError, _encode
+from ringattn import InvalidInputError
+from ringattn._sdk import encode
 
 CLS, SEP, HELLO, WORLD = 101, 102, 7592, 2088
 LIMIT = 256  # MiniLM's own, from its sentence-transformers files.
@@ -52,9 +53,9 @@ def test_a_large_batch_keeps_its_order(client):
 def test_a_corpus_too_large_for_one_request_takes_several(client, monkeypatch, pooling):
     texts = ["a", "b", "c", "d", "e " * 30, "f " * 10, "g " * 10]
     whole = client.encode(texts, pooling=pooling)
-    monkeypatch.setattr(_encode, "_CALL_VECTORS", 3)
-    monkeypatch.setattr(_encode, "_CALL_TOKENS", 24)
-    monkeypatch.setattr(_encode, "_GROUP_ITEMS", 2)
+    monkeypatch.setattr(encode, "_CALL_VECTORS", 3)
+    monkeypatch.setattr(encode, "_CALL_TOKENS", 24)
+    monkeypatch.setattr(encode, "_GROUP_ITEMS", 2)
     done = []
     split = client.encode(texts, pooling=pooling, on_progress=lambda _, n, total: done.append(n))
     np.testing.assert_allclose(split.values, whole.values, atol=1e-4)

@@ -10,13 +10,13 @@ import time
 
 import numpy as np
 import pytest
-from ringattn.v1 import ringattn_pb2 as pb
 
 import ringattn
 from harness import background, wait_for
 from ringattn._local.daemon import find_program
 from ringattn._routes.link import greet, receive_into
 from ringattn._sdk.rpc import SERVICE, Channel
+from ringattn.v1 import ringattn_pb2 as pb
 
 CLIENT_TIMEOUT = 4  # A ticket lasts half of that.
 TOKENS = 8192  # The tensors are more than sockets buffer.

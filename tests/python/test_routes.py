@@ -16,7 +16,8 @@ from safetensors.numpy import load_file, save_file
 
 import ringattn
 from harness import ON_GPU, wait_for
-from ringattn import AttentionOptions, Execution, _direct, _shared
+from ringattn import AttentionOptions, Execution
+from ringattn._routes import direct, shared
 from test_attend import random_qkv, reference
 
 ROUTES = ["coordinator", "direct", "shared-memory"]
@@ -93,9 +94,9 @@ def test_the_fastest_open_route_is_chosen(service, monkeypatch):
     with ringattn.Client(service.address) as client:
         assert client.attend(random_qkv()).report.route == "coordinator"
         assert chosen() == "shared-memory"
-        monkeypatch.setattr(_shared, "greet", closed)
+        monkeypatch.setattr(shared, "greet", closed)
         assert chosen() == "direct"
-        monkeypatch.setattr(_direct, "greet", closed)
+        monkeypatch.setattr(direct, "greet", closed)
         assert chosen() == "coordinator"
         with pytest.raises(ringattn.UnavailableError, match="'direct' is closed: closed by the"):
             client.attend(tensors, route="direct")

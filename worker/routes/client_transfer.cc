@@ -47,10 +47,11 @@ absl::Status Copy(Rank& rank, bool inwards, Region& region, std::byte* host,
 }  // namespace
 
 ClientTransfer::ClientTransfer(Rank& rank, const internal::ClientTransfer& terms, ClientLink client,
-                   std::function<absl::Status(bool)> report)
+                               std::function<absl::Status(bool)> report)
     : rank_(rank), terms_(terms), client_(std::move(client)), report_(std::move(report)) {
   if (client_.stream) {
-    client_.stream->SetCancelCheck([this] { return ReportProgress(); }, absl::Seconds(terms.idle_seconds()));
+    client_.stream->SetCancelCheck([this] { return ReportProgress(); },
+                                   absl::Seconds(terms.idle_seconds()));
   }
 }
 
@@ -68,7 +69,8 @@ absl::Status ClientTransfer::ReportProgress() {
   return report_(false);
 }
 
-absl::Status ClientTransfer::Move(Way way, const AllRows& rows, std::span<const TaskTensor> tensors) {
+absl::Status ClientTransfer::Move(Way way, const AllRows& rows,
+                                  std::span<const TaskTensor> tensors) {
   last_report_ = absl::Now();
   for (int index = 0; index < std::ssize(tensors); ++index) {
     const v1::TensorRows& own =

@@ -19,7 +19,7 @@ class ClientTransfer {
   // `report` tells the coordinator whether a move has ended, and fails once the task is cancelled.
   // `terms` outlives the transfer.
   ClientTransfer(Rank& rank, const internal::ClientTransfer& terms, ClientLink client,
-           std::function<absl::Status(bool ended)> report);
+                 std::function<absl::Status(bool ended)> report);
   ClientTransfer(const ClientTransfer&) = delete;
   ClientTransfer& operator=(const ClientTransfer&) = delete;
 

@@ -34,7 +34,7 @@ ClientLink Ticket::TakeLink() {
 }
 
 absl::StatusOr<std::shared_ptr<Ticket>> DataPort::Issue(const internal::ClientTransfer& transfer,
-                                                    v1::RankPlan& plan) {
+                                                        v1::RankPlan& plan) {
   {
     const absl::MutexLock lock(&opening_);
     for (const absl::Status& status : {OpenPort(transfer.host(), transfer.tls()), OpenSocket()}) {
@@ -91,7 +91,7 @@ std::shared_ptr<Ticket> DataPort::Redeem(const std::string& secret) {
 }
 
 absl::Status DataPort::Handshake(link::Descriptor socket, v1::Route route,
-                         const std::optional<link::Tls>& tls) {
+                                 const std::optional<link::Tls>& tls) {
   link::Connection connection(std::move(socket), [end = absl::Now() + kHandshakeTimeout] {
     return absl::Now() < end ? absl::OkStatus() : absl::UnavailableError("no hello came");
   });
@@ -119,8 +119,9 @@ absl::Status DataPort::Handshake(link::Descriptor socket, v1::Route route,
 }
 
 // The rows come from the coordinator. The client says only where each tensor begins.
-absl::Status DataPort::MapTensors(const v1::RankHello& hello, const internal::ClientTransfer& transfer,
-                              std::vector<link::Descriptor> descriptors, ClientLink& client) {
+absl::Status DataPort::MapTensors(const v1::RankHello& hello,
+                                  const internal::ClientTransfer& transfer,
+                                  std::vector<link::Descriptor> descriptors, ClientLink& client) {
   if (std::ssize(descriptors) != 2 * hello.tensors_size()) {
     return Invalid(hello.tensors_size(), " tensors came with ", descriptors.size(),
                    " descriptors, but each needs two");

@@ -63,7 +63,8 @@ class DataPort {
  private:
   absl::Status OpenPort(const std::string& host, bool tls) ABSL_EXCLUSIVE_LOCKS_REQUIRED(opening_);
   absl::Status OpenSocket() ABSL_EXCLUSIVE_LOCKS_REQUIRED(opening_);
-  absl::Status Handshake(link::Descriptor socket, v1::Route route, const std::optional<link::Tls>& tls);
+  absl::Status Handshake(link::Descriptor socket, v1::Route route,
+                         const std::optional<link::Tls>& tls);
   std::shared_ptr<Ticket> Redeem(const std::string& secret);
   absl::Status MapTensors(const v1::RankHello& hello, const internal::ClientTransfer& transfer,
                           std::vector<link::Descriptor> descriptors, ClientLink& client);

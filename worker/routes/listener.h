@@ -8,7 +8,8 @@
 
 namespace ringattn::worker {
 
-// The result stops and waits for all its threads when it is destroyed. `handshake` must not take long.
+// The result stops and waits for all its threads when it is destroyed. `handshake` must not take
+// long.
 std::jthread AcceptConnections(link::Descriptor listener,
                                std::function<void(link::Descriptor)> handshake);
 

@@ -8,7 +8,7 @@ namespace {
 
 class AttendTask final : public TensorTask {
  public:
-  explicit AttendTask(const TaskContext& context) : TensorTask(context, context.task.attend()) {
+  explicit AttendTask(const TaskContext& context) : TensorTask(context) {
     ExpectKeys(
         internal::CountRows(internal::ShardOf(spec_.kv_lengths, layout_, context.group.rank)));
   }

@@ -40,12 +40,12 @@ class BenchTask final : public Task {
  private:
   absl::StatusOr<BenchTimes> Measure(const internal::BenchTask& bench) const {
     Rank& rank = context_.rank;
-    if (bench.has_encode()) {
+    if (bench.encode()) {
       if (rank.model == nullptr) return absl::InternalError("the worker has no model");
-      return BenchEncode(*rank.device, context_.group, *rank.model,
-                         PassOptionsOf(context_.task, bench.encode()), bench.seconds());
+      return BenchEncode(*rank.device, context_.group, *rank.model, PassOptionsOf(context_.task),
+                         bench.seconds());
     }
-    AttentionSpec spec = daemon::FromProto(bench.attend(), DType::kF32);
+    AttentionSpec spec = daemon::FromProto(context_.task.attention(), DType::kF32);
     InventBias(spec);
     ASSIGN_OR_RETURN(const auto valid, internal::ValidSpec::From(std::move(spec)));
     return BenchAttend(*rank.device, context_.group, valid, daemon::LayoutOf(context_.task),

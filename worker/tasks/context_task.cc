@@ -20,7 +20,7 @@ class HoldTask final : public Task {
   ~HoldTask() override { context_.rank.contexts.erase(context_.task.context().context()); }
 
   absl::Status Prepare() override {
-    const internal::Attention& full = context_.task.context().attend().attention();
+    const internal::Attention& full = context_.task.attention();
     ASSIGN_OR_RETURN(const auto spec,
                      internal::ValidSpec::From(daemon::FromProto(full, DType::kF32)));
     ASSIGN_OR_RETURN(KeyStore store, KeyStore::Create(*context_.rank.device, spec,
@@ -31,22 +31,21 @@ class HoldTask final : public Task {
   }
 
   absl::Status Compute(int, internal::Computed&) override {
-    return absl::InternalError("a task that holds a context has no step");
+    return absl::InternalError("a task that holds a context does not compute");
   }
 
  private:
   const TaskContext context_;
 };
 
-// A call on a context. Its inputs wait on the device until its step.
+// A call on a context. Its inputs wait on the device until it computes.
 class CallTask : public TensorTask {
  public:
   // Only the device's thread may look the store up, so Reserve must run even with no input.
   bool wants_input() const override { return store_ == nullptr || TensorTask::wants_input(); }
 
  protected:
-  explicit CallTask(const TaskContext& context)
-      : TensorTask(context, context.task.context().attend()) {}
+  explicit CallTask(const TaskContext& context) : TensorTask(context) {}
 
   absl::Status FindStore() {
     const auto found = context_.rank.contexts.find(context_.task.context().context());

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "base/status_macros.h"
@@ -12,12 +13,13 @@ namespace {
 class EncodeTask final : public Task {
  public:
   explicit EncodeTask(const TaskContext& context)
-      : context_(context),
-        encode_(context.task.encode()),
-        options_(PassOptionsOf(context.task, encode_)) {}
+      : context_(context), encode_(context.task.encode()), options_(PassOptionsOf(context.task)) {}
 
   absl::Status Prepare() override {
     if (context_.rank.model == nullptr) return absl::InternalError("the worker has no model");
+    if (encode_.model_fingerprint() != context_.rank.model->info().fingerprint) {
+      return absl::FailedPreconditionError("the service's model has changed during the call");
+    }
     ASSIGN_OR_RETURN(
         pass_, context_.rank.model->Start(context_.group, options_,
                                           std::span(encode_.ids().data(), encode_.ids().size())));
@@ -33,19 +35,15 @@ class EncodeTask final : public Task {
     }
     computed.set_kernel(daemon::ToProto(pass_->kernel()));
     if (slices_left_ > 0) return absl::OkStatus();
-    if (hidden()) {
-      values_ = int64_t{encode_.ids_size()} * width();
-    } else {
-      embeddings_ = pass_->Pool();
-      // A result that is not finite fails as output: a failed step would end the epoch, and with
-      // it every other job.
-      if (!absl::IsOutOfRange(embeddings_.status())) RETURN_IF_ERROR(embeddings_.status());
-      if (context_.group.rank == 0) values_ = embeddings_.ok() ? std::ssize(*embeddings_) : 1;
-    }
+    absl::StatusOr<std::vector<float>> pooled = hidden() ? std::vector<float>() : pass_->Pool();
+    // A result that is not finite leaves the transport sound, once this rank's exchanges have
+    // ended.
+    if (!absl::IsOutOfRange(pooled.status())) RETURN_IF_ERROR(pooled.status());
     RETURN_IF_ERROR(internal::Drain(*context_.rank.device, context_.group));
-    // This step's reply lets the next job line up, which can then have the same host memory. A GPU
-    // would stand idle while this delayed the reply.
-    if (!hidden() && context_.rank.device->info().kind == DeviceKind::kCpu) pass_.reset();
+    if (context_.group.rank == 0) {
+      ASSIGN_OR_RETURN(vectors_, std::move(pooled));
+    }
+    values_ = hidden() ? int64_t{encode_.ids_size()} * width() : std::ssize(vectors_);
     return absl::OkStatus();
   }
 
@@ -53,15 +51,14 @@ class EncodeTask final : public Task {
 
   absl::Status TakeOutput(std::string& piece) override {
     const int64_t rows = std::max<int64_t>(daemon::kChunkBytes / sizeof(float) / width(), 1);
-    std::vector<float> values(std::min(rows * width(), values_ - taken_));
+    const int64_t count = std::min(rows * width(), values_ - taken_);
+    const int64_t first = std::exchange(taken_, taken_ + count);
     if (hidden()) {
-      RETURN_IF_ERROR(pass_->ReadHidden(taken_ / width(), values));
-    } else {
-      RETURN_IF_ERROR(embeddings_.status());
-      std::copy_n(embeddings_->begin() + taken_, values.size(), values.begin());
+      vectors_.resize(count);
+      RETURN_IF_ERROR(pass_->ReadHidden(first / width(), vectors_));
     }
-    taken_ += std::ssize(values);
-    piece.assign(reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float));
+    piece.assign(reinterpret_cast<const char*>(&vectors_[hidden() ? 0 : first]),
+                 count * sizeof(float));
     return absl::OkStatus();
   }
 
@@ -75,17 +72,20 @@ class EncodeTask final : public Task {
   std::unique_ptr<encoder::Pass> pass_;
   int slices_ = 0;
   int slices_left_ = 0;
-  absl::StatusOr<std::vector<float>> embeddings_;
-  int64_t values_ = 0;  // Of this rank's output.
+  std::vector<float> vectors_;  // All the pooled ones, or the latest hidden rows.
+  int64_t values_ = 0;          // Of this rank's output.
   int64_t taken_ = 0;
 };
 
 }  // namespace
 
-encoder::PassOptions PassOptionsOf(const internal::Task& task, const internal::EncodeTask& encode) {
-  encoder::PassOptions options = {.lengths = {encode.lengths().begin(), encode.lengths().end()},
-                                  .layout = daemon::LayoutOf(task),
-                                  .kernel = daemon::FromProto(task.kernel())};
+encoder::PassOptions PassOptionsOf(const internal::Task& task) {
+  const internal::EncodeTask& encode = task.encode();
+  const internal::Attention& attention = task.attention();
+  encoder::PassOptions options = {
+      .lengths = {attention.lengths().begin(), attention.lengths().end()},
+      .layout = daemon::LayoutOf(task),
+      .kernel = daemon::FromProto(task.kernel())};
   if (encode.pooling() != v1::POOLING_AUTO) {
     options.pooling = static_cast<encoder::Pooling>(encode.pooling() - 1);
   }
@@ -93,7 +93,7 @@ encoder::PassOptions PassOptionsOf(const internal::Task& task, const internal::E
     options.spans.push_back({span.sequence(), span.begin(), span.end()});
   }
   options.dimensions = encode.dimensions();
-  if (encode.has_sage()) options.sage = daemon::FromProto(encode.sage());
+  if (attention.has_sage()) options.sage = daemon::FromProto(attention.sage());
   return options;
 }
 

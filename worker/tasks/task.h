@@ -22,12 +22,12 @@ struct TaskTensor {
 };
 
 // Its methods are called in order. Those that are not const, and its destructor, run on the
-// device's thread. Only Step communicates.
+// device's thread. Only Compute communicates.
 class Task {
  public:
   virtual ~Task() = default;
 
-  // Reserves the tensors, if it wants input. It and Prepare may be called again if they fail.
+  // Reserves the tensors, if it wants input.
   virtual absl::Status Reserve() { return absl::OkStatus(); }
   virtual bool wants_input() const { return false; }
   virtual absl::Status Accept(const internal::Input&) {
@@ -43,7 +43,8 @@ class Task {
   virtual bool has_output() const { return false; }
   virtual absl::Status TakeOutput(std::string&) { return absl::OkStatus(); }
 
-  // For a transfer, in place of Accept and TakeOutput. Inputs are in the order of Input::Tensor.
+  // For a client's own transfer, in place of Accept and TakeOutput. Inputs are in the order of
+  // Input::Tensor.
   virtual std::vector<TaskTensor> inputs() const { return {}; }
   virtual std::vector<TaskTensor> outputs() const { return {}; }
 };
@@ -60,6 +61,6 @@ std::unique_ptr<Task> MakeContextTask(const TaskContext& context);
 std::unique_ptr<Task> MakeEncodeTask(const TaskContext& context);
 std::unique_ptr<Task> MakeBenchTask(const TaskContext& context);
 
-encoder::PassOptions PassOptionsOf(const internal::Task& task, const internal::EncodeTask& encode);
+encoder::PassOptions PassOptionsOf(const internal::Task& task);
 
 }  // namespace ringattn::worker

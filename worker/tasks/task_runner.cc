@@ -22,7 +22,8 @@ absl::Status StreamEnded() { return absl::CancelledError("the task was cancelled
 
 class TaskRunner {
  public:
-  TaskRunner(Rank& rank, TaskStream& stream) : rank_(rank), stream_(stream) {}
+  TaskRunner(Rank& rank, const internal::Task& assignment, TaskStream& stream)
+      : rank_(rank), assignment_(assignment), stream_(stream) {}
 
   ~TaskRunner() {
     if (task_ == nullptr) return;
@@ -35,28 +36,32 @@ class TaskRunner {
   }
 
   absl::Status Run(internal::Transport& transport, std::span<const int> members) {
-    RETURN_IF_ERROR(Expect(TaskCommand::kTask, assignment_));
     RETURN_IF_ERROR(Create(transport, members));
-    if (assignment_.task().attend().has_transfer()) RETURN_IF_ERROR(AwaitClient());
-    RETURN_IF_ERROR(Load());
-    RETURN_IF_ERROR(Compute());
+    if (assignment_.at_once()) {
+      RETURN_IF_ERROR(Compute(std::nullopt));
+    } else {
+      RETURN_IF_ERROR(Load());
+      for (TaskCommand command; task_ != nullptr && slices_done_ < task_->slices();) {
+        RETURN_IF_ERROR(Expect(TaskCommand::kCompute, command));
+        RETURN_IF_ERROR(Compute(command.compute()));
+      }
+    }
     if (TaskCommand command; transfer_) {
       RETURN_IF_ERROR(Expect(TaskCommand::kMove, command));
       RETURN_IF_ERROR(transfer_->Drain(task_->outputs()));
     }
-    TaskReply reply;
-    while (!transfer_ && task_->has_output()) {
-      RETURN_IF_ERROR(rank_.thread.Run([&] { return task_->TakeOutput(*reply.mutable_output()); }));
+    while (task_ != nullptr) {
+      TaskReply reply;
+      RETURN_IF_ERROR(rank_.thread.Run([&] { return TakeOutput(reply); }));
       RETURN_IF_ERROR(Send(reply));
     }
-    reply.mutable_done();
-    return Send(reply);
+    return absl::OkStatus();
   }
 
   // A CUDA error may be sticky. To exit without a reply has the job run again on the other ranks.
   void ExitIfDeviceIsBroken() {
-    // The device may wait for an exchange. A failed step ends the epoch in any case.
-    if (stepping_) group_.transport->Abort();
+    // The device may wait for an exchange. A failed turn ends the epoch in any case.
+    if (computing_) group_.transport->Abort();
     const absl::Status status = rank_.thread.Run([this] { return rank_.device->Synchronize(); });
     if (status.ok()) return;
     daemon::Exit(absl::InternalError(absl::StrCat("the device has failed: ", status.message())));
@@ -74,7 +79,7 @@ class TaskRunner {
   }
 
   absl::Status Create(internal::Transport& transport, std::span<const int> members) {
-    const internal::Task& task = assignment_.task();
+    const internal::Task& task = assignment_;
     group_ = {.transport = &transport, .members = {}};
     for (const int rank : task.ranks()) {
       if (rank == rank_.options.rank) group_.rank = group_.size();
@@ -89,19 +94,9 @@ class TaskRunner {
     return task_ != nullptr ? absl::OkStatus() : absl::InternalError("the task has no kind");
   }
 
-  // The coordinator counts a job's memory as free a moment before that job's thread frees it.
-  absl::Status AllocatePatiently(const std::function<absl::Status()>& allocate) {
-    constexpr int kAttempts = 40;
-    for (int attempt = 1;; ++attempt) {
-      absl::Status status = rank_.thread.Run(allocate);
-      if (!absl::IsResourceExhausted(status) || attempt == kAttempts) return status;
-      absl::SleepFor(absl::Milliseconds(25));
-    }
-  }
-
   // Issues a ticket. There is then a transfer, unless the client chooses the coordinator's route.
   absl::Status AwaitClient() {
-    const internal::ClientTransfer& terms = assignment_.task().attend().transfer();
+    const internal::ClientTransfer& terms = assignment_.attend().transfer();
     TaskReply reply;
     ASSIGN_OR_RETURN(const auto ticket, rank_.data_port->Issue(terms, *reply.mutable_ticket()));
     RETURN_IF_ERROR(Send(reply));
@@ -123,59 +118,72 @@ class TaskRunner {
   }
 
   absl::Status Load() {
-    if (task_->wants_input()) {
-      RETURN_IF_ERROR(AllocatePatiently([&] { return task_->Reserve(); }));
-    }
+    if (assignment_.attend().has_transfer()) RETURN_IF_ERROR(AwaitClient());
+    if (task_->wants_input()) RETURN_IF_ERROR(rank_.thread.Run([&] { return task_->Reserve(); }));
     if (transfer_) RETURN_IF_ERROR(transfer_->Fill(task_->inputs()));
     for (TaskCommand command; !transfer_ && task_->wants_input();) {
       RETURN_IF_ERROR(Expect(TaskCommand::kInput, command));
       RETURN_IF_ERROR(rank_.thread.Run([&] { return task_->Accept(command.input()); }));
     }
-    RETURN_IF_ERROR(AllocatePatiently([&] { return task_->Prepare(); }));
+    RETURN_IF_ERROR(rank_.thread.Run([&] { return task_->Prepare(); }));
     TaskReply reply;
-    reply.mutable_ready()->set_slices(task_->slices());
+    reply.set_ready(task_->slices());
     return Send(reply);
   }
 
-  absl::Status Compute() {
-    for (int done = 0; done < task_->slices();) {
-      TaskCommand command;
-      RETURN_IF_ERROR(Expect(TaskCommand::kStep, command));
-      const int slices = command.step().slices();
-      TaskReply reply;
-      stepping_ = true;
-      RETURN_IF_ERROR(
-          rank_.thread.Run([&] { return task_->Step(slices, *reply.mutable_computed()); }));
-      stepping_ = false;
-      RETURN_IF_ERROR(Send(reply));
-      done += slices;
-    }
+  // Runs so many slices, or with none given prepares the task and runs them all. The last slice's
+  // reply has the first output, so a short task takes the device's thread once.
+  absl::Status Compute(std::optional<int> slices) {
+    const absl::Time queued = absl::Now();
+    TaskReply reply;
+    computing_ = true;
+    RETURN_IF_ERROR(rank_.thread.Run([&] {
+      reply.mutable_computed()->set_waited_ms(absl::ToDoubleMilliseconds(absl::Now() - queued));
+      if (!slices) RETURN_IF_ERROR(task_->Prepare());
+      const int count = slices.value_or(task_->slices());
+      RETURN_IF_ERROR(task_->Compute(count, *reply.mutable_computed()));
+      slices_done_ += count;
+      return slices_done_ < task_->slices() || transfer_ ? absl::OkStatus() : TakeOutput(reply);
+    }));
+    computing_ = false;
+    return Send(reply);
+  }
+
+  // On the device's thread. After the last piece it frees the task, and only then says so: the
+  // coordinator may give that memory to the next job at once.
+  absl::Status TakeOutput(TaskReply& reply) {
+    const auto has_output = [this] { return !transfer_ && task_->has_output(); };
+    if (has_output()) RETURN_IF_ERROR(task_->TakeOutput(*reply.mutable_output()));
+    if (has_output()) return absl::OkStatus();
+    task_.reset();
+    reply.set_done(true);
     return absl::OkStatus();
   }
 
   Rank& rank_;
+  const internal::Task& assignment_;
   TaskStream& stream_;
-  TaskCommand assignment_;
   internal::Group group_;
   std::unique_ptr<Task> task_;
   std::optional<ClientTransfer> transfer_;
-  bool stepping_ = false;
+  int slices_done_ = 0;
+  bool computing_ = false;
 };
 
 }  // namespace
 
-void RunTask(const std::string& id, Rank& rank, internal::Transport& transport,
-             std::span<const int> members, TaskStream& stream) {
-  {
-    TaskRunner runner(rank, stream);
-    const absl::Status status = runner.Run(transport, members);
-    if (!status.ok() && !absl::IsCancelled(status)) {
-      daemon::Log("job ", id, ": failed: ", status.ToString());
-      if (absl::IsInternal(status)) runner.ExitIfDeviceIsBroken();
-      TaskReply reply;
-      *reply.mutable_failure() = daemon::ToProto(status);
-      stream.Write(reply);
-    }
+void RunTasks(Rank& rank, internal::Transport& transport, std::span<const int> members,
+              TaskStream& stream) {
+  absl::Status status;
+  for (TaskCommand command; status.ok() && stream.Read(command);) {
+    TaskRunner runner(rank, command.task(), stream);
+    status = runner.Run(transport, members);
+    if (status.ok() || absl::IsCancelled(status)) continue;
+    daemon::Log("job ", command.task().job(), ": failed: ", status.ToString());
+    if (absl::IsInternal(status)) runner.ExitIfDeviceIsBroken();
+    TaskReply reply;
+    *reply.mutable_failure() = daemon::ToProto(status);
+    stream.Write(reply);
   }
   stream.Finish();
 }

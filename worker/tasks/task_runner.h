@@ -1,8 +1,7 @@
-// The worker's side of a Work stream.
+// The worker's side of a stream of tasks.
 #pragma once
 
 #include <span>
-#include <string>
 
 #include "ringattn/internal/cluster.pb.h"
 #include "ringattn/transports/transport.h"
@@ -19,9 +18,9 @@ class TaskStream {
   virtual void Finish() = 0;
 };
 
-// Runs the task that the stream brings, and frees it. `members` are the ranks of `transport`.
-// Ends the process if the task leaves the device broken.
-void RunTask(const std::string& id, Rank& rank, internal::Transport& transport,
-             std::span<const int> members, TaskStream& stream);
+// Runs the tasks that the stream brings, until it ends or one fails. `members` are the ranks of
+// `transport`. Ends the process if a task leaves the device broken.
+void RunTasks(Rank& rank, internal::Transport& transport, std::span<const int> members,
+              TaskStream& stream);
 
 }  // namespace ringattn::worker

@@ -12,12 +12,13 @@ namespace ringattn::worker {
 
 using internal::Input;
 
-TensorTask::TensorTask(const TaskContext& context, const internal::AttendTask& attend)
+TensorTask::TensorTask(const TaskContext& context)
     : context_(context),
       device_(*context.rank.device),
       layout_(daemon::LayoutOf(context.task)),
-      spec_(daemon::FromProto(attend.attention(), daemon::FromProto(attend.bias_dtype()))),
-      bias_dtype_(daemon::FromProto(attend.bias_dtype())) {
+      spec_(daemon::FromProto(context.task.attention(),
+                              daemon::FromProto(context.task.bias_dtype()))),
+      bias_dtype_(daemon::FromProto(context.task.bias_dtype())) {
   const int rank = context.group.rank;
   const int64_t queries = internal::CountRows(internal::ShardOf(spec_.lengths, layout_, rank));
   const int64_t element = SizeOf(spec_.dtype);
@@ -38,7 +39,7 @@ void TensorTask::ExpectKeys(int64_t rows) {
 absl::Status TensorTask::Reserve() {
   for (Streamed* tensor : {&inputs_[Input::Q], &inputs_[Input::K], &inputs_[Input::V],
                            spec_.dense_bias ? &inputs_[Input::BIAS] : nullptr, &out_, &lse_}) {
-    if (tensor == nullptr || tensor->buffer.size() >= tensor->bytes) continue;
+    if (tensor == nullptr) continue;
     ASSIGN_OR_RETURN(tensor->buffer, device_.Allocate(tensor->bytes));
   }
   return absl::OkStatus();

@@ -25,7 +25,7 @@ class TensorTask : public Task {
 
  protected:
   // It expects the rank's shard of the queries, any bias, and as yet no keys.
-  TensorTask(const TaskContext& context, const internal::AttendTask& attend);
+  explicit TensorTask(const TaskContext& context);
 
   void ExpectKeys(int64_t rows);
 

@@ -179,6 +179,8 @@ class Model:
     prompts: dict[str, str]
     """By the names that `prompt_name` takes."""
     default_prompt_name: str
+    fingerprint: str = ""
+    """Changes with the weights, the configuration or the tokenizer."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -207,3 +209,4 @@ class Status:
     queued_jobs: int
     running_jobs: int
     epoch: str
+    model_fingerprint: str = ""

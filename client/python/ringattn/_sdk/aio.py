@@ -1,15 +1,15 @@
 """The SDK's client for asyncio."""
 
 import asyncio
-import contextlib
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import Iterable
 from typing import Self, Unpack
 
 import grpc
 from google.protobuf.message import Message
 
 from .._access import Tls
-from .._types import EncodeOptions, EncodeResult, Input, Model, Status
+from .._errors import InvalidInputError
+from .._types import EncodeOptions, EncodeResult, Input, Item, Model, Status
 from ..v1 import ringattn_pb2 as pb
 from .client import QUERY_SECONDS
 from .encode import EncodeJob, to_items
@@ -32,21 +32,6 @@ class AsyncChannel(Endpoint):
         stub = self._channel.unary_unary(method, serialize, reply.FromString)
         with self._translate_errors():
             return await stub(request, timeout=deadline(timeout), metadata=self._metadata)
-
-    @contextlib.contextmanager
-    def encode(
-        self, request: pb.EncodeRequest, timeout: float | None
-    ) -> Iterator[AsyncIterator[pb.EncodeResponse]]:
-        """Gives the replies. Leaving the block early cancels the job."""
-        stub = self._channel.unary_stream(
-            f"{SERVICE}/Encode", serialize, pb.EncodeResponse.FromString
-        )
-        with self._translate_errors():
-            call = stub(request, timeout=deadline(timeout), metadata=self._metadata)
-            try:
-                yield aiter(call)
-            finally:
-                call.cancel()
 
 
 class AsyncClient:
@@ -81,16 +66,29 @@ class AsyncClient:
         self, inputs: str | Iterable[Input], **options: Unpack[EncodeOptions]
     ) -> EncodeResult:
         async with self._turns:
-            return await self._encode(inputs, options)
+            items = to_items(inputs, options)
+            known = self._tokenizer
+            if known is not None and known.model.fingerprint:
+                try:
+                    return await self._run(known, items, options)
+                except InvalidInputError:
+                    if await self._current_tokenizer(options.get("timeout")) is known:
+                        raise
+            return await self._run(
+                await self._current_tokenizer(options.get("timeout")), items, options
+            )
 
-    async def _encode(self, inputs: str | Iterable[Input], options: EncodeOptions) -> EncodeResult:
-        items = to_items(inputs, options)
-        model = await self._get_model(options.get("timeout"))
+    async def _current_tokenizer(self, timeout: float | None) -> Tokenizer:
+        model = await self._get_model(timeout)
         async with self._fetching:
             if self._tokenizer is None or not self._tokenizer.serves(model):
-                whole = await self._get_model(options.get("timeout"), omit_tokenizer=False)
-                self._tokenizer = Tokenizer(whole)
-        job = await asyncio.to_thread(EncodeJob, self._tokenizer, items, options)
+                self._tokenizer = Tokenizer(await self._get_model(timeout, omit_tokenizer=False))
+            return self._tokenizer
+
+    async def _run(
+        self, tokenizer: Tokenizer, items: list[Item], options: EncodeOptions
+    ) -> EncodeResult:
+        job = await asyncio.to_thread(EncodeJob, tokenizer, items, options)
         for request, timeout in job.calls(options.get("on_rows")):
             with self._channel.encode(request, timeout) as replies:
                 async for reply in replies:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Self, Unpack
 
 from .._access import Tls
+from .._errors import InvalidInputError
 from .._files.output import check_output
 from .._files.tensors import read_tensors, write_tensors
 from .._routes.choice import Router
@@ -85,10 +85,17 @@ class Client:
         self, inputs: str | Iterable[Input], **options: Unpack[EncodeOptions]
     ) -> EncodeResult:
         """Embeddings of texts or of token ids. `EncodeOptions` describes the keyword arguments."""
-        from .encode import to_items
+        from .encode import EncodeJob, to_items
 
-        job = self._prepare(to_items(inputs, options), options)
-        return self._run(job, options.get("on_rows"))
+        items, on_rows = to_items(inputs, options), options.get("on_rows")
+        known = self._tokenizer
+        if known is not None and known.model.fingerprint:
+            try:
+                return self._run(EncodeJob(known, items, options), on_rows)
+            except InvalidInputError:  # Either end may have refused for a model that is gone.
+                if self._current_tokenizer(options.get("timeout")) is known:
+                    raise
+        return self._run(self._prepare(items, options), on_rows)
 
     def attend(
         self,
@@ -160,27 +167,26 @@ class Client:
     def _prepare(
         self, items: Iterable[Item], options: EncodeOptions, spool: IO[bytes] | None = None
     ) -> EncodeJob:
-        """Asks for the model each time, as a service may restart with another one."""
         from .encode import EncodeJob
+
+        return EncodeJob(self._current_tokenizer(options.get("timeout")), items, options, spool)
+
+    def _current_tokenizer(self, timeout: float | None) -> Tokenizer:
+        """Asks for the model, as a service may restart with another one."""
         from .tokenizer import Tokenizer
 
-        get_model = functools.partial(
-            self._channel.call,
-            f"{SERVICE}/GetModel",
-            reply=pb.Model,
-            timeout=options.get("timeout"),
-        )
-        model = get_model(pb.GetModelRequest(omit_tokenizer=True))
+        def get_model(omit_tokenizer: bool) -> pb.Model:
+            request = pb.GetModelRequest(omit_tokenizer=omit_tokenizer)
+            return self._channel.call(f"{SERVICE}/GetModel", request, pb.Model, timeout)
+
         tokenizer = self._tokenizer
-        if tokenizer is None or not tokenizer.serves(model):
-            tokenizer = self._tokenizer = Tokenizer(get_model(pb.GetModelRequest()))
-        return EncodeJob(tokenizer, items, options, spool)
+        if tokenizer is None or not tokenizer.serves(get_model(omit_tokenizer=True)):
+            tokenizer = self._tokenizer = Tokenizer(get_model(omit_tokenizer=False))
+        return tokenizer
 
     def _run(self, job: EncodeJob, on_rows: OnRows | None) -> EncodeResult:
         for request, timeout in job.calls(on_rows):
-            with self._channel.stream(
-                f"{SERVICE}/Encode", iter([request]), pb.EncodeResponse, timeout
-            ) as replies:
+            with self._channel.encode(request, timeout) as replies:
                 for reply in replies:
                     job.accept(reply)
         return job.result()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Protocol, Self
 
 from .._errors import ContextLostError, InvalidInputError
 from .._files.tensors import RawTensor
@@ -12,12 +12,16 @@ from .._types import AttendResult, AttentionOptions, Kernel
 from ..v1 import ringattn_pb2 as pb
 from .attend import chunks, collect, to_info, to_options
 from .messages import build, to_enum
-from .rpc import SERVICE
+from .rpc import SERVICE, Channel
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
-    from .client import Client
+
+class _Client(Protocol):
+    """What a context uses of its `Client`."""
+
+    _channel: Channel
 
 
 def _ignore(*progress: object) -> None:
@@ -30,7 +34,7 @@ class Context:
     Leaving a `with` block drops it. Calls raise `ContextLostError` once it is gone.
     """
 
-    def __init__(self, client: Client, id: str) -> None:
+    def __init__(self, client: _Client, id: str) -> None:
         self._channel = client._channel
         self.id = id
 

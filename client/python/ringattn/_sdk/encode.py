@@ -61,6 +61,8 @@ def _groups(items: Iterable[Item]) -> Iterator[list[Item]]:
 
 def _merge(reports: Sequence[Report]) -> Report:
     """The widest call speaks for all, as the widest batch does within a call."""
+    if len(reports) == 1:
+        return reports[0]
     timings = [dataclasses.asdict(report.timings) for report in reports]
     notes = [note for report in reports for note in report.notes]
     mixed = len({report.precision for report in reports}) > 1  # The ranks changed between them.
@@ -104,6 +106,7 @@ class EncodeJob:
             pooling=to_enum(pb.Pooling, pooling),
             dimensions=dimensions,
             execution=to_execution(options.get("execution")),
+            model_fingerprint=tokenizer.model.fingerprint,
         )
         self.width = tokenizer.model.embedding_width if pooling == "auto" else tokenizer.model.width
         if dimensions is not None:
@@ -146,8 +149,8 @@ class EncodeJob:
         call.vectors += vectors
         call.rows += tokens if self._settings.pooling == pb.POOLING_NONE else vectors
 
-    def calls(self, on_rows: OnRows | None) -> Iterator[tuple[pb.EncodeRequest, float | None]]:
-        """Each request and its timeout. `accept` must get all its replies before the next."""
+    def calls(self, on_rows: OnRows | None) -> Iterator[tuple[bytes, float | None]]:
+        """Each request's bytes and timeout. `accept` must get all its replies before the next."""
         if on_rows is None:
             self._values = np.empty((self.rows, self.width), np.float32)
         self._on_rows = on_rows or self._keep
@@ -156,8 +159,7 @@ class EncodeJob:
         self._first_row = self._first_token = 0
         self._spool.seek(0)
         for number, call in enumerate(self._calls, 1):
-            request = pb.EncodeRequest.FromString(self._spool.read(call.bytes))
-            request.MergeFrom(self._settings)
+            request = self._spool.read(call.bytes) + self._settings.SerializeToString()
             self._filled = np.zeros(call.rows, bool)
             yield request, None if timeout is None else timeout - (time.monotonic() - start)
             if len(self._reports) != number or not self._filled.all():

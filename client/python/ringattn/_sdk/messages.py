@@ -1,6 +1,7 @@
 """Converts between the package's types and the messages of ringattn.v1."""
 
 import dataclasses
+import functools
 from typing import Any, TypeVar
 
 from google.protobuf.internal.enum_type_wrapper import EnumTypeWrapper
@@ -16,15 +17,17 @@ T = TypeVar("T")
 
 def build(kind: type[M], /, **fields: Any) -> M:
     """Like `kind(**fields)`, but a value that does not fit its field is named."""
-    message = kind()
-    for name, value in fields.items():
-        try:
-            message.MergeFrom(kind(**{name: value}))
-        except (TypeError, ValueError, OverflowError) as error:
-            raise InvalidInputError(f"{name} cannot be {value!r:.80}: {error}") from None
-    return message
+    try:
+        return kind(**fields)
+    except (TypeError, ValueError, OverflowError) as error:
+        if len(fields) > 1:
+            for name, value in fields.items():
+                build(kind, **{name: value})
+        name, value = fields.popitem()
+        raise InvalidInputError(f"{name} cannot be {value!r:.80}: {error}") from None
 
 
+@functools.cache
 def _spellings(enum: Any) -> dict[str, int]:
     assert isinstance(enum, EnumTypeWrapper)
     return {name.partition("_")[2].lower(): number for name, number in enum.items()}

@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from typing import Any, TypeVar, cast
 
 import grpc
+import grpc.experimental
 from google.protobuf.message import Message
 
 from .._access import Tls, read_tls
 from .._errors import ContextLostError, Error, ExhaustedError, InvalidInputError, UnavailableError
+from ..v1 import ringattn_pb2 as pb
 
 M = TypeVar("M", bound=Message)
 
@@ -35,6 +37,8 @@ def check_address(address: str, lowest_port: int = 1) -> None:
 class Endpoint:
     """What the blocking channel shares with asyncio's."""
 
+    _channel: Any
+
     def __init__(self, address: str, token: str | None = None, tls: Tls | None = None) -> None:
         if not address.startswith("unix:/"):
             check_address(address)
@@ -44,12 +48,23 @@ class Endpoint:
         self.address = address
         self._tls = tls
 
-    def _connect(self, api: Any) -> Any:
+    @contextlib.contextmanager
+    def encode(self, request: bytes, timeout: float | None) -> Iterator[Any]:
+        """Gives the replies, to iterate or to await. Leaving the block early cancels the job."""
+        stub = self._channel.unary_stream(f"{SERVICE}/Encode", None, pb.EncodeResponse.FromString)
+        with self._translate_errors():
+            call = stub(request, timeout=deadline(timeout), metadata=self._metadata)
+            try:
+                yield call
+            finally:
+                call.cancel()
+
+    def _connect(self, api: Any, *more: tuple[str, int]) -> Any:
         """A channel of `grpc` or of `grpc.aio`."""
         if self._tls is None:
-            return api.insecure_channel(self.address, options=_OPTIONS)
+            return api.insecure_channel(self.address, options=[*_OPTIONS, *more])
         credentials = grpc.ssl_channel_credentials(*read_tls(self._tls))
-        return api.secure_channel(self.address, credentials, options=_OPTIONS)
+        return api.secure_channel(self.address, credentials, options=[*_OPTIONS, *more])
 
     @contextlib.contextmanager
     def _translate_errors(self) -> Iterator[None]:
@@ -95,7 +110,9 @@ class Endpoint:
 class Channel(Endpoint):
     def __init__(self, address: str, token: str | None = None, tls: Tls | None = None) -> None:
         super().__init__(address, token, tls)
-        self._channel: grpc.Channel = self._connect(grpc)
+        # Replies are then read on the caller's thread, and no other is started for each call.
+        in_caller = grpc.experimental.ChannelOptions.SingleThreadedUnaryStream
+        self._channel: grpc.Channel = self._connect(grpc, (in_caller, 1))
 
     def close(self) -> None:
         self._channel.close()

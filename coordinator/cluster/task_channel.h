@@ -1,10 +1,7 @@
-// Connects the Work streams that workers open to the jobs that wait for them.
+// One attempt's conversation with its ranks, over a stream to each.
 #pragma once
 
 #include <deque>
-#include <map>
-#include <memory>
-#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -23,10 +20,13 @@ class TaskStream {
   virtual void Cancel() = 0;
 };
 
-// The streams of one task, by index into its ranks. The first failure on any ends every wait.
-class TaskLines {
+// Ranks are given by their index in the job. The first failure on any ends every wait, and cancels
+// every stream whose task is not done.
+class TaskChannel {
  public:
-  explicit TaskLines(std::vector<int> ranks) : ranks_(std::move(ranks)), lines_(ranks_.size()) {}
+  explicit TaskChannel(std::vector<int> ranks) : ranks_(std::move(ranks)), ends_(ranks_.size()) {}
+
+  const std::vector<int>& ranks() const { return ranks_; }
 
   // For the job's thread. Send's deadline is for the rank to open its stream.
   absl::Status Send(int index, const internal::TaskCommand& command, absl::Time deadline);
@@ -35,41 +35,28 @@ class TaskLines {
   void Fail(const absl::Status& status);
   absl::Status status() const;
 
-  // For the stream's thread: passes on replies until the rank is done or the task has failed.
-  void Serve(int rank, TaskStream& stream);
+  // For the pool of streams. Both are false if the channel has failed. A stream is in use from a
+  // successful Attach until Deliver fails, or has taken a reply that is done.
+  bool Attach(int index, TaskStream& stream);
+  bool Deliver(int index, internal::TaskReply reply);
 
  private:
-  struct Line {
+  struct End {
     TaskStream* stream = nullptr;
-    bool attached = false;
     bool writing = false;
     std::deque<internal::TaskReply> replies;
   };
 
-  // The task's failure, or OK once `ready` holds.
+  // The channel's failure, or OK once `ready` holds.
   template <typename Ready>
   absl::Status Await(int index, absl::Time deadline, Ready ready)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void FailLocked(const absl::Status& status) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::Status Relay(int index, TaskStream& stream);
 
   const std::vector<int> ranks_;
   mutable absl::Mutex mutex_;
-  std::vector<Line> lines_ ABSL_GUARDED_BY(mutex_);
+  std::vector<End> ends_ ABSL_GUARDED_BY(mutex_);
   absl::Status status_ ABSL_GUARDED_BY(mutex_);
-};
-
-class Switchboard {
- public:
-  void Add(const std::string& task, std::shared_ptr<TaskLines> lines);
-  void Remove(const std::string& task);
-
-  // Returns when the stream is finished with.
-  void Serve(TaskStream& stream);
-
- private:
-  absl::Mutex mutex_;
-  std::map<std::string, std::shared_ptr<TaskLines>> tasks_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ringattn::coordinator

@@ -1,0 +1,61 @@
+// The workers' streams of tasks. They stay open between tasks, so a job seldom waits for one.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/synchronization/mutex.h"
+#include "coordinator/cluster/task_channel.h"
+#include "coordinator/scheduling/scheduler.h"
+
+namespace ringattn::coordinator {
+
+class StreamPool {
+ public:
+  // Asks a rank to open a stream with this name.
+  using Opener = std::function<void(const std::string& epoch, int rank, const std::string& stream)>;
+
+  explicit StreamPool(Opener open) : open_(std::move(open)) {}
+
+  // Gives the channel a stream to each of its ranks, now or once the rank has opened one. `memory`
+  // is kept until every rank has freed its task.
+  void Connect(const std::shared_ptr<const Epoch>& epoch,
+               const std::shared_ptr<TaskChannel>& channel, const Lease& memory);
+
+  // For the stream's own thread: passes on replies until the stream is finished with.
+  void Serve(TaskStream& stream);
+
+  // The worker has closed this stream, and freed its task.
+  void Closed(const std::string& name);
+
+ private:
+  struct Assignment {
+    std::shared_ptr<TaskChannel> channel;  // Null while the stream has no task.
+    int index = 0;
+    Lease memory;
+  };
+
+  struct Entry {
+    int rank = 0;
+    TaskStream* stream = nullptr;  // While it is open.
+    Assignment task;
+  };
+
+  // Both say whether the stream goes on.
+  bool Relay(Entry& entry, internal::TaskReply reply);
+  bool MakeIdle(Entry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  void Cancel(Entry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  const Opener open_;
+  absl::Mutex mutex_;  // Also guards each entry.
+  std::shared_ptr<const Epoch> epoch_ ABSL_GUARDED_BY(mutex_);
+  int64_t opened_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::map<std::string, std::shared_ptr<Entry>> entries_ ABSL_GUARDED_BY(mutex_);  // Of `epoch_`.
+  std::map<int, std::vector<Entry*>> idle_ ABSL_GUARDED_BY(mutex_);                // By rank.
+};
+
+}  // namespace ringattn::coordinator

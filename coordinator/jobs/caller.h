@@ -1,0 +1,28 @@
+// The call that a job runs for.
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "coordinator/cluster.h"
+
+namespace ringattn::coordinator {
+
+struct Caller {
+  Cluster& cluster;
+  std::string job_id;
+  CancelCheck cancelled;
+  std::string owner;  // Names its credential, for a call about a context.
+};
+
+// False at the end of the client's stream.
+template <typename Request>
+using Reader = std::function<absl::StatusOr<bool>(Request&)>;
+using AttendReader = Reader<v1::AttendRequest>;
+
+// For one thread at a time.
+template <typename Response>
+using Writer = std::function<absl::Status(const Response&)>;
+
+}  // namespace ringattn::coordinator

@@ -1,0 +1,39 @@
+// The one description of a job, from its request through admission and placement to its ranks.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "ringattn/internal/cluster.pb.h"
+#include "ringattn/plan/valid_spec.h"
+
+namespace ringattn::coordinator {
+
+struct Job {
+  enum class Kind { kAttend, kEncode, kHoldContext, kAppendContext, kAttendContext };
+
+  bool has_context() const { return kind != Kind::kAttend && kind != Kind::kEncode; }
+
+  // Exact: placement decides whether it runs in 8 bits. Its bias is all zeros, since the values go
+  // straight to the ranks. For an Encode, it is that of the model's first kind of layer.
+  internal::ValidSpec spec;
+  v1::Execution execution;
+  Kind kind = Kind::kAttend;
+  std::vector<int> cp_group;  // If not empty, exactly these ranks.
+  DType bias_dtype = DType::kF32;
+
+  // For an Encode.
+  std::shared_ptr<const internal::ServedModel> model;
+  bool short_calls = false;  // A batch of those runs in one turn, and may overtake longer jobs.
+
+  // For a context: its greatest length, and where an append begins.
+  int64_t context_tokens = 0;
+  int64_t position = 0;
+
+  // For a benchmark: if above 0, the ring has this many ranks, and one rank plays `ring_rank`.
+  int ring_share = 0;
+  int ring_rank = 0;
+};
+
+}  // namespace ringattn::coordinator

@@ -1,0 +1,27 @@
+// The ranks that jobs can be placed on.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <stop_token>
+#include <string>
+
+#include "ringattn/plan/cost_model.h"
+
+namespace ringattn::coordinator {
+
+// One membership, connected by one transport.
+struct Epoch {
+  std::string id;
+  std::string transport;
+  DeviceKind device = DeviceKind::kCpu;
+  std::map<int, int64_t> budgets;  // The bytes that each member has for jobs.
+  std::stop_token ended;
+  std::map<int, std::string> hosts;
+  int64_t inbox_bytes = 0;  // If above 0, jobs receive into this many bytes beside their budget.
+  internal::Hardware hardware;
+  bool whole = true;  // No rank is missing.
+  std::map<int, KernelKind> best_kernels;
+};
+
+}  // namespace ringattn::coordinator
