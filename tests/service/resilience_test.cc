@@ -327,7 +327,7 @@ TEST(Access, TokensGuardAllButHealth) {
 
   for (const char* method :
        {kAttend, kGetStatus, kBench, kEncode, "/ringattn.internal.Bench/Plan",
-        "/ringattn.v1.RingAttention/GetModel", "/ringattn.internal.Cluster/Work",
+        "/ringattn.v1.RingAttention/GetModel", "/ringattn.internal.Cluster/RunTasks",
         "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"}) {
     for (const char* token : {"", "sesamE"}) {
       EXPECT_TRUE(FailsWith(RawCall(service.address(), method, {token}).Send("").Finish(),
