@@ -7,6 +7,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
+#include "base/unicode.h"
 
 namespace ringattn::daemon {
 namespace {
@@ -23,11 +24,8 @@ absl::StatusOr<std::string> ReadAscii(const std::string& flag, const std::string
   if (!file.is_open() || file.bad()) return BadFile(flag, path, "cannot be read");
   if (!file.eof()) return BadFile(flag, path, "is larger than 4 MiB");
   text.resize(file.gcount());
-  for (const std::string_view mark : {"\xEF\xBB\xBF", "\xFF\xFE", "\xFE\xFF"}) {
-    if (text.starts_with(mark)) text.erase(0, mark.size());
-  }
-  // ASCII in UTF-16 is the same bytes, between zeros.
-  std::erase_if(text, [](char byte) { return byte == '\0' || byte == '\r'; });
+  ASSIGN_OR_RETURN(text, ToUtf8(std::move(text), absl::StrCat(flag, " ", path)));
+  std::erase(text, '\r');
   return text;
 }
 

@@ -5,4 +5,4 @@ ringattn_library(ringattn_encoder
           families/bert.cc families/families.cc families/llama.cc families/modernbert.cc
           families/t5.cc
   PUBLIC ringattn
-  PRIVATE ringattn_encoder_ops absl::strings nlohmann_json::nlohmann_json)
+  PRIVATE ringattn_encoder_ops absl::strings nlohmann_json::nlohmann_json PkgConfig::RapidJSON)

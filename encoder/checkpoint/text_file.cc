@@ -1,40 +1,16 @@
 #include "encoder/checkpoint/text_file.h"
 
-#include <iconv.h>
-
 #include <fstream>
 
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
+#include "base/unicode.h"
 #include "encoder/checkpoint/fingerprint.h"
 
 namespace ringattn::encoder {
 namespace {
 
 constexpr int64_t kMaxTextBytes = 256 << 20;  // The largest tokenizers take about 35 MB.
-
-// iconv's name for the kind of UTF-16 that `bytes` is in, or null.
-const char* DetectUtf16(const std::string& bytes) {
-  if (bytes.size() < 2) return nullptr;
-  if (bytes.starts_with("\xFF\xFE") || (bytes[0] != 0 && bytes[1] == 0)) return "UTF-16LE";
-  if (bytes.starts_with("\xFE\xFF") || (bytes[0] == 0 && bytes[1] != 0)) return "UTF-16BE";
-  return nullptr;
-}
-
-bool ConvertToUtf8(const char* encoding, std::string& text) {
-  iconv_t converter = iconv_open("UTF-8", encoding);
-  if (reinterpret_cast<intptr_t>(converter) == -1) return false;
-  std::string utf8(text.size() * 2, '\0');
-  char* from = text.data();
-  char* to = utf8.data();
-  size_t unread = text.size();
-  size_t room = utf8.size();
-  iconv(converter, &from, &unread, &to, &room);
-  iconv_close(converter);
-  utf8.resize(utf8.size() - room);
-  text = std::move(utf8);
-  return unread == 0;
-}
 
 }  // namespace
 
@@ -60,10 +36,7 @@ absl::StatusOr<std::string> ReadText(const std::filesystem::path& path) {
   if (!std::ifstream(path, std::ios::binary).read(text.data(), size)) {
     return absl::InvalidArgumentError(absl::StrCat(path.string(), " cannot be read"));
   }
-  if (const char* encoding = DetectUtf16(text); encoding && !ConvertToUtf8(encoding, text)) {
-    return absl::InvalidArgumentError(absl::StrCat(path.string(), " is not valid ", encoding));
-  }
-  if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
+  ASSIGN_OR_RETURN(text, ToUtf8(std::move(text), path.string()));
   Fingerprint::Add(text);
   return text;
 }

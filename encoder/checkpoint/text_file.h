@@ -14,7 +14,7 @@ bool Exists(const std::filesystem::path& path);
 // The size of a regular file, or INVALID_ARGUMENT with its path.
 absl::StatusOr<int64_t> FileSize(const std::filesystem::path& path);
 
-// The file as UTF-8 without a byte order mark. It may be UTF-8 or UTF-16, and starts with ASCII.
+// The file as UTF-8 without a byte order mark. base/unicode.h says what it may be saved as.
 absl::StatusOr<std::string> ReadText(const std::filesystem::path& path);
 
 }  // namespace ringattn::encoder
