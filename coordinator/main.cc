@@ -60,6 +60,9 @@ absl::StatusOr<Options> ParseOptions(int argc, char** argv) {
   flags.Seconds("client-timeout", &server.client_timeout,
                 "A client that neither sends nor reads for this long is cancelled.");
   flags.Seconds("drain-timeout", &server.drain_timeout, "How long calls may go on after SIGTERM.");
+  flags.Switch("log-jobs", &cluster.log_jobs,
+               "Log a line for every job. Slow and failed jobs are always logged.");
+  flags.Seconds("slow-job", &cluster.slow_job, "A job that takes this long is logged as slow.");
   flags.Text("token-file", "PATH", &paths.client_token, "The bearer token that clients must send.");
   flags.Text("worker-token-file", "PATH", &paths.worker_token,
              "The one that workers must send. Default: that of --token-file.");

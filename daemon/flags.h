@@ -1,14 +1,19 @@
-// Flags with hyphens in their names, from the command line or else from the environment.
+// A daemon's flags, from the command line or else from the environment.
 #pragma once
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
+
+// CLI11 is slow to compile, so only flags.cc includes it.
+namespace CLI {
+class App;
+}
 
 namespace ringattn::daemon {
 
@@ -16,35 +21,28 @@ namespace ringattn::daemon {
 // --max-calls, and so on, unless it is empty.
 class Flags {
  public:
-  explicit Flags(std::string summary) : summary_(std::move(summary)) {}
+  explicit Flags(const std::string& summary);
+  ~Flags();
 
-  void Switch(std::string name, bool* target, std::string help);
-  void Text(std::string name, std::string placeholder, std::string* target, std::string help);
-  void Choice(std::string name, std::vector<std::string> choices, std::string* target,
-              std::string help);
-  void Integer(std::string name, int64_t min, int64_t max, int64_t* target, std::string help);
-  void Seconds(std::string name, absl::Duration* target, const std::string& help);
+  void Switch(const std::string& name, bool* target, const std::string& help);
+  void Text(const std::string& name, const std::string& placeholder, std::string* target,
+            const std::string& help);
+  void Choice(const std::string& name, const std::vector<std::string>& choices, std::string* target,
+              const std::string& help);
+  void Integer(const std::string& name, int64_t min, int64_t max, int64_t* target,
+               const std::string& help);
+  void Seconds(const std::string& name, absl::Duration* target, const std::string& help);
 
   // Answers --help and --version by ending the process.
-  absl::Status Parse(int argc, char** argv) const;
+  absl::Status Parse(int argc, char** argv);
 
  private:
-  struct Flag {
-    std::string name;
-    std::string placeholder;  // Empty for a switch.
-    std::string help;
-    std::string expected;  // What a value must be, for errors.
-    std::function<bool(const std::string&)> set;
+  // A switch has no `placeholder`. If `set` refuses a value, the error says what was `expected`.
+  void Add(const std::string& name, const std::string& placeholder, const std::string& help,
+           const std::string& expected, const std::function<bool(const std::string&)>& set);
 
-    // Errors name `source`, which is the flag or the variable.
-    absl::Status Set(const std::string& source, const std::string& value) const;
-    absl::Status SetFromEnvironment() const;
-  };
-
-  void PrintHelp(const char* program) const;
-
-  std::string summary_;
-  std::vector<Flag> flags_;
+  std::unique_ptr<CLI::App> app_;
+  absl::Status status_;
 };
 
 }  // namespace ringattn::daemon

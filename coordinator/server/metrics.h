@@ -1,4 +1,4 @@
-// What Prometheus is told. docs/monitoring.md lists it.
+// What Prometheus is told. docs/operations.md lists it.
 #pragma once
 
 #include <cstdint>

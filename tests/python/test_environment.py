@@ -25,6 +25,12 @@ def run_worker(*flags, **env):
         ([], {"RINGATTN_RANDOM_WEIGHTS": "0", "RINGATTN_RANK": ""}, "--coordinator is missing"),
         (["--coordinator=a"], {"RINGATTN_COORDINATOR": "b"}, "--coordinator is 'a'"),
         (["--rank=0"], {"RINGATTN_RANK": "x", "RINGATTN_COORDINATOR": "b"}, "--coordinator is 'b'"),
+        (["--coordinator=a", "--coordinator", "b"], {}, "--coordinator is 'b'"),
+        (["--dty=f8"], {}, "--dtype is 'f8'"),
+        (["--local", "1"], {}, "unknown flag --local"),
+        (["--model=", "--random-weights"], {}, "--model is ''"),
+        (["--rank", "0", "extra"], {}, "unexpected argument 'extra'"),
+        (["--coordinator=a:1", "--rank=0", "--local-rank=010", "--local-ranks=9"], {}, "is 10,"),
     ],
 )
 def test_a_daemon_reads_it_after_its_command_line(flags, env, cause):

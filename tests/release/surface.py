@@ -16,6 +16,7 @@ from google.protobuf import descriptor_pb2
 
 import ringattn
 from ringattn._cli import app
+from ringattn._local.daemon import find_program
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
@@ -78,6 +79,15 @@ def _choices(hint):
     if typing.get_origin(hint) is typing.Literal:
         return typing.get_args(hint)
     return [choice for part in typing.get_args(hint) for choice in _choices(part)]
+
+
+def daemons():
+    for name in ("ringattn-coordinator", "ringattn-worker"):
+        text = subprocess.check_output([find_program(name), "--help"], text=True)
+        for flag, value, variable in re.findall(r"(--[\w-]+) ?(\S*) +\(Env:(\w+)\)", text):
+            yield f"{name} {flag} takes {'a value' if value else 'nothing'}"
+            yield from (f"{name} {flag} {choice}" for choice in value.split("|") if "|" in value)
+            yield f"{name} {flag} reads {variable}"
 
 
 def python():
@@ -174,7 +184,7 @@ def _declarations(text, scope, public=True):
             yield f"{scope}: field {fields}, {head}"
 
 
-PARTS = {part.__name__: part for part in (protos, commands, python, cpp)}
+PARTS = {part.__name__: part for part in (protos, commands, daemons, python, cpp)}
 
 if __name__ == "__main__":
     release = HERE / ringattn.__version__
