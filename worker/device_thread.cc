@@ -13,11 +13,13 @@ DeviceThread::~DeviceThread() {
   finished_ = true;
 }
 
-absl::Status DeviceThread::Run(const std::function<absl::Status()>& work) {
-  std::future<absl::Status> result;
-  {
-    const absl::MutexLock lock(&mutex_);
-    result = queue_.emplace_back(std::cref(work)).get_future();
+absl::Status DeviceThread::Run(const std::function<absl::Status()>& work, bool here_if_free) {
+  std::packaged_task<absl::Status()> task(std::cref(work));
+  std::future<absl::Status> result = task.get_future();
+  if (const absl::MutexLock lock(&mutex_); here_if_free && !busy_ && queue_.empty()) {
+    Execute(std::move(task));
+  } else {
+    queue_.push_back(std::move(task));
   }
   try {
     return result.get();
@@ -29,16 +31,22 @@ absl::Status DeviceThread::Run(const std::function<absl::Status()>& work) {
 }
 
 void DeviceThread::Loop() {
+  const absl::MutexLock lock(&mutex_);
   while (true) {
-    std::packaged_task<absl::Status()> work;
-    {
-      const absl::MutexLock lock(&mutex_, absl::Condition(this, &DeviceThread::HasNews));
-      if (queue_.empty()) return;
-      work = std::move(queue_.front());
-      queue_.pop_front();
-    }
-    work();
+    mutex_.Await(absl::Condition(this, &DeviceThread::HasNews));
+    if (queue_.empty()) return;
+    std::packaged_task<absl::Status()> work = std::move(queue_.front());
+    queue_.pop_front();
+    Execute(std::move(work));
   }
+}
+
+void DeviceThread::Execute(std::packaged_task<absl::Status()> work) {
+  busy_ = true;
+  mutex_.Unlock();
+  work();
+  mutex_.Lock();
+  busy_ = false;
 }
 
 }  // namespace ringattn::worker

@@ -65,6 +65,13 @@ bool Call::Await(const std::function<void(void*)>& start) {
     done.Notify();
   }));
   const auto wait = [&] {
+    // Most operations have ended by now. To leave them to a poller would wake it, and then this.
+    void* tag = nullptr;
+    for (bool ok = false; !done.HasBeenNotified() &&
+                          stream_.queue.AsyncNext(&tag, &ok, gpr_inf_past(GPR_CLOCK_MONOTONIC)) ==
+                              grpc::CompletionQueue::GOT_EVENT;) {
+      Complete(tag, ok);
+    }
     done.WaitForNotification();
     return succeeded;
   };
@@ -110,13 +117,21 @@ absl::Status Call::ReadOne(Message& request) {
   return read ? absl::OkStatus() : absl::InvalidArgumentError("the call has no request");
 }
 
-absl::Status Call::Write(const Message& response) {
+absl::Status Call::Send(const Message& response, bool last) {
   grpc::ByteBuffer buffer;
   if (bool owned = false; !Codec::Serialize(response, &buffer, &owned).ok()) {
     return absl::InternalError("the response cannot be serialised");
   }
-  const bool written = Await([&](void* tag) { stream_.messages.Write(buffer, tag); });
+  const bool written = Await([&](void* tag) {
+    stream_.finished = last;
+    if (last) return stream_.messages.WriteAndFinish(buffer, {}, grpc::Status::OK, tag);
+    stream_.messages.Write(buffer, tag);
+  });
   return written ? absl::OkStatus() : Ended();
 }
+
+absl::Status Call::Write(const Message& response) { return Send(response, /*last=*/false); }
+
+absl::Status Call::WriteLast(const Message& response) { return Send(response, /*last=*/true); }
 
 }  // namespace ringattn::coordinator

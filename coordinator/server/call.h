@@ -23,9 +23,13 @@ void Complete(void* tag, bool ok);
 void CancelWith(grpc::ServerContextBase& context, const absl::Status& status);
 
 struct CallStream {
+  explicit CallStream(grpc::CompletionQueue& completions) : queue(completions) {}
+
+  grpc::CompletionQueue& queue;
   grpc::GenericServerContext context;
   grpc::GenericServerAsyncReaderWriter messages{&context};
   std::atomic<bool> cancelled = false;
+  bool finished = false;  // Its status has been sent.
 };
 
 // What may end a call from outside its thread.
@@ -52,11 +56,14 @@ class Call {
   absl::Status ReadOne(google::protobuf::Message& request);
 
   absl::Status Write(const google::protobuf::Message& response);
+  // Ends the call well, in the same packet.
+  absl::Status WriteLast(const google::protobuf::Message& response);
 
  private:
   // Whether the operation succeeded.
   bool Await(const std::function<void(void* tag)>& start);
   absl::Status CheckAndParse(grpc::ByteBuffer& buffer, google::protobuf::Message& request) const;
+  absl::Status Send(const google::protobuf::Message& response, bool last);
   absl::Status Ended() const;
 
   CallStream& stream_;

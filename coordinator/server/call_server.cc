@@ -16,7 +16,7 @@ namespace {
 constexpr int64_t kLeastSpareThreads = 1024;
 
 void Finish(const std::shared_ptr<CallStream>& stream, const absl::Status& status) {
-  stream->messages.Finish(ToGrpc(status), Tag([stream](bool) {}));
+  if (!stream->finished) stream->messages.Finish(ToGrpc(status), Tag([stream](bool) {}));
 }
 
 absl::Status Serve(const Method& method, Cluster& cluster, Call& call) {
@@ -65,7 +65,7 @@ void CallServer::Tick(absl::Time now) {
 }
 
 void CallServer::Listen() {
-  const auto stream = std::make_shared<CallStream>();
+  const auto stream = std::make_shared<CallStream>(*queue_);
   stream->context.AsyncNotifyWhenDone(Tag([this, stream](bool) {
     if (!stream->context.IsCancelled()) return;
     stream->cancelled = true;

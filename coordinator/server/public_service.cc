@@ -49,7 +49,7 @@ template <typename Response>
 absl::Status RunAndReport(Cluster& cluster, Call& call, Response& last, const Runner& run,
                           std::string owner = "") {
   ASSIGN_OR_RETURN(*last.mutable_report(), RunJob(cluster, call, run, std::move(owner)));
-  return call.Write(last);
+  return call.WriteLast(last);
 }
 
 // Counts a request's memory against the queue's. One alone always has room.
@@ -104,7 +104,7 @@ absl::Status CreateContext(Cluster& cluster, Call& call) {
     return RunCreateContext(caller, request, created);
   };
   RETURN_IF_ERROR(RunJob(cluster, call, job, Owner(call)).status());
-  return call.Write(created);
+  return call.WriteLast(created);
 }
 
 absl::Status AppendContext(Cluster& cluster, Call& call) {
@@ -113,7 +113,7 @@ absl::Status AppendContext(Cluster& cluster, Call& call) {
     return RunAppendContext(caller, std::bind_front(&Call::Read, &call), after);
   };
   RETURN_IF_ERROR(RunJob(cluster, call, job, Owner(call)).status());
-  return call.Write(after);
+  return call.WriteLast(after);
 }
 
 absl::Status AttendContext(Cluster& cluster, Call& call) {
@@ -130,7 +130,7 @@ absl::Status DropContext(Cluster& cluster, Call& call) {
   v1::DropContextRequest request;
   RETURN_IF_ERROR(call.ReadOne(request));
   RETURN_IF_ERROR(cluster.contexts.Drop(request.context(), Owner(call)));
-  return call.Write(v1::DropContextResponse());
+  return call.WriteLast(v1::DropContextResponse());
 }
 
 absl::Status Bench(Cluster& cluster, Call& call) {
@@ -147,7 +147,7 @@ absl::Status Plan(Cluster& cluster, Call& call) {
   internal::PlanRequest request;
   RETURN_IF_ERROR(call.ReadOne(request));
   ASSIGN_OR_RETURN(const internal::PlanResult result, RunPlan(cluster, request));
-  return call.Write(result);
+  return call.WriteLast(result);
 }
 
 absl::Status GetModel(Cluster& cluster, Call& call) {
@@ -159,33 +159,33 @@ absl::Status GetModel(Cluster& cluster, Call& call) {
     response.clear_tokenizer_json();
     response.clear_tokenizer_files();
   }
-  return call.Write(response);
+  return call.WriteLast(response);
 }
 
 absl::Status GetStatus(Cluster& cluster, Call& call) {
   v1::GetStatusRequest request;
   RETURN_IF_ERROR(call.ReadOne(request));
-  return call.Write(cluster.Describe());
+  return call.WriteLast(cluster.Describe());
 }
 
 // KServe's first three methods have empty requests, which need not be read.
 absl::Status ServerLive(Cluster&, Call& call) {
   inference::ServerLiveResponse response;
   response.set_live(true);
-  return call.Write(response);
+  return call.WriteLast(response);
 }
 
 absl::Status ServerReady(Cluster& cluster, Call& call) {
   inference::ServerReadyResponse response;
   response.set_ready(cluster.membership.ready());
-  return call.Write(response);
+  return call.WriteLast(response);
 }
 
 absl::Status ServerMetadata(Cluster&, Call& call) {
   inference::ServerMetadataResponse response;
   response.set_name("ringattn");
   response.set_version(daemon::kVersion);
-  return call.Write(response);
+  return call.WriteLast(response);
 }
 
 absl::Status ModelReady(Cluster& cluster, Call& call) {
@@ -194,7 +194,7 @@ absl::Status ModelReady(Cluster& cluster, Call& call) {
   inference::ModelReadyResponse response;
   response.set_ready(cluster.membership.ready() &&
                      DescribeKServeModel(cluster, request.name(), request.version()).ok());
-  return call.Write(response);
+  return call.WriteLast(response);
 }
 
 absl::Status ModelMetadata(Cluster& cluster, Call& call) {
@@ -202,7 +202,7 @@ absl::Status ModelMetadata(Cluster& cluster, Call& call) {
   RETURN_IF_ERROR(call.ReadOne(request));
   ASSIGN_OR_RETURN(const auto model,
                    DescribeKServeModel(cluster, request.name(), request.version()));
-  return call.Write(model);
+  return call.WriteLast(model);
 }
 
 absl::Status ModelInfer(Cluster& cluster, Call& call) {
@@ -218,7 +218,7 @@ absl::Status ModelInfer(Cluster& cluster, Call& call) {
     return RunInference(caller, request, response, hold);
   };
   RETURN_IF_ERROR(RunJob(cluster, call, job).status());
-  return call.Write(response);
+  return call.WriteLast(response);
 }
 
 }  // namespace

@@ -136,15 +136,17 @@ class TaskRunner {
   absl::Status Compute(std::optional<int> slices) {
     const absl::Time queued = absl::Now();
     TaskReply reply;
-    computing_ = true;
-    RETURN_IF_ERROR(rank_.thread.Run([&] {
+    const auto compute = [&] {
       reply.mutable_computed()->set_waited_ms(absl::ToDoubleMilliseconds(absl::Now() - queued));
       if (!slices) RETURN_IF_ERROR(task_->Prepare());
       const int count = slices.value_or(task_->slices());
       RETURN_IF_ERROR(task_->Compute(count, *reply.mutable_computed()));
       slices_done_ += count;
       return slices_done_ < task_->slices() || transfer_ ? absl::OkStatus() : TakeOutput(reply);
-    }));
+    };
+    const bool here = !slices && rank_.device->info().kind == DeviceKind::kCuda;
+    computing_ = true;
+    RETURN_IF_ERROR(here ? rank_.thread.RunHereIfFree(compute) : rank_.thread.Run(compute));
     computing_ = false;
     return Send(reply);
   }
