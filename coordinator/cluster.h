@@ -29,7 +29,7 @@ struct ClusterOptions {
   MembershipOptions membership;
   ContextLimits contexts;
   DataPortOptions data_ports;
-  absl::Duration step_timeout = absl::Minutes(30);
+  absl::Duration turn_timeout = absl::Minutes(30);
   int64_t max_attempts = 3;                // Of one batch of an Encode.
   int64_t queue_bytes = int64_t{2} << 30;  // Of the Encode requests that are held at once.
   bool log_jobs = false;                   // Slow and failed jobs are logged in any case.

@@ -55,7 +55,7 @@ absl::StatusOr<Options> ParseOptions(int argc, char** argv) {
                 "The longest that a resident context may go unused.");
   flags.Seconds("heartbeat-timeout", &cluster.membership.heartbeat_timeout,
                 "A worker that is silent for this long has stalled.");
-  flags.Seconds("step-timeout", &cluster.step_timeout,
+  flags.Seconds("step-timeout", &cluster.turn_timeout,
                 "The longest that one layer, or one Attend, may compute.");
   flags.Seconds("client-timeout", &server.client_timeout,
                 "A client that neither sends nor reads for this long is cancelled.");

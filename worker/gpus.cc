@@ -60,7 +60,7 @@ std::string ViewOf(const std::vector<Gpu>& gpus) {
   return std::to_string(std::hash<std::string>()(uuids));
 }
 
-Seat TakeSeat(int devices, int local_rank, std::optional<int> local_ranks) {
+DeviceAssignment AssignDevice(int devices, int local_rank, std::optional<int> local_ranks) {
   const int ordinal = local_rank % devices;
   return {ordinal, local_ranks ? (*local_ranks - ordinal + devices - 1) / devices : 1};
 }

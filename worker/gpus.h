@@ -21,15 +21,15 @@ std::vector<Gpu> VisibleGpus();
 // Short, and the same for workers of one host that see the same GPUs in the same order.
 std::string ViewOf(const std::vector<Gpu>& gpus);
 
-struct Seat {
+struct DeviceAssignment {
   int ordinal = 0;
   int sharers = 1;
-  bool operator==(const Seat&) const = default;
+  bool operator==(const DeviceAssignment&) const = default;
 };
 
 // Deals the `local_ranks` workers that see the same devices to them in turn. Without that count,
 // a worker has its device to itself, as when a launcher shows each task one GPU.
-Seat TakeSeat(int devices, int local_rank, std::optional<int> local_ranks);
+DeviceAssignment AssignDevice(int devices, int local_rank, std::optional<int> local_ranks);
 
 // Those of `allowed` that are on the GPU's NUMA node. Nothing if that is unknown, if it would
 // change nothing, or if so few are left that the node's ranks would crowd them.

@@ -136,16 +136,16 @@ absl::Status ChooseDevice(const RawFlags& raw, const std::vector<Gpu>& gpus, Opt
   if (raw.device == "cuda" && gpus.empty()) {
     return Invalid("--device is cuda, but this host has no GPU that this build can use");
   }
-  const Seat seat =
-      TakeSeat(std::max(static_cast<int>(gpus.size()), 1), static_cast<int>(raw.local_rank),
-               raw.local_ranks == kUnset ? std::nullopt : std::optional<int>(raw.local_ranks));
+  const DeviceAssignment assigned =
+      AssignDevice(std::max(static_cast<int>(gpus.size()), 1), static_cast<int>(raw.local_rank),
+                   raw.local_ranks == kUnset ? std::nullopt : std::optional<int>(raw.local_ranks));
   kernels::DeviceOptions& device = options.device;
   device.kind = gpus.empty() ? DeviceKind::kCpu : DeviceKind::kCuda;
   device.threads = static_cast<int>(raw.threads);
-  device.ordinal = seat.ordinal;
-  device.sharers = seat.sharers;
+  device.ordinal = assigned.ordinal;
+  device.sharers = assigned.sharers;
   if (cpu_set_t allowed; !gpus.empty() && sched_getaffinity(0, sizeof allowed, &allowed) == 0) {
-    if (const auto cores = CoresNear(gpus[seat.ordinal], allowed)) BindProcess(*cores);
+    if (const auto cores = CoresNear(gpus[assigned.ordinal], allowed)) BindProcess(*cores);
   }
 
   for (const auto kind : {TransportKind::kNccl, TransportKind::kPeerCopy, TransportKind::kGloo}) {

@@ -103,7 +103,7 @@ absl::StatusOr<TaskReply*> Attempt::Expect(int rank, bool (TaskReply::*has)() co
   TaskReply& reply = latest_[rank].reply;
   if (reply.ByteSizeLong() == 0) {
     ASSIGN_OR_RETURN(reply,
-                     channel_->Receive(rank, absl::Now() + caller_.cluster.options.step_timeout));
+                     channel_->Receive(rank, absl::Now() + caller_.cluster.options.turn_timeout));
   }
   if ((reply.*has)()) return &reply;
   return absl::InternalError(

@@ -1,3 +1,4 @@
+#include <google/protobuf/util/field_mask_util.h>
 #include <grpcpp/security/auth_context.h>
 
 #include <exception>
@@ -154,11 +155,14 @@ absl::Status GetModel(Cluster& cluster, Call& call) {
   v1::GetModelRequest request;
   RETURN_IF_ERROR(call.ReadOne(request));
   ASSIGN_OR_RETURN(const auto model, cluster.membership.model());
-  v1::Model response = model->description();
-  if (request.omit_tokenizer()) {
-    response.clear_tokenizer_json();
-    response.clear_tokenizer_files();
-  }
+  if (!request.omit_tokenizer()) return call.WriteLast(model->description());
+  // A client may ask before each Encode, so megabytes are not copied only to be dropped.
+  using Masks = google::protobuf::util::FieldMaskUtil;
+  google::protobuf::FieldMask all = Masks::GetFieldMaskForAllFields<v1::Model>(), large, rest;
+  Masks::FromString("tokenizer_json,tokenizer_files", &large);
+  Masks::Subtract<v1::Model>(all, large, &rest);
+  v1::Model response;
+  Masks::MergeMessageTo(model->description(), rest, {}, &response);
   return call.WriteLast(response);
 }
 

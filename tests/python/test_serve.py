@@ -95,6 +95,7 @@ def test_a_stalled_worker_is_replaced_and_its_attend_is_sent_again(tmp_path, mon
     )
     impatient.chmod(0o755)
     monkeypatch.setenv("RINGATTN_BIN_DIR", str(tmp_path))
+    monkeypatch.setenv("RINGATTN_LOG_JOBS", "1")
     monkeypatch.setattr("ringattn._local.service._ABSENCE_SECONDS", 0.5)
     caplog.set_level("INFO", "ringattn")
     v = np.random.default_rng(0).normal(size=(50_000, 2, 16)).astype(np.float32)

@@ -34,8 +34,9 @@ std::vector<std::string> Launch(const std::vector<Task>& tasks) {
     EXPECT_EQ(place.rank, rank);
     EXPECT_EQ(place.workers, std::ssize(tasks));
     const auto& visible = tasks[rank].visible;
-    const Seat seat = TakeSeat(std::ssize(visible), place.local_rank, place.local_ranks);
-    taken.push_back(visible[seat.ordinal] + "/" + std::to_string(seat.sharers));
+    const DeviceAssignment assigned =
+        AssignDevice(std::ssize(visible), place.local_rank, place.local_ranks);
+    taken.push_back(visible[assigned.ordinal] + "/" + std::to_string(assigned.sharers));
   }
   return taken;
 }
@@ -61,8 +62,8 @@ TEST(Launch, StartsMoreTasksThanGpus) {
 }
 
 TEST(Launch, GivesALocalRankAlone) {
-  EXPECT_EQ(TakeSeat(8, 5, std::nullopt), (Seat{.ordinal = 5, .sharers = 1}));
-  EXPECT_EQ(TakeSeat(1, 5, std::nullopt), (Seat{.ordinal = 0, .sharers = 1}));
+  EXPECT_EQ(AssignDevice(8, 5, std::nullopt), (DeviceAssignment{.ordinal = 5, .sharers = 1}));
+  EXPECT_EQ(AssignDevice(1, 5, std::nullopt), (DeviceAssignment{.ordinal = 0, .sharers = 1}));
 }
 
 // The cores from `first` to `last` are allowed, and sysfs has `list` for the GPU.

@@ -24,7 +24,7 @@ from . import openai
 
 _log = logging.getLogger("ringattn")
 
-# The coordinator's own: its largest message, its calls, and its patience with clients.
+# The coordinator's own: its largest message, its calls, and how long it waits for a client.
 _MAX_BODY_BYTES = 128 << 20
 _MAX_REQUESTS = 1024
 _IDLE_SECONDS = 60
