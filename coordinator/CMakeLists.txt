@@ -11,7 +11,7 @@ ringattn_library(ringattn_coordination
           requests/footprint.cc requests/kserve_request.cc requests/plugin_config.cc
           requests/request_limits.cc scheduling/batcher.cc scheduling/contexts.cc scheduling/cost.cc
           scheduling/memory.cc scheduling/placement.cc scheduling/precision.cc
-          scheduling/scheduler.cc server/access.cc server/memory_guard.cc server/metrics.cc
+          scheduling/scheduler.cc server/access.cc server/call_guard.cc server/metrics.cc
           server/thread_pool.cc
   PUBLIC ringattn_daemon ringattn_bench_proto ringattn_kserve_proto absl::synchronization
   PRIVATE prometheus-cpp::core)

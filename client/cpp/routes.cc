@@ -42,7 +42,7 @@ absl::Status CheckPlan(const TransferJob& job) {
 
 size_t StagedBytes(const TensorBytes& inputs) {
   size_t total = 0;
-  for (const auto& [name, bytes] : inputs) total += Region::ContextShards(bytes) ? 0 : bytes.size();
+  for (const auto& [name, bytes] : inputs) total += Region::Containing(bytes) ? 0 : bytes.size();
   return total;
 }
 

@@ -60,7 +60,7 @@ Region::~Region() {
   munmap(bytes.data(), bytes.size());
 }
 
-std::shared_ptr<Region> Region::ContextShards(std::span<const std::byte> bytes) {
+std::shared_ptr<Region> Region::Containing(std::span<const std::byte> bytes) {
   std::shared_ptr<Region> region;
   {
     const absl::MutexLock lock(&Live().mutex);

@@ -18,7 +18,7 @@ namespace ringattn::client {
 struct Region {
   static absl::StatusOr<std::shared_ptr<Region>> Create(size_t size);
   // The live region that holds all of `bytes`, or null.
-  static std::shared_ptr<Region> ContextShards(std::span<const std::byte> bytes);
+  static std::shared_ptr<Region> Containing(std::span<const std::byte> bytes);
 
   ~Region();
 

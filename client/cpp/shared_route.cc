@@ -71,7 +71,7 @@ class SharedTransfer final : public Transfer {
       places_[name].offset = std::exchange(end, end + (bytes / kAlignment + 1) * kAlignment);
     };
     for (const auto& [name, bytes] : job_.inputs) {
-      if (const std::shared_ptr<Region> region = Region::ContextShards(bytes)) {
+      if (const std::shared_ptr<Region> region = Region::Containing(bytes)) {
         places_[name] = {region, static_cast<size_t>(bytes.data() - region->bytes.data())};
         lends_ = true;
       } else {

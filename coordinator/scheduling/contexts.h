@@ -43,7 +43,7 @@ struct ContextUse {
   absl::Duration idle;
   Lease lease;
 
-  // DATA_LOSS unless the shards is intact.
+  // DATA_LOSS unless the shards are intact.
   absl::Status Check() const;
 };
 

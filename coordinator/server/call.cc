@@ -40,15 +40,20 @@ void CancelWith(grpc::ServerContextBase& context, const absl::Status& status) {
                                absl::StrCat(status.message()).c_str(), nullptr);
 }
 
-Call::Call(CallStream& stream, CallGuards& guards, const char* job, Lease place)
+Call::Call(CallStream& stream, CallGuard& guard, const char* job, Lease place)
     : stream_(stream),
-      watchdog_(guards.watchdog),
-      memory_(guards.memory, std::bind_front(CancelWith, std::ref(stream.context))),
+      guard_(guard,
+             [this](const absl::Status& cause) {
+               if (absl::IsCancelled(cause)) {
+                 daemon::Log("ending a call from ", context().peer(), ": ", cause.message());
+               }
+               CancelWith(stream_.context, cause);
+             }),
       job_(job),
       place_(std::move(place)) {}
 
 absl::Status Call::Ended() const {
-  RETURN_IF_ERROR(memory_.status());
+  RETURN_IF_ERROR(guard_.status());
   if (absl::Now() + kDeadlineSlack >= absl::FromChrono(context().deadline())) {
     return absl::DeadlineExceededError("the call's deadline has passed");
   }
@@ -57,37 +62,32 @@ absl::Status Call::Ended() const {
 
 absl::Status Call::Wanted() const { return stream_.cancelled ? Ended() : absl::OkStatus(); }
 
-bool Call::Await(const std::function<void(void*)>& start) {
+bool Call::Await(bool reading, const std::function<void(void*)>& start) {
   bool succeeded = false;
   absl::Notification done;
   start(Tag([&](bool ok) {
     succeeded = ok;
     done.Notify();
   }));
-  const auto wait = [&] {
-    // Most operations have ended by now. To leave them to a poller would wake it, and then this.
-    void* tag = nullptr;
-    for (bool ok = false; !done.HasBeenNotified() &&
-                          stream_.queue.AsyncNext(&tag, &ok, gpr_inf_past(GPR_CLOCK_MONOTONIC)) ==
-                              grpc::CompletionQueue::GOT_EVENT;) {
-      Complete(tag, ok);
-    }
-    done.WaitForNotification();
-    return succeeded;
-  };
-  return watchdog_.Watch(wait, [this] {
-    daemon::Log("cancelling a call from ", context().peer(), ": idle past --client-timeout");
-    context().TryCancel();
-  });
+  guard_.BeginWait(absl::Now(), reading);
+  // Most operations have ended by now. To leave them to a poller would wake it, and then this.
+  void* tag = nullptr;
+  for (bool ok = false; !done.HasBeenNotified() &&
+                        stream_.queue.AsyncNext(&tag, &ok, gpr_inf_past(GPR_CLOCK_MONOTONIC)) ==
+                            grpc::CompletionQueue::GOT_EVENT;) {
+    Complete(tag, ok);
+  }
+  done.WaitForNotification();
+  guard_.EndWait();
+  return succeeded;
 }
 
 absl::StatusOr<bool> Call::Read(Message& request) {
   grpc::ByteBuffer buffer;
-  memory_.BeginRead(absl::Now());
-  const bool read = Await([&](void* tag) { stream_.messages.Read(&buffer, tag); });
-  memory_.EndRead();
+  const bool read =
+      Await(/*reading=*/true, [&](void* tag) { stream_.messages.Read(&buffer, tag); });
   if (!read) {
-    memory_.EndInput();
+    guard_.EndInput();
     // The news of a cancellation may come after the read that it ended.
     if (grpc_call_failed_before_recv_message(stream_.context.c_call()) != 0) return Ended();
     RETURN_IF_ERROR(Wanted());
@@ -113,7 +113,7 @@ absl::Status Call::CheckAndParse(grpc::ByteBuffer& buffer, Message& request) con
 
 absl::Status Call::ReadOne(Message& request) {
   ASSIGN_OR_RETURN(const bool read, Read(request));
-  memory_.EndInput();
+  guard_.EndInput();
   return read ? absl::OkStatus() : absl::InvalidArgumentError("the call has no request");
 }
 
@@ -122,7 +122,7 @@ absl::Status Call::Send(const Message& response, bool last) {
   if (bool owned = false; !Codec::Serialize(response, &buffer, &owned).ok()) {
     return absl::InternalError("the response cannot be serialised");
   }
-  const bool written = Await([&](void* tag) {
+  const bool written = Await(/*reading=*/false, [&](void* tag) {
     stream_.finished = last;
     if (last) return stream_.messages.WriteAndFinish(buffer, {}, grpc::Status::OK, tag);
     stream_.messages.Write(buffer, tag);

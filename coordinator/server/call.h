@@ -9,8 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "coordinator/scheduling/scheduler.h"
-#include "coordinator/server/memory_guard.h"
-#include "coordinator/server/watchdog.h"
+#include "coordinator/server/call_guard.h"
 #include "google/protobuf/message.h"
 
 namespace ringattn::coordinator {
@@ -32,16 +31,10 @@ struct CallStream {
   bool finished = false;  // Its status has been sent.
 };
 
-// What may end a call from outside its thread.
-struct CallGuards {
-  Watchdog watchdog;
-  MemoryGuard memory;
-};
-
 class Call {
  public:
   // A job has a name, and a `place` in the queue. Other calls have neither.
-  Call(CallStream& stream, CallGuards& guards, const char* job, Lease place);
+  Call(CallStream& stream, CallGuard& guard, const char* job, Lease place);
 
   const grpc::ServerContext& context() const { return stream_.context; }
   const char* job() const { return job_; }
@@ -59,16 +52,17 @@ class Call {
   // Ends the call well, in the same packet.
   absl::Status WriteLast(const google::protobuf::Message& response);
 
+  Lease response_memory;  // Kept until the call ends.
+
  private:
   // Whether the operation succeeded.
-  bool Await(const std::function<void(void* tag)>& start);
+  bool Await(bool reading, const std::function<void(void* tag)>& start);
   absl::Status CheckAndParse(grpc::ByteBuffer& buffer, google::protobuf::Message& request) const;
   absl::Status Send(const google::protobuf::Message& response, bool last);
   absl::Status Ended() const;
 
   CallStream& stream_;
-  Watchdog& watchdog_;
-  MemoryGuard::Entry memory_;
+  CallGuard::Entry guard_;
   const char* const job_;
   Lease place_;
 };

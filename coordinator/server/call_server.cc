@@ -34,7 +34,7 @@ CallServer::CallServer(Cluster& cluster, Methods methods, std::string token,
     : cluster_(cluster),
       methods_(std::move(methods)),
       token_(std::move(token)),
-      guards_{Watchdog(idle_limit), MemoryGuard(max_bytes, ResidentBytes, ReleaseFreeMemory)} {}
+      guard_(idle_limit, max_bytes, ResidentBytes, ReleaseFreeMemory) {}
 
 CallServer::~CallServer() {
   if (queue_ != nullptr) queue_->Shutdown();
@@ -57,8 +57,7 @@ void CallServer::Start() {
 }
 
 void CallServer::Tick(absl::Time now) {
-  guards_.watchdog.Tick(now);
-  guards_.memory.Tick(now);
+  guard_.Tick(now);
   if (!any_cancelled_.exchange(false)) return;
   cluster_.batcher.WakeCancelled();
   cluster_.scheduler.WakeCancelled();
@@ -103,7 +102,7 @@ absl::Status CallServer::Admit(const std::shared_ptr<CallStream>& stream) {
   try {
     threads_.Run(
         [this, &method, stream, held = *std::move(place), own = std::move(counted)]() mutable {
-          Call call(*stream, guards_, method.job, std::move(held));
+          Call call(*stream, guard_, method.job, std::move(held));
           Finish(stream, Serve(method, cluster_, call));
         });
   } catch (const std::system_error& error) {

@@ -25,7 +25,7 @@
 namespace ringattn::coordinator {
 
 struct Method {
-  absl::Status (*serve)(Cluster&, Call&);
+  std::function<absl::Status(Cluster&, Call&)> serve;
   const char* job = nullptr;  // If it needs a place in the queue, its name in logs and metrics.
 };
 
@@ -50,7 +50,7 @@ class CallServer {
   Cluster& cluster_;
   const Methods methods_;
   const std::string token_;
-  CallGuards guards_;
+  CallGuard guard_;
   grpc::AsyncGenericService service_;
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   std::atomic<int64_t> call_threads_ = 0;

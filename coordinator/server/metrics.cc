@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "coordinator/cluster.h"
-#include "coordinator/server/memory_guard.h"
+#include "coordinator/server/call_guard.h"
 
 namespace ringattn::coordinator {
 namespace {

@@ -1,5 +1,5 @@
 ringattn_test(coordinator_test
-  SOURCES batcher_test.cc contexts_test.cc memory_guard_test.cc placement_test.cc precision_test.cc
+  SOURCES batcher_test.cc contexts_test.cc call_guard_test.cc placement_test.cc precision_test.cc
           request_test.cc scheduling_test.cc stream_pool_test.cc
   DEPS ringattn_coordination ringattn_test_support)
 if(RINGATTN_SANITIZERS STREQUAL thread)

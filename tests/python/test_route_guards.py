@@ -14,7 +14,7 @@ import pytest
 import ringattn
 from harness import background, wait_for
 from ringattn._local.daemon import find_program
-from ringattn._routes.link import greet, receive_into
+from ringattn._routes.link import handshake, receive_into
 from ringattn._sdk.rpc import SERVICE, Channel
 from ringattn.v1 import ringattn_pb2 as pb
 
@@ -105,7 +105,7 @@ def dial(rank, ticket=None, certificate=None):
     context.check_hostname = False
     context.load_verify_locations(cadata=certificate or rank.certificate)
     connection = context.wrap_socket(socket.create_connection((rank.host, rank.port), 60))
-    greet(connection, pb.RankHello(ticket=ticket or rank.ticket))
+    handshake(connection, pb.RankHello(ticket=ticket or rank.ticket))
     return connection
 
 
@@ -119,7 +119,7 @@ def test_a_port_is_on_loopback_and_speaks_only_tls(service):
             socket.create_connection((first.host, first.port), 60) as plain,
             pytest.raises(ConnectionError),
         ):
-            greet(plain, pb.RankHello(ticket=first.ticket))
+            handshake(plain, pb.RankHello(ticket=first.ticket))
 
 
 def test_a_ticket_admits_one_connection_to_one_rank(service):
@@ -200,7 +200,7 @@ def share(rank, descriptors, offsets=OFFSETS):
     with socket.socket(socket.AF_UNIX) as connection:
         connection.connect(f"\0{rank.socket}")
         hello = pb.RankHello(ticket=rank.ticket, tensors=tensors)
-        greet(connection, hello, descriptors * len(tensors))
+        handshake(connection, hello, descriptors * len(tensors))
 
 
 def assert_not_shared(service, cause, *arguments):

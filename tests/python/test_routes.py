@@ -94,9 +94,9 @@ def test_the_fastest_open_route_is_chosen(service, monkeypatch):
     with ringattn.Client(service.address) as client:
         assert client.attend(random_qkv()).report.route == "coordinator"
         assert chosen() == "shared-memory"
-        monkeypatch.setattr(shared, "greet", closed)
+        monkeypatch.setattr(shared, "handshake", closed)
         assert chosen() == "direct"
-        monkeypatch.setattr(direct, "greet", closed)
+        monkeypatch.setattr(direct, "handshake", closed)
         assert chosen() == "coordinator"
         with pytest.raises(ringattn.UnavailableError, match="'direct' is closed: closed by the"):
             client.attend(tensors, route="direct")

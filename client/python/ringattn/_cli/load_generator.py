@@ -38,7 +38,7 @@ class _Log:
 async def _run_clients(
     address: str, access: Access, texts: list[list[int]], firsts: Sequence[int], pipe: Connection
 ) -> _Log:
-    requests = [pb.EncodeRequest(sequences=[pb.Sequence(ids=ids)]) for ids in texts]
+    requests = [pb.EncodeRequest(sequences=[{"ids": ids}]).SerializeToString() for ids in texts]
     log, stop = _Log(), asyncio.Event()
     asyncio.get_running_loop().add_reader(pipe.fileno(), stop.set)
 

@@ -11,10 +11,10 @@ from .._errors import UnavailableError
 from ..v1 import ringattn_pb2 as pb
 from .link import (
     BLOCK_BYTES,
-    GREETING_SECONDS,
+    HANDSHAKE_SECONDS,
     Cargo,
     MemorySink,
-    greet,
+    handshake,
     pieces,
     receive_into,
     size_of,
@@ -93,7 +93,7 @@ class DirectTransfer:
         address = (rank.host or host, rank.port)
         connection = socket.create_connection(address, self._cargo.seconds(_DIAL_SECONDS))
         try:
-            connection.settimeout(self._cargo.seconds(GREETING_SECONDS))
+            connection.settimeout(self._cargo.seconds(HANDSHAKE_SECONDS))
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             if hasattr(socket, "TCP_KEEPIDLE"):  # A host that vanishes is found within a minute.
@@ -104,7 +104,7 @@ class DirectTransfer:
                 tls.check_hostname = False  # It trusts this one certificate alone.
                 tls.load_verify_locations(cadata=rank.certificate)
                 connection = tls.wrap_socket(connection)
-            greet(connection, pb.RankHello(ticket=rank.ticket))
+            handshake(connection, pb.RankHello(ticket=rank.ticket))
             connection.settimeout(None)
         except BaseException:
             connection.close()

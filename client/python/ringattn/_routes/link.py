@@ -14,7 +14,7 @@ from .._types import OnProgress, Stage
 from ..v1 import ringattn_pb2 as pb
 
 BLOCK_BYTES = 4 << 20
-GREETING_SECONDS = 10
+HANDSHAKE_SECONDS = 10
 
 _LENGTH = struct.Struct("<I")
 _MAX_ANSWER_BYTES = 4096
@@ -119,7 +119,7 @@ def receive_into(connection: socket.socket, view: memoryview) -> None:
         view = view[count:]
 
 
-def greet(connection: socket.socket, hello: pb.RankHello, descriptors: Sequence[int] = ()) -> None:
+def handshake(connection: socket.socket, hello: pb.RankHello, descriptors: Sequence[int] = ()) -> None:
     """Presents a ticket, and raises ConnectionError if the rank refuses it."""
     message = _LENGTH.pack(hello.ByteSize()) + hello.SerializeToString()
     sent = socket.send_fds(connection, [message], descriptors) if descriptors else 0

@@ -7,7 +7,7 @@ import socket
 from .._errors import Error
 from .._files.tensors import RawTensor
 from ..v1 import ringattn_pb2 as pb
-from .link import BLOCK_BYTES, GREETING_SECONDS, Cargo, MemorySink, greet
+from .link import BLOCK_BYTES, HANDSHAKE_SECONDS, Cargo, MemorySink, handshake
 from .regions import RegionPool, locate
 
 
@@ -23,13 +23,13 @@ class SharedTransfer:
             connections = []
             for rank in cargo.plan.ranks:
                 connections.append(stack.enter_context(socket.socket(socket.AF_UNIX)))
-                connections[-1].settimeout(cargo.seconds(GREETING_SECONDS))
+                connections[-1].settimeout(cargo.seconds(HANDSHAKE_SECONDS))
                 if connections[-1].connect_ex(f"\0{rank.socket}"):
                     raise ConnectionError("a rank is on another host, or in another container")
             hello, descriptors = self._place_tensors()
             for rank, connection in zip(cargo.plan.ranks, connections, strict=True):
                 hello.ticket = rank.ticket
-                greet(connection, hello, descriptors)
+                handshake(connection, hello, descriptors)
 
     def _place_tensors(self) -> tuple[pb.RankHello, list[int]]:
         inputs, results = self._cargo.inputs, self._cargo.results

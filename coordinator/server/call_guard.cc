@@ -1,4 +1,4 @@
-#include "coordinator/server/memory_guard.h"
+#include "coordinator/server/call_guard.h"
 
 #include <unistd.h>
 
@@ -23,36 +23,50 @@ int64_t ResidentBytes() {
   return resident * sysconf(_SC_PAGE_SIZE);
 }
 
-MemoryGuard::Entry::Entry(MemoryGuard& guard, std::function<void(const absl::Status&)> cancel)
+CallGuard::Entry::Entry(CallGuard& guard, std::function<void(const absl::Status&)> cancel)
     : guard_(guard), cancel_(std::move(cancel)) {
   const absl::MutexLock lock(&guard_.mutex_);
   place_ = guard_.entries_.insert(guard_.entries_.begin(), this);
 }
 
-MemoryGuard::Entry::~Entry() {
+CallGuard::Entry::~Entry() {
   const absl::MutexLock lock(&guard_.mutex_);
   guard_.entries_.erase(place_);
   if (!status_.ok()) --guard_.leaving_;
 }
 
-void MemoryGuard::Entry::BeginRead(absl::Time now) {
+void CallGuard::Entry::BeginWait(absl::Time now, bool reading) {
   const absl::MutexLock lock(&guard_.mutex_);
-  reading_since_ = now;
+  waiting_since_ = now;
+  reading_ = reading;
 }
 
-void MemoryGuard::Entry::EndRead() { BeginRead(absl::InfiniteFuture()); }
+void CallGuard::Entry::EndWait() { BeginWait(absl::InfiniteFuture(), false); }
 
-void MemoryGuard::Entry::EndInput() {
+void CallGuard::Entry::EndInput() {
   const absl::MutexLock lock(&guard_.mutex_);
   has_input_ = true;
 }
 
-absl::Status MemoryGuard::Entry::status() const {
+absl::Status CallGuard::Entry::status() const {
   const absl::MutexLock lock(&guard_.mutex_);
   return status_;
 }
 
-void MemoryGuard::Tick(absl::Time now) {
+void CallGuard::End(Entry& entry, const absl::Status& cause) {
+  ++leaving_;
+  entry.status_ = cause;
+  entry.cancel_(cause);
+}
+
+void CallGuard::Tick(absl::Time now) {
+  {
+    const absl::MutexLock lock(&mutex_);
+    for (Entry* entry : entries_) {
+      if (!entry->status_.ok() || now - entry->waiting_since_ < idle_limit_) continue;
+      End(*entry, absl::CancelledError("the client was idle past --client-timeout"));
+    }
+  }
   if (measure_() <= limit_) return;
   release_();
   const int64_t bytes = measure_();
@@ -64,7 +78,7 @@ void MemoryGuard::Tick(absl::Time now) {
   std::array<std::vector<Entry*>, 3> groups;
   for (Entry* entry : entries_) {
     if (!entry->status_.ok()) continue;
-    const bool slow = now - entry->reading_since_ > kSlowRead;
+    const bool slow = entry->reading_ && now - entry->waiting_since_ > kSlowRead;
     groups[slow ? 0 : entry->has_input_ ? 2 : 1].push_back(entry);
   }
   const auto likeliest = std::ranges::find_if_not(groups, &std::vector<Entry*>::empty);
@@ -75,11 +89,7 @@ void MemoryGuard::Tick(absl::Time now) {
       absl::StrCat("the coordinator takes ", bytes, " bytes, but --max-memory is ", limit_));
   daemon::Log("ending ", likeliest->size(), " calls: ", cause.message());
   bytes_when_ended_ = bytes;
-  for (Entry* entry : *likeliest) {
-    ++leaving_;
-    entry->status_ = cause;
-    entry->cancel_(cause);
-  }
+  for (Entry* entry : *likeliest) End(*entry, cause);
 }
 
 }  // namespace ringattn::coordinator
