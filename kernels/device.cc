@@ -1,6 +1,10 @@
 #include "kernels/device.h"
 
+#include <utility>
+
 #include "absl/strings/str_format.h"
+#include "base/status_macros.h"
+#include "kernels/arithmetic.h"
 #include "kernels/cpu/device.h"
 
 #ifdef RINGATTN_CUDA
@@ -32,6 +36,16 @@ absl::StatusOr<Buffer> Device::Allocate(int64_t bytes) {
                   FreeRaw(memory);
                   *held = Buffer();
                 });
+}
+
+absl::StatusOr<Buffer> Device::AllocateWorkspace(int64_t bytes) {
+  if (lent_ == nullptr || bytes <= 0) return Allocate(bytes);
+  return Buffer(*lent_, std::exchange(lent_->bytes, lent_->bytes + RoundUp(bytes, 256)), bytes);
+}
+
+absl::Status Device::CopyManyHeads(std::span<const HeadCopy> copies) {
+  for (const HeadCopy& copy : copies) RETURN_IF_ERROR(CopyHeads(copy));
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::unique_ptr<Quantizer>> Device::PrepareQuantizer(

@@ -1,4 +1,4 @@
-// One CPU or GPU, with one in-order queue of work and a memory budget.
+// One CPU or GPU, with an in-order queue of work and a memory budget.
 #pragma once
 
 #include <atomic>
@@ -16,6 +16,12 @@
 
 namespace ringattn::kernels {
 
+// Memory that a caller lends for one pass at a time, and that may lie elsewhere in the next.
+struct LentMemory {
+  std::byte* data = nullptr;  // Aligned to 256 bytes.
+  int64_t bytes = 0;          // What has been carved from it.
+};
+
 // Device memory, aligned to 256 bytes. It may be destroyed while work that uses it is still queued,
 // but not after its device.
 class Buffer {
@@ -23,15 +29,21 @@ class Buffer {
   Buffer() = default;
   Buffer(void* data, int64_t size, std::function<void(void*)> release)
       : data_(data, std::move(release)), size_(size) {}
+  Buffer(const LentMemory& lent, int64_t offset, int64_t size)
+      : lent_(&lent), offset_(offset), size_(size) {}
 
+  // Lent memory moves, so ask again in each pass.
   template <typename T = std::byte>
   T* data() const {
-    return static_cast<T*>(data_.get());
+    return static_cast<T*>(lent() ? lent_->data + offset_ : data_.get());
   }
-  int64_t size() const { return data_ ? size_ : 0; }
+  int64_t size() const { return data_ || lent() ? size_ : 0; }
+  bool lent() const { return lent_ != nullptr; }
 
  private:
   std::unique_ptr<void, std::function<void(void*)>> data_;
+  const LentMemory* lent_ = nullptr;
+  int64_t offset_ = 0;
   int64_t size_ = 0;
 };
 
@@ -87,6 +99,13 @@ class Device {
   // Uninitialised memory, or RESOURCE_EXHAUSTED with the need and the budget.
   absl::StatusOr<Buffer> Allocate(int64_t bytes);
 
+  // The same for memory that a pass writes before it reads, and so may borrow.
+  absl::StatusOr<Buffer> AllocateWorkspace(int64_t bytes);
+
+  // From now on workspace is carved from `lent`, which outlives it. Null stops that. Unlike
+  // allocating, this is for one thread at a time.
+  void CarveWorkspaceFrom(LentMemory* lent) { lent_ = lent; }
+
   // Counts memory from elsewhere against the budget, until the result, which has no data, is gone.
   absl::StatusOr<Buffer> Charge(int64_t bytes);
 
@@ -107,6 +126,8 @@ class Device {
   virtual absl::Status Download(void* host, const void* from, int64_t bytes) = 0;
   virtual absl::Status Copy(void* to, const void* from, int64_t bytes) = 0;
   virtual absl::Status CopyHeads(const HeadCopy& copy) = 0;
+  // Copies that may run in any order. A GPU makes many in one launch.
+  virtual absl::Status CopyManyHeads(std::span<const HeadCopy> copies);
   virtual absl::Status Merge(const PartialResults& merge) = 0;
   virtual absl::Status Fill(void* to, uint8_t byte, int64_t bytes) = 0;
   // Element i becomes NormalAt(seed, i) of kernels/random.h, rounded to `dtype`.
@@ -114,6 +135,13 @@ class Device {
 
   virtual absl::StatusOr<std::unique_ptr<Event>> CreateEvent() = 0;
   virtual absl::Status Synchronize() = 0;
+
+  // A GPU has a side queue, whose kernels fill the processors that the last blocks of the main
+  // queue's leave idle. It starts after the work queued before Fork, and Join returns to the main
+  // queue and makes it wait. In between, UseSideQueue says where work goes.
+  virtual absl::Status Fork() { return absl::OkStatus(); }
+  virtual void UseSideQueue(bool /*side*/) {}
+  virtual absl::Status Join() { return absl::OkStatus(); }
 
   // Binds a kernel that ChooseKernel gave for this device, and allocates all that it will need.
   virtual absl::StatusOr<std::unique_ptr<BlockKernel>> PrepareAttention(
@@ -133,6 +161,7 @@ class Device {
   const DeviceInfo info_;
   const int64_t memory_budget_;
   std::atomic<int64_t> allocated_bytes_ = 0;
+  LentMemory* lent_ = nullptr;
 };
 
 struct DeviceOptions {

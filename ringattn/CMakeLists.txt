@@ -7,7 +7,8 @@ ringattn_library(ringattn_plan
 target_include_directories(ringattn_plan PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 
 ringattn_library(ringattn
-  SOURCES context_executor.cc exchange.cc executor.cc quantization.cc staging.cc timeline.cc
+  SOURCES all_to_all.cc context_executor.cc exchange.cc executor.cc quantization.cc rank.cc rates.cc
+          staging.cc timeline.cc
           transports/gloo.cc transports/shared_gpu.cc transports/transport.cc
   PUBLIC ringattn_plan ringattn_kernels
   PRIVATE absl::strings absl::synchronization absl::str_format gloo Threads::Threads ${CMAKE_DL_LIBS})

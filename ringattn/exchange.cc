@@ -11,12 +11,16 @@ absl::StatusOr<Exchange> Exchange::Create(kernels::Device& device, Group group, 
   kernels::Buffer inbox;
   if (inbox_bytes > 0) {
     ASSIGN_OR_RETURN(inbox, group.transport != nullptr ? group.transport->ReserveInbox(inbox_bytes)
-                                                       : device.Allocate(inbox_bytes));
+                                                       : device.AllocateWorkspace(inbox_bytes));
   }
   Exchange exchange(std::move(group), std::move(inbox));
-  exchange.sends_.reserve(messages);
-  exchange.receives_.reserve(messages);
+  exchange.ReserveMessages(messages);
   return exchange;
+}
+
+void Exchange::ReserveMessages(int64_t messages) {
+  sends_.reserve(messages);
+  receives_.reserve(messages);
 }
 
 void Exchange::AddSend(int rank, const void* data, int64_t bytes, int64_t inbox_offset) {

@@ -21,6 +21,8 @@ class Exchange {
   std::byte* inbox(int64_t offset) const { return inbox_.data() + offset; }
   Transport* transport() const { return group_.transport; }
 
+  void ReserveMessages(int64_t messages);
+
   void AddSend(int rank, const void* data, int64_t bytes, int64_t inbox_offset);
   void AddReceive(int rank, int64_t inbox_offset, int64_t bytes);
 

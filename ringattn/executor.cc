@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
+#include "ringattn/all_to_all.h"
 #include "ringattn/exchange.h"
 #include "ringattn/plan/sage_policy.h"
 #include "ringattn/quantization.h"
@@ -17,27 +18,40 @@ namespace {
 
 using kernels::Operands;
 
+// In one exchange of the ring: K and V for each transfer, or a summary for each position.
+int64_t MostRingMessages(const Assignment& job) {
+  size_t most = job.mesh().ring_size;
+  for (const PlanStep& step : job.plan.steps) {
+    most = std::max({most, 2 * step.sends.size(), 2 * step.receives.size()});
+  }
+  return static_cast<int64_t>(most);
+}
+
 class RingExecutor final : public Executor {
  public:
   RingExecutor(kernels::Device& device, Assignment job, Exchange exchange, kernels::Buffer scratch,
-               KernelKind kind, std::unique_ptr<kernels::BlockKernel> kernel,
-               std::unique_ptr<kernels::Quantizer> quantizer)
-      : job_(std::move(job)),
-        kv_heads_(job_.heads(job_.group).kv.count),
+               KernelKind kind)
+      : device_(device),
+        job_(std::move(job)),
+        kv_heads_(HeadsOfGroup(job_.spec, job_.mesh(), job_.group).kv.count),
         exchange_(std::move(exchange)),
         scratch_(std::move(scratch)),
-        staging_(device, job_, exchange_, scratch_.data()),
-        kind_(kind),
-        kernel_(std::move(kernel)) {
-    if (quantizer != nullptr) {
-      quantization_.emplace(job_, exchange_, scratch_.data(), std::move(quantizer));
+        kind_(kind) {}
+
+  absl::Status Prepare() {
+    for (const HeadChunk& heads : ChunksOfGroup(job_.spec, job_.layout, job_.group)) {
+      RETURN_IF_ERROR(PrepareChunk(heads));
     }
+    if (job_.mesh().head_groups == 1) return absl::OkStatus();
+    all_to_all_.emplace(device_, job_, exchange_, scratch_);
+    exchange_.ReserveMessages(all_to_all_->MostMessages());
+    return job_.ring_share ? all_to_all_->SendToSelf() : absl::OkStatus();
   }
 
   absl::Status Run(const AttentionTensors& given) override {
-    ASSIGN_OR_RETURN(const AttentionTensors tensors, staging_.Check(given));
+    ASSIGN_OR_RETURN(const AttentionTensors tensors, CheckTensors(job_, given));
     const NvtxRange range("ringattn pass");
-    absl::Status status = RunRing(tensors);
+    absl::Status status = all_to_all_ ? RunAllToAll(tensors) : RunInPlace(tensors);
     if (!status.ok()) exchange_.Abandon();
     return status;
   }
@@ -50,24 +64,82 @@ class RingExecutor final : public Executor {
   }
 
  private:
+  struct Chunk {
+    std::unique_ptr<kernels::BlockKernel> kernel;  // Null with no query or no head.
+    std::optional<Quantization> quantization;      // In 8 bits, unless there is no head.
+  };
+
   // The ring. While the kernel reads one ping-pong buffer, the next step's keys fill the other.
-  absl::Status RunRing(const AttentionTensors& tensors) {
-    Enter(kAllToAllStep);
-    ASSIGN_OR_RETURN(Operands own, staging_.Before(tensors));
-    if (quantization_) {
-      const NvtxRange range("ringattn quantisation");
-      ASSIGN_OR_RETURN(own, quantization_->Apply(own));
-    }
+  absl::Status RunRing(Chunk& chunk, Operands own) {
+    if (chunk.quantization) RETURN_IF_ERROR(Quantize(*chunk.quantization, own));
     const int steps = static_cast<int>(job_.plan.steps.size());
     for (int step = 0; step < steps; ++step) {
       Enter(step);
       const Operands held = step == 0 ? own : WithReceivedKeys(own, step);
       if (step + 1 < steps) RETURN_IF_ERROR(StartTransfer(step + 1, own, held));
-      RETURN_IF_ERROR(Compute(step, held));
-      RETURN_IF_ERROR(exchange_.Finish());
+      RETURN_IF_ERROR(Compute(chunk, step, held));
+      if (step + 1 < steps) RETURN_IF_ERROR(exchange_.Finish());
     }
     Enter(kAllToAllStep);
-    return staging_.After(tensors);
+    return absl::OkStatus();
+  }
+
+  absl::Status RunInPlace(const AttentionTensors& tensors) {
+    Enter(kAllToAllStep);
+    Staging staging(device_, job_, scratch_);
+    ASSIGN_OR_RETURN(const Operands own, staging.Before(tensors));
+    RETURN_IF_ERROR(RunRing(chunks_[0], own));
+    return staging.After(tensors);
+  }
+
+  absl::Status RunAllToAll(const AttentionTensors& tensors) {
+    Enter(kAllToAllStep);
+    RETURN_IF_ERROR(all_to_all_->Pack(tensors));
+    all_to_all_->AddInputs(0);
+    RETURN_IF_ERROR(exchange_.Start());
+    RETURN_IF_ERROR(exchange_.Finish());
+    RETURN_IF_ERROR(device_.Fork());
+    absl::Status status = RunChunks(tensors);
+    status.Update(device_.Join());
+    RETURN_IF_ERROR(status);
+    RETURN_IF_ERROR(exchange_.Finish());
+    return all_to_all_->Unpack(tensors);
+  }
+
+  // While one chunk of heads computes, the next one arrives and an earlier one leaves. Chunks take
+  // turns on two queues, so that each starts on the processors that the one before has finished
+  // with. An exchange follows its own queue alone, so it carries results from two turns back.
+  absl::Status RunChunks(const AttentionTensors& tensors) {
+    const int chunks = static_cast<int>(chunks_.size());
+    for (int turn = 0; turn < chunks + 2; ++turn) {
+      device_.UseSideQueue(turn % 2 == 1);
+      RETURN_IF_ERROR(exchange_.Finish());
+      if (turn + 1 < chunks) all_to_all_->AddInputs(turn + 1);
+      if (turn >= 2) all_to_all_->AddResults(turn - 2);
+      RETURN_IF_ERROR(exchange_.Start());
+      if (turn >= chunks) continue;
+      if (timeline_ != nullptr) timeline_->set_chunk(turn);
+      RETURN_IF_ERROR(RunRing(chunks_[turn], all_to_all_->OperandsOf(turn, tensors)));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status PrepareChunk(const HeadChunk& heads) {
+    const int index = static_cast<int>(chunks_.size());
+    Chunk& chunk = chunks_.emplace_back();
+    if (heads.query.count == 0) return absl::OkStatus();
+    const kernels::AttentionProblem problem = MakeProblem(job_.spec, job_.format, heads.query);
+    if (job_.spec->sage) {
+      ASSIGN_OR_RETURN(
+          std::unique_ptr<kernels::Quantizer> quantizer,
+          device_.PrepareQuantizer(kind_, problem,
+                                   MakeQuantizerJob(job_.spec, job_.layout, job_.position)));
+      chunk.quantization.emplace(job_, exchange_, scratch_, index, heads.kv.count,
+                                 std::move(quantizer));
+    }
+    if (job_.plan.query_rows == 0) return absl::OkStatus();
+    ASSIGN_OR_RETURN(chunk.kernel, device_.PrepareAttention(kind_, problem, job_.plan.schedule));
+    return absl::OkStatus();
   }
 
   void Enter(int step) {
@@ -109,29 +181,41 @@ class RingExecutor final : public Executor {
     }
   }
 
-  absl::Status Compute(int step, const Operands& operands) {
-    const bool idle = kernel_ == nullptr || (step > 0 && job_.plan.schedule.steps[step].empty());
+  absl::Status Quantize(Quantization& quantization, Operands& operands) {
+    const NvtxRange range("ringattn quantisation");
+    Enter(kQuantisationStep);
+    const int interval = timeline_ != nullptr ? timeline_->Begin(Track::kCompute) : 0;
+    Enter(kAllToAllStep);
+    ASSIGN_OR_RETURN(operands, quantization.Apply(operands));
+    if (timeline_ != nullptr) timeline_->End(interval);
+    return absl::OkStatus();
+  }
+
+  absl::Status Compute(Chunk& chunk, int step, const Operands& operands) {
+    const bool idle =
+        chunk.kernel == nullptr || (step > 0 && job_.plan.schedule.steps[step].empty());
     if (idle) return absl::OkStatus();
     const NvtxRange range("ringattn kernel");
-    if (timeline_ == nullptr) return kernel_->Run(step, operands);
+    if (timeline_ == nullptr) return chunk.kernel->Run(step, operands);
     const int interval = timeline_->Begin(Track::kCompute);
-    absl::Status status = kernel_->Run(step, operands);
+    absl::Status status = chunk.kernel->Run(step, operands);
     timeline_->End(interval);
     return status;
   }
 
+  kernels::Device& device_;
   const Assignment job_;
   const int kv_heads_;
   Exchange exchange_;
-  kernels::Buffer scratch_;
-  Staging staging_;
+  const kernels::Buffer scratch_;
   const KernelKind kind_;
-  std::unique_ptr<kernels::BlockKernel> kernel_;  // Null with no query or no head.
-  std::optional<Quantization> quantization_;      // In 8 bits, unless there is no head.
+  std::optional<AllToAll> all_to_all_;  // With several head groups.
+  std::vector<Chunk> chunks_;           // One, unless the ring has a single position.
   Timeline* timeline_ = nullptr;
 };
 
-absl::Status CheckPlace(const Group& group, const Mesh& mesh, const ExecutorOptions& options) {
+absl::Status CheckPlace(const ValidSpec& spec, const Group& group, const Mesh& mesh,
+                        const ExecutorOptions& options) {
   const int ranks = options.ring_share ? 1 : mesh.ranks();
   if (group.size() != ranks || group.rank < 0 || group.rank >= ranks) {
     return absl::InvalidArgumentError(absl::StrCat("this is rank ", group.rank, " of ",
@@ -141,25 +225,20 @@ absl::Status CheckPlace(const Group& group, const Mesh& mesh, const ExecutorOpti
     return absl::InvalidArgumentError(absl::StrCat(mesh.ranks(), " ranks need a transport"));
   }
   if (!options.ring_share) return absl::OkStatus();
-  if (mesh.head_groups > 1) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "ring_share needs the ring strategy, but the mesh has ", mesh.head_groups, " head groups"));
+  if (mesh.strategy() == Strategy::kHybrid) {
+    return absl::InvalidArgumentError("ring_share needs the ring or ulysses strategy, not hybrid");
   }
-  if (options.ring_share_rank < 0 || options.ring_share_rank >= mesh.ring_size) {
+  const int groups = mesh.head_groups;
+  if (spec->heads % groups != 0 || (spec->kv_heads % groups != 0 && groups % spec->kv_heads != 0)) {
+    return absl::InvalidArgumentError(absl::StrCat("ring_share: ", groups, " ranks cannot share ",
+                                                   spec->heads, " heads and ", spec->kv_heads,
+                                                   " K/V heads equally"));
+  }
+  if (options.ring_share_rank < 0 || options.ring_share_rank >= mesh.ranks()) {
     return absl::InvalidArgumentError(absl::StrCat("ring_rank is ", options.ring_share_rank,
-                                                   ", but must be from 0 to ", mesh.ring_size - 1));
+                                                   ", but must be from 0 to ", mesh.ranks() - 1));
   }
   return absl::OkStatus();
-}
-
-// In one exchange: K and V for each transfer, Q, K and V for each head group, or a summary for each
-// position.
-int64_t MostMessages(const Assignment& job) {
-  size_t most = std::max(3 * job.mesh.head_groups, job.mesh.ring_size);
-  for (const PlanStep& step : job.plan.steps) {
-    most = std::max({most, 2 * step.sends.size(), 2 * step.receives.size()});
-  }
-  return static_cast<int64_t>(most);
 }
 
 }  // namespace
@@ -168,7 +247,7 @@ absl::StatusOr<std::unique_ptr<Executor>> Executor::Create(kernels::Device& devi
                                                            const ValidSpec& spec,
                                                            const Layout& layout,
                                                            const ExecutorOptions& options) {
-  RETURN_IF_ERROR(CheckPlace(group, layout.mesh, options));
+  RETURN_IF_ERROR(CheckPlace(spec, group, layout.mesh, options));
   ASSIGN_OR_RETURN(const KernelKind kind,
                    kernels::ChooseKernel(device.info(), spec->dtype, options.kernel));
   if (const std::optional<Sage>& sage = spec->sage) {
@@ -180,39 +259,28 @@ absl::StatusOr<std::unique_ptr<Executor>> Executor::Create(kernels::Device& devi
 
   const int rank = options.ring_share ? options.ring_share_rank : group.rank;
   Assignment job = {.spec = spec,
-                    .mesh = layout.mesh,
+                    .layout = layout,
                     .position = rank / layout.mesh.head_groups,
                     .group = rank % layout.mesh.head_groups,
+                    .query_rows = CountRows(ShardOf(spec, Side::kQuery, layout, rank)),
+                    .key_rows = CountRows(ShardOf(spec, Side::kKey, layout, rank)),
                     .strided = options.strided,
                     .ring_share = options.ring_share,
                     .format = HeadFormat(spec, device.info().kind)};
   job.plan = MakePlan(spec, layout, job.position);
-  if (options.ring_share) {
+  if (options.ring_share && layout.mesh.head_groups == 1) {
     ASSIGN_OR_RETURN(job.plan, WithSelfSends(std::move(job.plan)));
   }
-  job.space = DescribeWorkspace(spec, job.mesh, job.group, job.plan, job.format, job.strided);
+  job.space = DescribeWorkspace(spec, layout, rank, job.plan, job.format, job.strided);
 
-  ASSIGN_OR_RETURN(Exchange exchange, Exchange::Create(device, std::move(group),
-                                                       job.space.inbox_bytes, MostMessages(job)));
-  kernels::Buffer scratch;
-  if (job.space.scratch_bytes > 0) {
-    ASSIGN_OR_RETURN(scratch, device.Allocate(job.space.scratch_bytes));
-  }
-  std::unique_ptr<kernels::BlockKernel> kernel;
-  std::unique_ptr<kernels::Quantizer> quantizer;
-  if (const HeadRange heads = job.heads(job.group).query; heads.count > 0) {
-    const kernels::AttentionProblem problem = MakeProblem(spec, job.format, heads);
-    if (spec->sage) {
-      ASSIGN_OR_RETURN(quantizer, device.PrepareQuantizer(
-                                      kind, problem, MakeQuantizerJob(spec, layout, job.position)));
-    }
-    if (job.plan.query_rows > 0) {
-      ASSIGN_OR_RETURN(kernel, device.PrepareAttention(kind, problem, job.plan.schedule));
-    }
-  }
-  return std::make_unique<RingExecutor>(device, std::move(job), std::move(exchange),
-                                        std::move(scratch), kind, std::move(kernel),
-                                        std::move(quantizer));
+  ASSIGN_OR_RETURN(
+      Exchange exchange,
+      Exchange::Create(device, std::move(group), job.space.inbox_bytes, MostRingMessages(job)));
+  ASSIGN_OR_RETURN(kernels::Buffer scratch, device.AllocateWorkspace(job.space.scratch_bytes));
+  auto executor = std::make_unique<RingExecutor>(device, std::move(job), std::move(exchange),
+                                                 std::move(scratch), kind);
+  RETURN_IF_ERROR(executor->Prepare());
+  return executor;
 }
 
 }  // namespace ringattn::internal

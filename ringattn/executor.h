@@ -21,6 +21,7 @@ struct ExecutorOptions {
 
   // For benchmarks. The group is this rank alone, yet it runs the whole part of rank
   // `ring_share_rank` of the layout. Whatever it would receive, it sends itself from its own shard.
+  // The mesh is a ring, or Ulysses with equal shares of rows and heads.
   bool ring_share = false;
   int ring_share_rank = 0;
 };

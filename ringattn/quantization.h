@@ -1,4 +1,4 @@
-// Turns what a ring position computes on into 8 bits, once a pass.
+// Turns one chunk of the heads that a ring position computes on into 8 bits, once a pass.
 #pragma once
 
 #include <cstddef>
@@ -15,8 +15,8 @@ namespace ringattn::internal {
 // the positions of a ring first send each other summaries of their keys.
 class Quantization {
  public:
-  Quantization(const Assignment& job, Exchange& exchange, std::byte* scratch,
-               std::unique_ptr<kernels::Quantizer> quantizer);
+  Quantization(const Assignment& job, Exchange& exchange, const kernels::Buffer& scratch, int chunk,
+               int kv_heads, std::unique_ptr<kernels::Quantizer> quantizer);
 
   // Collective. The operands of step 0, from the exact ones.
   absl::StatusOr<kernels::Operands> Apply(kernels::Operands operands);
@@ -26,9 +26,10 @@ class Quantization {
 
   const Assignment& job_;
   Exchange& exchange_;
-  const std::unique_ptr<kernels::Quantizer> quantizer_;
-  kernels::KeySummary* const summaries_;  // [positions, sequences, kv_heads]
-  const int64_t count_;                   // For each position.
+  const kernels::Buffer& scratch_;
+  std::unique_ptr<kernels::Quantizer> quantizer_;
+  const int64_t offset_;  // Of the summaries, [positions, sequences, kv_heads].
+  const int64_t count_;   // For each position.
 };
 
 }  // namespace ringattn::internal

@@ -61,6 +61,7 @@ class GpuTimeline final : public Timeline {
 
 std::string NameOf(const Interval& interval) {
   if (interval.step == kAllToAllStep) return "all-to-all";
+  if (interval.step == kQuantisationStep) return "quantisation";
   if (interval.track == Track::kCompute) return absl::StrCat("step ", interval.step);
   return absl::StrCat("K/V for step ", interval.step + 1);
 }
@@ -85,7 +86,7 @@ absl::StatusOr<std::unique_ptr<Timeline>> Timeline::Create([[maybe_unused]] kern
 int Timeline::Begin(Track track, int64_t bytes, void* stream) {
   const int interval = static_cast<int>(intervals_.size());
   if (interval < capacity_) {
-    intervals_.push_back({track, step_, bytes});
+    intervals_.push_back({track, step_, track == Track::kCompute ? chunk_ : 0, bytes});
     failure_.Update(Mark(2 * interval, stream));
   }
   return interval;
@@ -108,17 +109,19 @@ std::string ToPerfettoJson(std::span<const Interval> intervals, int rank) {
   std::string json = absl::StrFormat(R"({"displayTimeUnit": "ms", "traceEvents": [
 {"ph": "M", "name": "process_name", "pid": %1$d, "args": {"name": "rank %1$d"}},
 {"ph": "M", "name": "thread_name", "pid": %1$d, "tid": 1, "args": {"name": "compute"}},
-{"ph": "M", "name": "thread_name", "pid": %1$d, "tid": 2, "args": {"name": "transfer"}})",
+{"ph": "M", "name": "thread_name", "pid": %1$d, "tid": 2, "args": {"name": "transfer"}},
+{"ph": "M", "name": "thread_name", "pid": %1$d, "tid": 3, "args": {"name": "side queue"}})",
                                      rank);
   for (const Interval& interval : intervals) {
     const bool compute = interval.track == Track::kCompute;
-    absl::StrAppendFormat(&json,
-                          ",\n"
-                          R"({"ph": "X", "name": "%s", "cat": "%s", "pid": %d, "tid": %d, )"
-                          R"("ts": %.3f, "dur": %.3f, "args": {"step": %d, "bytes": %d}})",
-                          NameOf(interval), compute ? "compute" : "transfer", rank, compute ? 1 : 2,
-                          interval.begin_ms * 1e3, (interval.end_ms - interval.begin_ms) * 1e3,
-                          interval.step, interval.bytes);
+    absl::StrAppendFormat(
+        &json,
+        ",\n"
+        R"({"ph": "X", "name": "%s", "cat": "%s", "pid": %d, "tid": %d, )"
+        R"("ts": %.3f, "dur": %.3f, "args": {"step": %d, "chunk": %d, "bytes": %d}})",
+        NameOf(interval), compute ? "compute" : "transfer", rank,
+        compute ? 1 + interval.chunk % 2 * 2 : 2, interval.begin_ms * 1e3,
+        (interval.end_ms - interval.begin_ms) * 1e3, interval.step, interval.chunk, interval.bytes);
   }
   return json + "\n]}\n";
 }

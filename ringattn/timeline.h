@@ -16,10 +16,12 @@ enum class Track { kCompute, kTransfer };
 
 // The step of the exchanges before and after the ring: between head groups, and of key summaries.
 inline constexpr int kAllToAllStep = -1;
+inline constexpr int kQuantisationStep = -2;
 
 struct Interval {
   Track track = Track::kCompute;
   int step = 0;       // A transfer has the step whose kernel it runs beside.
+  int chunk = 0;      // Of heads, for a kernel.
   int64_t bytes = 0;  // Received.
   double begin_ms = 0;
   double end_ms = 0;
@@ -33,6 +35,7 @@ class Timeline {
 
   // For the intervals that begin from now on.
   void set_step(int step) { step_ = step; }
+  void set_chunk(int chunk) { chunk_ = chunk; }
 
   // Each marks the present end of a GPU's `stream`, or with null, of the device's queue.
   int Begin(Track track, int64_t bytes = 0, void* stream = nullptr);
@@ -50,6 +53,7 @@ class Timeline {
 
   const int capacity_;
   int step_ = 0;
+  int chunk_ = 0;
   std::vector<Interval> intervals_;
   absl::Status failure_;
 };

@@ -198,8 +198,8 @@ absl::StatusOr<std::unique_ptr<BlockKernel>> PrepareAttention(Device& device,
                                                               const AttentionProblem& problem,
                                                               const BlockSchedule& schedule) {
   TileSchedule tiles = CutIntoTiles(schedule, problem.mask, kTileRows);
-  ASSIGN_OR_RETURN(Buffer states, device.Allocate(State::Floats(problem) * tiles.slots *
-                                                  problem.heads * SizeOf(DType::kF32)));
+  ASSIGN_OR_RETURN(Buffer states, device.AllocateWorkspace(State::Floats(problem) * tiles.slots *
+                                                           problem.heads * SizeOf(DType::kF32)));
   return std::make_unique<CpuAttention>(problem, std::move(tiles), std::move(states),
                                         device.info().processors);
 }

@@ -47,12 +47,35 @@ class CudaEvent final : public Event {
 // Memory comes from a stream-ordered pool, so neither allocating nor freeing stalls the queue.
 class CudaDevice final : public Device {
  public:
-  CudaDevice(DeviceInfo info, int64_t budget, UniqueStream stream, UniquePool pool)
-      : Device(std::move(info), budget), stream_(std::move(stream)), pool_(std::move(pool)) {}
+  struct Resources {
+    UniqueStream own;
+    UniqueStream side;
+    UniqueEvent meeting;  // Of the main and side queues.
+    UniquePool pool;
+  };
+
+  CudaDevice(DeviceInfo info, int64_t budget, Resources resources)
+      : Device(std::move(info), budget), held_(std::move(resources)) {}
 
   cudaStream_t Queue() {
     cudaSetDevice(info().ordinal);  // If this fails, so does the call that uses the stream.
-    return stream_.get();
+    return queue_;
+  }
+
+  void SetMainQueue(std::optional<cudaStream_t> stream) {
+    queue_ = main_ = stream.value_or(held_.own.get());
+  }
+
+  absl::Status ReleaseSpareMemory() {
+    RETURN_IF_ERROR(Synchronize());
+    return ToStatus(cudaMemPoolTrimTo(held_.pool.get(), 0), "releasing GPU memory");
+  }
+
+  absl::Status Fork() override { return Order(main_, held_.side.get()); }
+  void UseSideQueue(bool side) override { queue_ = side ? held_.side.get() : main_; }
+  absl::Status Join() override {
+    UseSideQueue(false);
+    return Order(held_.side.get(), main_);
   }
 
   absl::Status Upload(void* to, const void* host, int64_t bytes) override {
@@ -70,6 +93,9 @@ class CudaDevice final : public Device {
   }
   absl::Status CopyHeads(const HeadCopy& copy) override {
     return ToStatus(LaunchCopyHeads(copy, Queue()), "copying heads");
+  }
+  absl::Status CopyManyHeads(std::span<const HeadCopy> copies) override {
+    return ToStatus(LaunchCopyManyHeads(copies, Queue()), "copying heads");
   }
   absl::Status Merge(const PartialResults& merge) override {
     return ToStatus(LaunchMerge(merge, Queue()), "merging partial results");
@@ -115,21 +141,34 @@ class CudaDevice final : public Device {
   }
 
  private:
+  absl::Status Order(cudaStream_t first, cudaStream_t then) {
+    Queue();
+    RETURN_IF_CUDA_ERROR(cudaEventRecord(held_.meeting.get(), first));
+    RETURN_IF_CUDA_ERROR(cudaStreamWaitEvent(then, held_.meeting.get()));
+    return absl::OkStatus();
+  }
+
   absl::Status Transfer(void* to, const void* from, int64_t bytes, cudaMemcpyKind kind) {
     if (bytes == 0) return absl::OkStatus();
     return ToStatus(cudaMemcpyAsync(to, from, bytes, kind, Queue()), "copying GPU memory");
   }
 
   absl::StatusOr<void*> AllocateRaw(int64_t bytes) override {
+    Queue();
     void* data = nullptr;
-    RETURN_IF_ERROR(ToStatus(cudaMallocFromPoolAsync(&data, bytes, pool_.get(), Queue()),
-                             absl::StrCat("allocating ", bytes, " bytes on ", info().name)));
+    RETURN_IF_ERROR(
+        ToStatus(cudaMallocFromPoolAsync(&data, bytes, held_.pool.get(), held_.own.get()),
+                 absl::StrCat("allocating ", bytes, " bytes on ", info().name)));
     return data;
   }
-  void FreeRaw(void* data) override { cudaFreeAsync(data, Queue()); }
+  void FreeRaw(void* data) override {
+    Queue();
+    cudaFreeAsync(data, held_.own.get());
+  }
 
-  UniqueStream stream_;
-  UniquePool pool_;
+  const Resources held_;
+  cudaStream_t main_ = held_.own.get();
+  std::atomic<cudaStream_t> queue_ = main_;  // Threads that only allocate read it too.
 };
 
 absl::StatusOr<DeviceInfo> Describe(int ordinal) {
@@ -173,19 +212,30 @@ absl::StatusOr<UniquePool> CreatePool(int ordinal) {
 
 cudaStream_t Activate(Device& device) { return static_cast<CudaDevice&>(device).Queue(); }
 
+void SetMainQueue(Device& device, std::optional<cudaStream_t> stream) {
+  static_cast<CudaDevice&>(device).SetMainQueue(stream);
+}
+
+absl::Status ReleaseSpareMemory(Device& device) {
+  return static_cast<CudaDevice&>(device).ReleaseSpareMemory();
+}
+
 absl::StatusOr<std::unique_ptr<Device>> Open(const DeviceOptions& options) {
   ASSIGN_OR_RETURN(DeviceInfo info, Describe(options.ordinal));
   RETURN_IF_ERROR(CheckGpuIsServed(info, kBuiltFor));
   RETURN_IF_CUDA_ERROR(cudaSetDevice(options.ordinal));
-  ASSIGN_OR_RETURN(UniqueStream stream, CreateStream(Priority::kNormal));
-  ASSIGN_OR_RETURN(UniquePool pool, CreatePool(options.ordinal));
+  CudaDevice::Resources resources;
+  ASSIGN_OR_RETURN(resources.own, CreateStream(Priority::kNormal));
+  ASSIGN_OR_RETURN(resources.side, CreateStream(Priority::kNormal));
+  ASSIGN_OR_RETURN(resources.meeting, CreateEvent(Timing::kOff));
+  ASSIGN_OR_RETURN(resources.pool, CreatePool(options.ordinal));
 
   // Each process also needs room for its context, NCCL and cuBLAS.
   constexpr int64_t kOverhead = int64_t{3} << 29;
   const int64_t share = info.total_memory / 20 * 19 / options.sharers;
   const int64_t budget =
       options.memory_budget > 0 ? options.memory_budget : std::max(share - kOverhead, share / 4);
-  return std::make_unique<CudaDevice>(std::move(info), budget, std::move(stream), std::move(pool));
+  return std::make_unique<CudaDevice>(std::move(info), budget, std::move(resources));
 }
 
 int CountGpus() {

@@ -17,7 +17,7 @@ unsigned BlocksFor(int64_t count) { return std::min<int64_t>(CeilDiv(count, kThr
 
 // Sizes and strides are in units.
 template <typename Unit>
-__global__ void CopyHeads(HeadCopy copy) {
+__device__ void CopyUnits(const HeadCopy& copy) {
   const int width = copy.heads * copy.to_size;
   for (int64_t i = blockIdx.x * kThreads + threadIdx.x; i < copy.rows * width;
        i += gridDim.x * kThreads) {
@@ -32,13 +32,53 @@ __global__ void CopyHeads(HeadCopy copy) {
 }
 
 template <typename Unit>
-cudaError_t CopyInUnits(HeadCopy copy, cudaStream_t stream) {
+__global__ void CopyHeads(HeadCopy copy) {
+  CopyUnits<Unit>(copy);
+}
+
+// As many as a kernel's 4 KiB of arguments hold.
+struct HeadCopies {
+  static constexpr size_t kMost = 48;
+  HeadCopy list[kMost];
+};
+static_assert(sizeof(HeadCopies) <= 4096);
+
+template <typename Unit>
+__global__ void CopyManyHeads(const __grid_constant__ HeadCopies copies) {
+  CopyUnits<Unit>(copies.list[blockIdx.y]);
+}
+
+bool FitsWideUnits(const HeadCopy& copy) {
+  const uintptr_t byte_counts =
+      (copy.from.stride | copy.to.stride | copy.from_size | copy.to_size) * SizeOf(copy.dtype) |
+      reinterpret_cast<uintptr_t>(copy.from.data) | reinterpret_cast<uintptr_t>(copy.to.data);
+  return byte_counts % sizeof(uint4) == 0;
+}
+
+template <typename Unit>
+HeadCopy InUnits(HeadCopy copy) {
   const auto to_units = [&](auto& count) { count = count * SizeOf(copy.dtype) / sizeof(Unit); };
   to_units(copy.from.stride);
   to_units(copy.to.stride);
   to_units(copy.from_size);
   to_units(copy.to_size);
-  CopyHeads<Unit><<<BlocksFor(copy.rows * copy.heads * copy.to_size), kThreads, 0, stream>>>(copy);
+  return copy;
+}
+
+template <typename Unit>
+cudaError_t CopyInUnits(std::span<const HeadCopy> copies, cudaStream_t stream) {
+  HeadCopies batch;
+  int64_t most = 0;
+  for (size_t i = 0; i < copies.size(); ++i) {
+    const HeadCopy& copy = batch.list[i] = InUnits<Unit>(copies[i]);
+    most = std::max(most, copy.rows * copy.heads * copy.to_size);
+  }
+  if (most == 0) return cudaSuccess;
+  if (copies.size() == 1) {
+    CopyHeads<Unit><<<BlocksFor(most), kThreads, 0, stream>>>(batch.list[0]);
+  } else {
+    CopyManyHeads<Unit><<<dim3(BlocksFor(most), copies.size()), kThreads, 0, stream>>>(batch);
+  }
   return cudaGetLastError();
 }
 
@@ -83,12 +123,19 @@ __global__ void Pause(unsigned nanoseconds) { __nanosleep(nanoseconds); }
 }  // namespace
 
 cudaError_t LaunchCopyHeads(const HeadCopy& copy, cudaStream_t stream) {
-  if (copy.rows == 0 || copy.heads == 0 || copy.to_size == 0) return cudaSuccess;
-  const uintptr_t byte_counts =
-      (copy.from.stride | copy.to.stride | copy.from_size | copy.to_size) * SizeOf(copy.dtype) |
-      reinterpret_cast<uintptr_t>(copy.from.data) | reinterpret_cast<uintptr_t>(copy.to.data);
-  return byte_counts % sizeof(uint4) == 0 ? CopyInUnits<uint4>(copy, stream)
-                                          : CopyInUnits<uint16_t>(copy, stream);
+  return LaunchCopyManyHeads({&copy, 1}, stream);
+}
+
+cudaError_t LaunchCopyManyHeads(std::span<const HeadCopy> copies, cudaStream_t stream) {
+  cudaError_t error = cudaSuccess;
+  while (!copies.empty() && error == cudaSuccess) {
+    const auto some = copies.first(std::min(copies.size(), HeadCopies::kMost));
+    error = std::all_of(some.begin(), some.end(), FitsWideUnits)
+                ? CopyInUnits<uint4>(some, stream)
+                : CopyInUnits<uint16_t>(some, stream);
+    copies = copies.subspan(some.size());
+  }
+  return error;
 }
 
 cudaError_t LaunchMerge(const PartialResults& merge, cudaStream_t stream) {

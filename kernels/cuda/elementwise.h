@@ -8,6 +8,7 @@
 namespace ringattn::kernels::cuda {
 
 cudaError_t LaunchCopyHeads(const HeadCopy& copy, cudaStream_t stream);
+cudaError_t LaunchCopyManyHeads(std::span<const HeadCopy> copies, cudaStream_t stream);
 cudaError_t LaunchMerge(const PartialResults& merge, cudaStream_t stream);
 cudaError_t LaunchFillNormal(void* to, DType dtype, int64_t count, uint64_t seed,
                              cudaStream_t stream);

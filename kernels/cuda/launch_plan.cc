@@ -10,8 +10,8 @@ absl::StatusOr<LaunchPlan> LaunchPlan::Create(Device& device, const AttentionPro
   ASSIGN_OR_RETURN(plan.tiles_, device.AllocateFrom<Tile>(schedule.tiles));
   ASSIGN_OR_RETURN(plan.spans_, device.AllocateFrom<KeySegment>(schedule.spans));
   ASSIGN_OR_RETURN(plan.table_, device.AllocateFrom<float>(problem.bias.table));
-  ASSIGN_OR_RETURN(plan.states_, device.Allocate(floats_per_state * schedule.slots * problem.heads *
-                                                 SizeOf(DType::kF32)));
+  ASSIGN_OR_RETURN(plan.states_, device.AllocateWorkspace(floats_per_state * schedule.slots *
+                                                          problem.heads * SizeOf(DType::kF32)));
   plan.problem_ = problem;
   plan.schedule_ = std::move(schedule);
   return plan;

@@ -10,42 +10,55 @@ namespace {
 constexpr int kBlocks = 8;
 constexpr int kThreads = 1024;
 constexpr int kLoadsInFlight = 8;
-constexpr int kMaxCopies = 8;
+constexpr int kMaxCopies = 128;
 
 struct Copies {
   ByteCopy list[kMaxCopies];
   int count;
 };
 
-__global__ void __launch_bounds__(kThreads) NarrowCopy(const __grid_constant__ Copies copies) {
+template <typename Unit>
+__host__ __device__ bool IsInUnitsOf(const ByteCopy& copy) {
+  const auto to = reinterpret_cast<uintptr_t>(copy.to);
+  return (to | reinterpret_cast<uintptr_t>(copy.from) | copy.bytes) % sizeof(Unit) == 0;
+}
+
+// Blocks take turns, and carry on from one copy to the next. `turn` is this block's place in line.
+template <typename Unit>
+__device__ void CopyUnits(const ByteCopy& copy, size_t& turn) {
   constexpr size_t kBlockUnits = kLoadsInFlight * kThreads;
-  for (int c = 0; c < copies.count; ++c) {
-    auto* to = static_cast<uint4*>(copies.list[c].to);
-    const auto* from = static_cast<const uint4*>(copies.list[c].from);
-    const size_t units = copies.list[c].bytes / sizeof(uint4);
-    for (size_t at = blockIdx.x * kBlockUnits + threadIdx.x; at < units;
-         at += gridDim.x * kBlockUnits) {
-      uint4 values[kLoadsInFlight];
+  auto* to = static_cast<Unit*>(copy.to);
+  const auto* from = static_cast<const Unit*>(copy.from);
+  const size_t units = copy.bytes / sizeof(Unit);
+  const size_t turns = (units + kBlockUnits - 1) / kBlockUnits;
+  for (; turn < turns; turn += gridDim.x) {
+    const size_t at = turn * kBlockUnits + threadIdx.x;
+    Unit values[kLoadsInFlight];
 #pragma unroll
-      for (int i = 0; i < kLoadsInFlight; ++i) {
-        if (at + i * kThreads < units) values[i] = __ldcs(from + at + i * kThreads);
-      }
-#pragma unroll
-      for (int i = 0; i < kLoadsInFlight; ++i) {
-        if (at + i * kThreads < units) __stcs(to + at + i * kThreads, values[i]);
-      }
+    for (int i = 0; i < kLoadsInFlight; ++i) {
+      if (at + i * kThreads < units) values[i] = __ldcs(from + at + i * kThreads);
     }
+#pragma unroll
+    for (int i = 0; i < kLoadsInFlight; ++i) {
+      if (at + i * kThreads < units) __stcs(to + at + i * kThreads, values[i]);
+    }
+  }
+  turn -= turns;
+}
+
+__global__ void __launch_bounds__(kThreads) NarrowCopy(const __grid_constant__ Copies copies) {
+  size_t turn = blockIdx.x;
+  for (int c = 0; c < copies.count; ++c) {
+    const ByteCopy& copy = copies.list[c];
+    IsInUnitsOf<uint4>(copy) ? CopyUnits<uint4>(copy, turn) : CopyUnits<uint32_t>(copy, turn);
   }
 }
 
 }  // namespace
 
 bool FitsNarrowCopy(std::span<const ByteCopy> copies) {
-  const auto aligned = [](const ByteCopy& copy) {
-    const auto address = [](const void* data) { return reinterpret_cast<uintptr_t>(data); };
-    return (address(copy.to) | address(copy.from) | copy.bytes) % sizeof(uint4) == 0;
-  };
-  return copies.size() <= kMaxCopies && std::all_of(copies.begin(), copies.end(), aligned);
+  return copies.size() <= kMaxCopies &&
+         std::all_of(copies.begin(), copies.end(), IsInUnitsOf<uint32_t>);
 }
 
 cudaError_t LaunchNarrowCopy(std::span<const ByteCopy> copies, int compute_capability,

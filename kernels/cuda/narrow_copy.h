@@ -15,7 +15,7 @@ struct ByteCopy {
   size_t bytes;
 };
 
-// Whether there are few enough for one launch, and all are in multiples of 16 bytes.
+// Whether there are few enough for one launch, and all are in multiples of 4 bytes.
 bool FitsNarrowCopy(std::span<const ByteCopy> copies);
 
 cudaError_t LaunchNarrowCopy(std::span<const ByteCopy> copies, int compute_capability,

@@ -11,7 +11,7 @@
 #include <cmath>
 #include <type_traits>
 
-#include "kernels/cuda/launch_plan.h"
+#include "kernels/cuda/step_arguments.h"
 
 namespace ringattn::kernels::cuda {
 

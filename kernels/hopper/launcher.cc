@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_format.h"
+#include "kernels/cuda/launch_plan.h"
 #include "kernels/cuda/runtime.h"
 
 namespace ringattn::kernels::hopper {
@@ -74,11 +75,12 @@ class Launcher final : public BlockKernel {
   absl::Status Prepare() {
     RETURN_IF_CUDA_ERROR(cudaFuncSetAttribute(kernel_, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                               variant_.shared_bytes));
-    ASSIGN_OR_RETURN(next_item_, device_.Allocate(sizeof(unsigned)));
-    return device_.Fill(next_item_.data(), 0, next_item_.size());
+    ASSIGN_OR_RETURN(next_item_, device_.AllocateWorkspace(sizeof(unsigned)));
+    return next_item_.lent() ? absl::OkStatus() : ClearCounter();
   }
 
   absl::Status Run(int step, const Operands& operands) override {
+    if (step == 0 && next_item_.lent()) RETURN_IF_ERROR(ClearCounter());
     Arguments arguments{.step = plan_.Arguments(step, operands),
                         .next_item = next_item_.data<unsigned>(),
                         .heads_per_section = HeadsPerSection(operands.key_rows),
@@ -107,6 +109,9 @@ class Launcher final : public BlockKernel {
   struct Tensors {
     Tensor q, k, v;
   };
+
+  // Each launch leaves it at 0 again.
+  absl::Status ClearCounter() { return device_.Fill(next_item_.data(), 0, next_item_.size()); }
 
   Tensors TensorsOf(const Operands& operands) const {
     const AttentionProblem& problem = plan_.problem();

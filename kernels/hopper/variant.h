@@ -3,7 +3,7 @@
 
 #include <cuda.h>
 
-#include "kernels/cuda/launch_plan.h"
+#include "kernels/cuda/step_arguments.h"
 
 namespace ringattn::kernels::hopper {
 

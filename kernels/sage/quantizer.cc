@@ -36,12 +36,12 @@ class GpuQuantizer final : public Quantizer {
     ASSIGN_OR_RETURN(sequences_, device_.AllocateFrom<Sequence>(ListSequences(job, key_chunks)));
     ASSIGN_OR_RETURN(partial_, Allocate<KeySummary>(std::ssize(key_chunks) * kv_heads));
     ASSIGN_OR_RETURN(centres_, Allocate<Centres>(std::ssize(job.kv_lengths) * kv_heads));
-    ASSIGN_OR_RETURN(q_, device_.Allocate(queries * format_.k_size));
+    ASSIGN_OR_RETURN(q_, device_.AllocateWorkspace(queries * format_.k_size));
     ASSIGN_OR_RETURN(q_scales_, Allocate<QueryScale>(queries));
-    ASSIGN_OR_RETURN(pages_,
-                     device_.Allocate(job.paged_rows() * kv_heads * format_.bytes_per_key()));
+    ASSIGN_OR_RETURN(
+        pages_, device_.AllocateWorkspace(job.paged_rows() * kv_heads * format_.bytes_per_key()));
     // No kernel writes the gap after a page's scales, yet it travels.
-    return device_.Fill(pages_.data(), 0, pages_.size());
+    return pages_.lent() ? absl::OkStatus() : device_.Fill(pages_.data(), 0, pages_.size());
   }
 
   absl::Status Summarize(const Operands& exact, KeySummary* summaries) override {
@@ -71,7 +71,7 @@ class GpuQuantizer final : public Quantizer {
  private:
   template <typename T>
   absl::StatusOr<Buffer> Allocate(int64_t count) {
-    return device_.Allocate(count * int64_t{sizeof(T)});
+    return device_.AllocateWorkspace(count * int64_t{sizeof(T)});
   }
   template <typename T>
   static int Count(const Buffer& buffer) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "kernels/cuda/launch_plan.h"
 #include "kernels/cuda/matmul.h"
 #include "kernels/cuda/runtime.h"
 #include "kernels/unfused/scratch.h"
@@ -14,19 +15,10 @@ namespace {
 class UnfusedKernel final : public BlockKernel {
  public:
   UnfusedKernel(Device& device, cuda::LaunchPlan plan, const Scratch& scratch, Buffer memory)
-      : device_(device), plan_(std::move(plan)), scratch_(scratch), memory_(std::move(memory)) {
-    float* next = memory_.data<float>();
-    const auto carve = [&](int64_t floats) {
-      return PerHead{std::exchange(next, next + floats * scratch.heads), floats};
-    };
-    q_ = carve(scratch.q);
-    k_ = carve(scratch.k);
-    v_ = carve(scratch.v);
-    scores_ = carve(scratch.scores);
-    passing_state_ = carve(scratch.state);
-  }
+      : device_(device), plan_(std::move(plan)), scratch_(scratch), memory_(std::move(memory)) {}
 
   absl::Status Run(int step, const Operands& operands) override {
+    CarveMemory();
     const cuda::StepArguments arguments = plan_.Arguments(step, operands);
     const TileSchedule& schedule = plan_.schedule();
     for (int32_t i = schedule.step_starts[step]; i < schedule.step_starts[step + 1]; ++i) {
@@ -45,6 +37,18 @@ class UnfusedKernel final : public BlockKernel {
   }
 
  private:
+  void CarveMemory() {
+    float* next = memory_.data<float>();
+    const auto carve = [&](int64_t floats) {
+      return PerHead{std::exchange(next, next + floats * scratch_.heads), floats};
+    };
+    q_ = carve(scratch_.q);
+    k_ = carve(scratch_.k);
+    v_ = carve(scratch_.v);
+    scores_ = carve(scratch_.scores);
+    passing_state_ = carve(scratch_.state);
+  }
+
   PerHead StateOf(const cuda::StepArguments& arguments, const Tile& tile, int32_t head) const {
     if (tile.finish && !tile.resume) return passing_state_;
     return {arguments.states + (int64_t{tile.slot} * arguments.heads + head) * scratch_.state,
@@ -116,7 +120,7 @@ absl::StatusOr<std::unique_ptr<BlockKernel>> PrepareAttention(Device& device,
       cuda::LaunchPlan plan,
       cuda::LaunchPlan::Create(device, problem, CutIntoTiles(schedule, problem.mask, kTileRows),
                                scratch.state));
-  ASSIGN_OR_RETURN(Buffer memory, device.Allocate(scratch.bytes()));
+  ASSIGN_OR_RETURN(Buffer memory, device.AllocateWorkspace(scratch.bytes()));
   return std::make_unique<UnfusedKernel>(device, std::move(plan), scratch, std::move(memory));
 }
 

@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-#include "kernels/cuda/launch_plan.h"
+#include "kernels/cuda/step_arguments.h"
 
 namespace ringattn::kernels::unfused {
 

@@ -18,6 +18,8 @@ constexpr double kLeastEfficiency = 0.7;
 constexpr double kRingAdvantage = 1.05;
 // Of 8-bit attention, against the 16-bit rate that ranks measure. See docs/sage.md.
 constexpr double kSageSpeed = 1.4;
+// A caller's shards may lie in many runs, each with messages of its own. An assumption.
+constexpr int64_t kRunsPerLatency = 4;
 
 double FlopsOf(const Hardware& hardware, DType dtype) {
   return dtype == DType::kF32 ? hardware.f32_flops : hardware.flops;
@@ -27,43 +29,71 @@ class Estimator {
  public:
   Estimator(const ValidSpec& spec, const Hardware& hardware, const Layout& layout)
       : spec_(spec), hardware_(hardware), mesh_(layout.mesh), loads_(SurveySteps(spec, layout)) {
+    chunks_.resize(CountHeadChunks(spec, layout));
+    std::pair<int, int> most;
     for (int group = 0; group < mesh_.head_groups; ++group) {
       const GroupHeads heads = HeadsOfGroup(spec, mesh_, group);
-      heads_ = std::max(heads_, heads.query.count);
-      kv_heads_ = std::max(kv_heads_, heads.kv.count);
+      if (std::pair(heads.query.count, heads.kv.count) <= most) continue;
+      most = {heads.query.count, heads.kv.count};
+      chunks_ = ChunksOfGroup(spec, layout, group);
     }
+    if (!layout.shards || mesh_.head_groups == 1) return;
+    runs_ = std::max<int64_t>(std::ssize(PlaceRows(ShardOf(spec, Side::kKey, layout, 0),
+                                                   PositionShard(spec, Side::kKey, layout, 0))),
+                              1);
   }
 
   std::vector<StepCost> Steps() const {
     std::vector<StepCost> steps;
-    const int64_t queries = loads_[0].query_rows * heads_;
-    const int64_t keys = loads_[0].own_keys * kv_heads_;
-    if (mesh_.head_groups > 1) {
-      steps.push_back(AllToAll(
-          "all-to-all in",
-          queries * Bytes(spec_->head_size) + keys * Bytes(spec_->head_size + spec_->v_head_size)));
+    const int chunks = static_cast<int>(chunks_.size());
+    if (mesh_.head_groups > 1) steps.push_back(AllToAll("all-to-all in", BytesIn(0)));
+    for (int chunk = 0; chunks > 1 && chunk < chunks; ++chunk) steps.push_back(ChunkStep(chunk));
+    for (int step = 0; chunks == 1 && step < std::ssize(loads_); ++step) {
+      steps.push_back(RingStep(step));
     }
-    for (int step = 0; step < std::ssize(loads_); ++step) steps.push_back(RingStep(step));
-    if (mesh_.head_groups > 1) {
-      steps.push_back(
-          AllToAll("all-to-all out", queries * (Bytes(spec_->v_head_size) + LseBytes(1, 1))));
-    }
+    if (mesh_.head_groups > 1) steps.push_back(AllToAll("all-to-all out", BytesOut(chunks - 1)));
     return steps;
   }
 
  private:
   int64_t Bytes(int values) const { return values * SizeOf(spec_->dtype); }
 
+  // What a rank holds of one chunk's inputs, and of its results.
+  int64_t BytesIn(int chunk) const {
+    if (chunk == std::ssize(chunks_)) return 0;
+    const HeadChunk& heads = chunks_[chunk];
+    const int64_t keys = heads.brings_kv ? loads_[0].own_keys * heads.kv.count : 0;
+    return loads_[0].query_rows * heads.query.count * Bytes(spec_->head_size) +
+           keys * Bytes(spec_->head_size + spec_->v_head_size);
+  }
+  int64_t BytesOut(int chunk) const {
+    if (chunk < 0) return 0;
+    return loads_[0].query_rows * chunks_[chunk].query.count *
+           (Bytes(spec_->v_head_size) + LseBytes(1, 1));
+  }
+
+  double ComputeSeconds(int step, int chunk) const {
+    return 2 * loads_[step].pairs * chunks_[chunk].query.count *
+           (spec_->head_size + spec_->v_head_size) / FlopsOf(hardware_, spec_->dtype) /
+           (spec_->sage ? kSageSpeed : 1);
+  }
+
+  StepCost ChunkStep(int chunk) const {
+    StepCost cost =
+        AllToAll(absl::StrCat("head chunk ", chunk), BytesIn(chunk + 1) + BytesOut(chunk - 1));
+    cost.compute_seconds = ComputeSeconds(0, chunk);
+    cost.seconds = std::max(cost.seconds, cost.compute_seconds + hardware_.latency_seconds);
+    return cost;
+  }
+
   StepCost RingStep(int step) const {
     StepCost cost = {.name = absl::StrCat("ring step ", step)};
-    cost.compute_seconds = 2 * loads_[step].pairs * heads_ *
-                           (spec_->head_size + spec_->v_head_size) /
-                           FlopsOf(hardware_, spec_->dtype) / (spec_->sage ? kSageSpeed : 1);
+    cost.compute_seconds = ComputeSeconds(step, 0);
     cost.seconds = cost.compute_seconds;
     if (step + 1 == std::ssize(loads_)) return cost;
     // The slowest link sets a ring's pace.
     const bool crosses = mesh_.ranks() > hardware_.ranks_per_node;
-    cost.bytes = loads_[step + 1].key_rows * kv_heads_ * RingBytesPerKey(spec_);
+    cost.bytes = loads_[step + 1].key_rows * chunks_[0].kv.count * RingBytesPerKey(spec_);
     cost.transfer_seconds = cost.bytes / (crosses ? hardware_.network_bytes : hardware_.node_bytes);
     cost.seconds = std::max(cost.seconds, cost.transfer_seconds) + hardware_.latency_seconds;
     return cost;
@@ -77,7 +107,8 @@ class Estimator {
     StepCost cost = {.name = std::move(name), .bytes = part * peers};
     if (near > 0) cost.transfer_seconds += part * near / hardware_.node_bytes;
     if (peers > near) cost.transfer_seconds += part * (peers - near) / hardware_.network_bytes;
-    cost.seconds = cost.transfer_seconds + peers * hardware_.latency_seconds;
+    cost.seconds =
+        cost.transfer_seconds + peers * CeilDiv(runs_, kRunsPerLatency) * hardware_.latency_seconds;
     return cost;
   }
 
@@ -85,8 +116,8 @@ class Estimator {
   const Hardware& hardware_;
   const Mesh mesh_;
   const std::vector<StepLoad> loads_;
-  int heads_ = 0;  // The most in any head group.
-  int kv_heads_ = 0;
+  std::vector<HeadChunk> chunks_;  // Of the head group with most heads.
+  int64_t runs_ = 1;               // Of rows, that a rank sends to each peer in an all-to-all.
 };
 
 Estimate EstimateLayout(const Workload& work, const Hardware& hardware, const Layout& layout) {
@@ -106,11 +137,13 @@ bool CanEstimate(const Hardware& hardware, DType dtype, int ranks) {
 }
 
 std::vector<Estimate> EstimateStrategies(const Workload& work, const Hardware& hardware, int ranks,
-                                         Strategy strategy) {
+                                         Strategy strategy,
+                                         const std::shared_ptr<const Shards>& shards) {
   std::vector<Estimate> estimates;
   for (const Strategy candidate : {Strategy::kRing, Strategy::kHybrid, Strategy::kUlysses}) {
     if (strategy != Strategy::kAuto && strategy != candidate) continue;
-    const Layout layout = ChooseLayout(work.spec, ranks, candidate);
+    Layout layout = ChooseLayout(work.spec, ranks, candidate);
+    layout.shards = shards;
     if (!estimates.empty() && estimates.back().layout.mesh == layout.mesh) continue;
     estimates.push_back(EstimateLayout(work, hardware, layout));
   }

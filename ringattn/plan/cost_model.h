@@ -28,6 +28,7 @@ struct Workload {
 };
 
 // On the slowest rank. A ring step's transfer brings the next step's keys, beside its kernel.
+// That of a chunk of heads brings the next chunk, and returns the results of the one before.
 struct StepCost {
   std::string name;
   int64_t bytes = 0;
@@ -46,9 +47,10 @@ struct Estimate {
 bool CanEstimate(const Hardware& hardware, DType dtype, int ranks);
 
 // One for each distinct mesh that `strategy` allows on `ranks` ranks, with the choice first. That
-// is the ring, unless another is clearly faster.
+// is the ring, unless another is clearly faster. Every layout has `shards`, if they are given.
 std::vector<Estimate> EstimateStrategies(const Workload& work, const Hardware& hardware, int ranks,
-                                         Strategy strategy);
+                                         Strategy strategy,
+                                         const std::shared_ptr<const Shards>& shards = nullptr);
 
 // The powers of two below `most`, and `most`.
 std::vector<int> RankCounts(int most);

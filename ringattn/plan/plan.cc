@@ -59,7 +59,7 @@ class Ring {
   Ring(const ValidSpec& spec, const Layout& layout)
       : spec_(spec), size_(layout.mesh.ring_size), direct_(spec->window.has_value()) {
     for (int position = 0; position < size_; ++position) {
-      queries_.push_back(PositionShard(spec->lengths, layout, position));
+      queries_.push_back(PositionShard(spec, Side::kQuery, layout, position));
       keys_.push_back(StoredKeys(spec, layout, position));
     }
     for (int owner = 0; owner < size_; ++owner) held_.push_back(FindHeldRows(owner));
@@ -178,7 +178,7 @@ int64_t MostRowsHeld(const Ring& ring, int shift) {
 }  // namespace
 
 std::vector<TokenRange> StoredKeys(const ValidSpec& spec, const Layout& layout, int position) {
-  std::vector<TokenRange> keys = PositionShard(spec->kv_lengths, layout, position);
+  std::vector<TokenRange> keys = PositionShard(spec, Side::kKey, layout, position);
   for (int64_t row = 0; TokenRange & range : keys) {
     range.row = row;
     row += RoundUp(range.length, PageRows(spec));

@@ -92,10 +92,16 @@ kernels::AttentionProblem MakeProblem(const ValidSpec& spec, const HeadFormat& f
 
 kernels::QuantizerJob MakeQuantizerJob(const ValidSpec& spec, const Layout& layout, int position) {
   kernels::QuantizerJob job = {.kv_lengths = spec->kv_lengths};
+  if (layout.shards && layout.shards->masks_keys) {
+    std::ranges::fill(job.kv_lengths, 0);
+    for (const std::vector<TokenRange>& shard : layout.shards->keys) {
+      for (const TokenRange& range : shard) job.kv_lengths[range.sequence] += range.length;
+    }
+  }
   if (const Sage sage = spec->sage.value_or(Sage{}); sage != Sage{}) {
     job.blocks = {sage.q_block, sage.k_block, sage.v_block};
   }
-  for (const TokenRange& range : PositionShard(spec->lengths, layout, position)) {
+  for (const TokenRange& range : PositionShard(spec, Side::kQuery, layout, position)) {
     job.queries.push_back(ToTokenRun(range));
   }
   for (int32_t row = 0; const TokenRange& stored : StoredKeys(spec, layout, position)) {

@@ -1,7 +1,12 @@
 #include "ringattn/plan/sharding.h"
 
 #include <algorithm>
+#include <numeric>
 #include <tuple>
+
+#include "absl/strings/str_cat.h"
+#include "base/status_macros.h"
+#include "kernels/arithmetic.h"
 
 namespace ringattn::internal {
 namespace {
@@ -39,6 +44,81 @@ void Append(std::vector<TokenRange>& shard, int64_t sequence, int64_t position, 
   shard.push_back({sequence, position, length, CountRows(shard)});
 }
 
+bool ComesBefore(const TokenRange& a, const TokenRange& b) {
+  return std::tie(a.sequence, a.position) < std::tie(b.sequence, b.position);
+}
+
+std::vector<TokenRange> InOrder(std::span<const std::vector<TokenRange>> shards) {
+  std::vector<TokenRange> all;
+  for (const std::vector<TokenRange>& shard : shards) {
+    all.insert(all.end(), shard.begin(), shard.end());
+  }
+  std::sort(all.begin(), all.end(), ComesBefore);
+  return all;
+}
+
+template <typename... Parts>
+absl::Status BadShards(const char* field, const Parts&... parts) {
+  return absl::InvalidArgumentError(absl::StrCat("shards.", field, parts...));
+}
+
+absl::StatusOr<std::vector<TokenRange>> CheckShard(const char* field, size_t rank,
+                                                   std::span<const int64_t> lengths,
+                                                   std::span<const TokenRange> given) {
+  std::vector<TokenRange> shard;
+  for (size_t i = 0; i < given.size(); ++i) {
+    const TokenRange& range = given[i];
+    const auto bad = [&](const auto&... parts) {
+      return BadShards(field, "[", rank, "][", i, "] ", parts...);
+    };
+    if (range.sequence < 0 || range.sequence >= std::ssize(lengths)) {
+      return bad("is of sequence ", range.sequence, ", but there are ", lengths.size());
+    }
+    const int64_t length = lengths[range.sequence];
+    if (range.position < 0 || range.length < 0 || range.length > length - range.position) {
+      return bad("has ", range.length, " tokens from position ", range.position,
+                 ", but its sequence has ", length);
+    }
+    if (range.length == 0) continue;
+    if (range.row != CountRows(shard)) {
+      return bad("starts at row ", range.row, ", but the ranges before it end at row ",
+                 CountRows(shard));
+    }
+    if (!shard.empty() && ComesBefore(range, shard.back())) {
+      return bad("is out of order: ranges go by sequence, and then by position");
+    }
+    Append(shard, range.sequence, range.position, range.length);
+  }
+  return shard;
+}
+
+absl::StatusOr<std::vector<std::vector<TokenRange>>> CheckSide(
+    const char* field, std::span<const int64_t> lengths,
+    const std::vector<std::vector<TokenRange>>& given, int ranks, bool whole) {
+  if (std::ssize(given) != ranks) {
+    return BadShards(field, " has ", given.size(), " entries, but there are ", ranks, " ranks");
+  }
+  std::vector<std::vector<TokenRange>> shards(ranks);
+  for (int rank = 0; rank < ranks; ++rank) {
+    ASSIGN_OR_RETURN(shards[rank], CheckShard(field, rank, lengths, given[rank]));
+  }
+  std::vector<int64_t> ends(lengths.size());
+  std::vector<int64_t> held(lengths.size());
+  for (const TokenRange& range : InOrder(shards)) {
+    if (range.position < ends[range.sequence]) {
+      return BadShards(field, " has position ", range.position, " of sequence ", range.sequence,
+                       " twice");
+    }
+    ends[range.sequence] = range.position + range.length;
+    held[range.sequence] += range.length;
+  }
+  for (size_t i = 0; whole && i < lengths.size(); ++i) {
+    if (held[i] == lengths[i]) continue;
+    return BadShards(field, " has ", held[i], " of the ", lengths[i], " tokens of sequence ", i);
+  }
+  return shards;
+}
+
 // The most head groups that still leave a ring, preferring those whose all-to-all stays within a
 // node, then those that copy no K/V head, and then those that share out the heads evenly.
 int HybridHeadGroups(const ValidSpec& spec, int ranks) {
@@ -55,6 +135,18 @@ int HybridHeadGroups(const ValidSpec& spec, int ranks) {
 }
 
 }  // namespace
+
+absl::StatusOr<std::shared_ptr<const Shards>> CheckShards(const ValidSpec& spec, int ranks,
+                                                          const Shards& shards) {
+  auto checked = std::make_shared<Shards>();
+  checked->masks_keys = shards.masks_keys;
+  ASSIGN_OR_RETURN(checked->queries,
+                   CheckSide("queries", spec->lengths, shards.queries, ranks, true));
+  ASSIGN_OR_RETURN(checked->keys, CheckSide("keys", spec->kv_lengths,
+                                            shards.keys.empty() ? shards.queries : shards.keys,
+                                            ranks, !shards.masks_keys));
+  return checked;
+}
 
 Layout ChooseLayout(const ValidSpec& spec, int ranks, Strategy strategy) {
   int groups = 1;
@@ -88,7 +180,7 @@ std::vector<TokenRange> PositionShard(std::span<const int64_t> lengths, const La
 std::vector<TokenRange> ShardOf(std::span<const int64_t> lengths, const Layout& layout, int rank) {
   const int groups = layout.mesh.head_groups;
   const std::vector<TokenRange> whole = PositionShard(lengths, layout, rank / groups);
-  const RowRun own = RowsOfGroup(CountRows(whole), layout.mesh, rank % groups);
+  const RowRun own = Dealer(groups).Deal(CountRows(whole), rank % groups);
   std::vector<TokenRange> shard;
   for (const TokenRange& range : whole) {
     const int64_t begin = std::max(range.row, own.row);
@@ -98,12 +190,44 @@ std::vector<TokenRange> ShardOf(std::span<const int64_t> lengths, const Layout& 
   return shard;
 }
 
+std::vector<TokenRange> ShardOf(const ValidSpec& spec, Side side, const Layout& layout, int rank) {
+  const bool keys = side == Side::kKey;
+  if (layout.shards) return (keys ? layout.shards->keys : layout.shards->queries)[rank];
+  return ShardOf(keys ? spec->kv_lengths : spec->lengths, layout, rank);
+}
+
+std::vector<TokenRange> PositionShard(const ValidSpec& spec, Side side, const Layout& layout,
+                                      int position) {
+  const bool keys = side == Side::kKey;
+  if (!layout.shards)
+    return PositionShard(keys ? spec->kv_lengths : spec->lengths, layout, position);
+  const int groups = layout.mesh.head_groups;
+  const std::span all(keys ? layout.shards->keys : layout.shards->queries);
+  std::vector<TokenRange> shard;
+  for (const TokenRange& range : InOrder(all.subspan(position * groups, groups))) {
+    Append(shard, range.sequence, range.position, range.length);
+  }
+  return shard;
+}
+
 int64_t CountRows(std::span<const TokenRange> shard) {
   return shard.empty() ? 0 : shard.back().row + shard.back().length;
 }
 
-RowRun RowsOfGroup(int64_t rows, const Mesh& mesh, int group) {
-  return Dealer(mesh.head_groups).Deal(rows, group);
+std::vector<PlacedRun> PlaceRows(std::span<const TokenRange> shard,
+                                 std::span<const TokenRange> position_shard) {
+  std::vector<PlacedRun> runs;
+  for (const TokenRange& range : shard) {
+    const TokenRange& around =
+        *(std::upper_bound(position_shard.begin(), position_shard.end(), range, ComesBefore) - 1);
+    const int64_t row = around.row + range.position - around.position;
+    if (!runs.empty() && runs.back().position_row + runs.back().length == row) {
+      runs.back().length += range.length;
+    } else {
+      runs.push_back({range.row, row, range.length});
+    }
+  }
+  return runs;
 }
 
 GroupHeads HeadsOfGroup(const ValidSpec& spec, const Mesh& mesh, int group) {
@@ -114,6 +238,42 @@ GroupHeads HeadsOfGroup(const ValidSpec& spec, const Mesh& mesh, int group) {
   const int sharing = spec->heads / spec->kv_heads;
   return {.query = {first, count},
           .kv = {first / sharing, (first + count - 1) / sharing - first / sharing + 1}};
+}
+
+int CountHeadChunks(const ValidSpec& spec, const Layout& layout) {
+  // A chunk must fill a GPU: about 128 processors, each with 128 queries of one head.
+  constexpr int64_t kFewestQueries = 128 * 128;
+  if (layout.mesh.strategy() != Strategy::kUlysses) return 1;
+  const int heads = CeilDiv(spec->heads, layout.mesh.head_groups);
+  if (layout.head_chunks > 0) return std::min(layout.head_chunks, heads);
+  const int64_t queries = std::reduce(spec->lengths.begin(), spec->lengths.end());
+  const int64_t chunk_heads = CeilDiv(kFewestQueries, std::max<int64_t>(queries, 1));
+  const int kv_heads = CeilDiv(spec->kv_heads, layout.mesh.head_groups);
+  return std::clamp<int64_t>(heads / chunk_heads, 1,
+                             std::min(kv_heads > 1 ? kv_heads : heads, kMostHeadChunks));
+}
+
+std::vector<HeadChunk> ChunksOfGroup(const ValidSpec& spec, const Layout& layout, int group) {
+  const GroupHeads all = HeadsOfGroup(spec, layout.mesh, group);
+  const int count = CountHeadChunks(spec, layout);
+  // The first is the smallest, since its way in is three times as long as the last one's way out.
+  const auto part = [count](HeadRange heads, int chunk) {
+    const int first = heads.count * chunk / count;
+    return HeadRange{heads.first + first, heads.count * (chunk + 1) / count - first};
+  };
+  const int sharing = spec->heads / spec->kv_heads;
+  std::vector<HeadChunk> chunks(count);
+  for (int i = 0; i < count; ++i) {
+    if (all.kv.count == 1) {
+      const HeadRange query = part(all.query, i);
+      if (query.count > 0) chunks[i] = {{query, all.kv}, query.first == all.query.first};
+    } else if (const HeadRange kv = part(all.kv, i); kv.count > 0) {
+      const int first = std::max(kv.first * sharing, all.query.first);
+      const int end = std::min((kv.first + kv.count) * sharing, all.query.first + all.query.count);
+      chunks[i] = {{{first, end - first}, kv}, true};
+    }
+  }
+  return chunks;
 }
 
 }  // namespace ringattn::internal

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -32,17 +33,31 @@ enum class TokenOrder {
 struct Layout {
   Mesh mesh;
   TokenOrder order = TokenOrder::kContiguous;
+  std::shared_ptr<const Shards> shards;  // From CheckShards. If set, they replace `order`.
+  int head_chunks = 0;  // For tests and benchmarks. 0: as CountHeadChunks sees fit.
 };
+
+// The shards with their keys filled in and neighbouring ranges joined, or INVALID_ARGUMENT.
+absl::StatusOr<std::shared_ptr<const Shards>> CheckShards(const ValidSpec& spec, int ranks,
+                                                          const Shards& shards);
 
 // The layout for `spec` on exactly `ranks` ranks.
 Layout ChooseLayout(const ValidSpec& spec, int ranks, Strategy strategy);
 
-// The tokens of one rank, by sequence and then by position, in rows from 0. No range is empty, but
-// a shard may be. Every sequence is spread over all ring positions, and nothing is padded.
+// The tokens of one rank in `layout.order`, by sequence and then by position, in rows from 0. No
+// range is empty, but a shard may be. Every sequence is spread over all ring positions, and nothing
+// is padded.
 std::vector<TokenRange> ShardOf(std::span<const int64_t> lengths, const Layout& layout, int rank);
 
 // The same for a whole ring position. Its head groups hold equal runs of these rows, in order.
 std::vector<TokenRange> PositionShard(std::span<const int64_t> lengths, const Layout& layout,
+                                      int position);
+
+enum class Side { kQuery, kKey };
+
+// The same two for any layout, with the caller's shards too.
+std::vector<TokenRange> ShardOf(const ValidSpec& spec, Side side, const Layout& layout, int rank);
+std::vector<TokenRange> PositionShard(const ValidSpec& spec, Side side, const Layout& layout,
                                       int position);
 
 int64_t CountRows(std::span<const TokenRange> shard);
@@ -54,12 +69,20 @@ struct RowRun {
   int64_t end() const { return row + length; }
 };
 
-// The run that one head group holds of a ring position's `rows`.
-RowRun RowsOfGroup(int64_t rows, const Mesh& mesh, int group);
+// Consecutive rows of a rank, and where they lie among those of its ring position.
+struct PlacedRun {
+  int64_t row = 0;
+  int64_t position_row = 0;
+  int64_t length = 0;
+};
+std::vector<PlacedRun> PlaceRows(std::span<const TokenRange> shard,
+                                 std::span<const TokenRange> position_shard);
 
 struct HeadRange {
   int first = 0;
   int count = 0;
+
+  bool operator==(const HeadRange&) const = default;
 };
 
 // The heads that one head group computes, perhaps none, and the K/V heads that those use.
@@ -68,5 +91,16 @@ struct GroupHeads {
   HeadRange kv;
 };
 GroupHeads HeadsOfGroup(const ValidSpec& spec, const Mesh& mesh, int group);
+
+// Ulysses works through a group's heads in chunks, so that one computes while others travel. Other
+// meshes have one chunk. The first chunk's way in and the last one's way out stay exposed.
+inline constexpr int kMostHeadChunks = 8;
+int CountHeadChunks(const ValidSpec& spec, const Layout& layout);
+
+// A chunk may have no head. It has K/V heads of its own, unless its group has only one.
+struct HeadChunk : GroupHeads {
+  bool brings_kv = false;  // No earlier chunk has its K/V heads.
+};
+std::vector<HeadChunk> ChunksOfGroup(const ValidSpec& spec, const Layout& layout, int group);
 
 }  // namespace ringattn::internal

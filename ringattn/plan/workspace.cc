@@ -32,8 +32,12 @@ int64_t Carve(int64_t& total, int64_t bytes) {
   return std::exchange(total, total + RoundUp(bytes, kAlignment));
 }
 
-Workspace DescribeWorkspace(const ValidSpec& spec, const Mesh& mesh, int group, const Plan& plan,
+Workspace DescribeWorkspace(const ValidSpec& spec, const Layout& layout, int rank, const Plan& plan,
                             const HeadFormat& format, bool strided) {
+  const Mesh& mesh = layout.mesh;
+  const auto rows_of = [&](Side side, int of) {
+    return CountRows(ShardOf(spec, side, layout, of));
+  };
   Workspace space;
   const auto inbox = [&](int64_t bytes) { return Carve(space.inbox_bytes, bytes); };
   const auto scratch = [&](int64_t bytes) { return Carve(space.scratch_bytes, bytes); };
@@ -49,13 +53,17 @@ Workspace DescribeWorkspace(const ValidSpec& spec, const Mesh& mesh, int group, 
     space.ring_v[step % 2] = inbox(format.VBytes(plan.max_received_rows, kv_heads.most));
   }
   if (spec->sage) {
-    const int64_t bytes = mesh.ring_size * std::ssize(spec->kv_lengths) * kv_heads.most *
+    space.summary_bytes = mesh.ring_size * std::ssize(spec->kv_lengths) * kv_heads.most *
                           int64_t{sizeof(kernels::KeySummary)};
+    const int64_t bytes = space.summary_bytes * CountHeadChunks(spec, layout);
     space.summaries = mesh.ring_size > 1 ? inbox(bytes) : scratch(bytes);
   }
   if (all_to_all) {
     const int most_heads = CeilDiv(spec->heads, mesh.head_groups);
-    const int64_t most_rows = CeilDiv(plan.max_query_rows, mesh.head_groups);
+    int64_t most_rows = CeilDiv(plan.max_query_rows, mesh.head_groups);
+    for (int other = 0; layout.shards && other < mesh.ranks(); ++other) {
+      most_rows = std::max(most_rows, rows_of(Side::kQuery, other));
+    }
     space.received = {.q = inbox(format.QkBytes(plan.max_query_rows, most_heads)),
                       .k = inbox(format.QkBytes(plan.max_key_rows, kv_heads.most)),
                       .v = inbox(format.VBytes(plan.max_key_rows, kv_heads.most)),
@@ -63,14 +71,14 @@ Workspace DescribeWorkspace(const ValidSpec& spec, const Mesh& mesh, int group, 
                       .lse = inbox(LseBytes(most_rows, spec->heads))};
   }
 
-  const int own_heads = HeadsOfGroup(spec, mesh, group).query.count;
+  const int own_heads = HeadsOfGroup(spec, mesh, rank % mesh.head_groups).query.count;
   if (all_to_all || format.padded || (strided && plan.steps.size() > 1 && !spec->sage)) {
-    const int64_t rows = RowsOfGroup(plan.key_rows, mesh, group).length;
+    const int64_t rows = rows_of(Side::kKey, rank);
     space.staged.k = scratch(format.QkBytes(rows, kv_heads.total));
     space.staged.v = scratch(format.VBytes(rows, kv_heads.total));
   }
   if (all_to_all || format.padded) {
-    const int64_t rows = RowsOfGroup(plan.query_rows, mesh, group).length;
+    const int64_t rows = rows_of(Side::kQuery, rank);
     space.staged.q = scratch(format.QkBytes(rows, spec->heads));
     space.staged.out = scratch(format.VBytes(plan.query_rows, own_heads));
   }
@@ -82,14 +90,14 @@ int64_t ExecutorBytes(const ValidSpec& spec, const Layout& layout, int rank, boo
   const int group = rank % layout.mesh.head_groups;
   const int position = rank / layout.mesh.head_groups;
   const Plan plan = MakePlan(spec, layout, position);
-  const HeadRange heads = HeadsOfGroup(spec, layout.mesh, group).query;
   int64_t most = 0;
   for (const DeviceKind device : {DeviceKind::kCpu, DeviceKind::kCuda}) {
     const HeadFormat format(spec, device);
-    const Workspace space = DescribeWorkspace(spec, layout.mesh, group, plan, format, strided);
+    const Workspace space = DescribeWorkspace(spec, layout, rank, plan, format, strided);
     int64_t bytes = space.inbox_bytes + space.scratch_bytes;
-    if (heads.count > 0) {
-      const kernels::AttentionProblem problem = MakeProblem(spec, format, heads);
+    for (const HeadChunk& chunk : ChunksOfGroup(spec, layout, group)) {
+      if (chunk.query.count == 0) continue;
+      const kernels::AttentionProblem problem = MakeProblem(spec, format, chunk.query);
       bytes += kernels::KernelWorkspaceBytes(problem, plan.schedule);
       if (spec->sage) bytes += QuantizerBytes(problem, MakeQuantizerJob(spec, layout, position));
     }
@@ -99,7 +107,7 @@ int64_t ExecutorBytes(const ValidSpec& spec, const Layout& layout, int rank, boo
 }
 
 int64_t InboxBytes(const ValidSpec& spec, const Layout& layout, DeviceKind device) {
-  return DescribeWorkspace(spec, layout.mesh, 0, MakePlan(spec, layout, 0), {spec, device}, false)
+  return DescribeWorkspace(spec, layout, 0, MakePlan(spec, layout, 0), {spec, device}, false)
       .inbox_bytes;
 }
 
@@ -115,14 +123,16 @@ int64_t ExchangedBytes(const ValidSpec& spec, const Layout& layout) {
              mesh.ring_size * (mesh.ring_size - 1);
   }
   bytes *= CountKvHeads(spec, mesh).total;
-  for (int position = 0; position < mesh.ring_size; ++position) {
-    const int64_t queries = CountRows(PositionShard(spec->lengths, layout, position));
-    const int64_t keys = CountRows(PositionShard(spec->kv_lengths, layout, position));
+  for (int position = 0; mesh.head_groups > 1 && position < mesh.ring_size; ++position) {
+    const int64_t queries = CountRows(PositionShard(spec, Side::kQuery, layout, position));
+    const int64_t keys = CountRows(PositionShard(spec, Side::kKey, layout, position));
     for (int group = 0; group < mesh.head_groups; ++group) {
       const GroupHeads heads = HeadsOfGroup(spec, mesh, group);
-      bytes +=
-          query_bytes * heads.query.count * (queries - RowsOfGroup(queries, mesh, group).length);
-      bytes += kv_bytes * heads.kv.count * (keys - RowsOfGroup(keys, mesh, group).length);
+      const auto own = [&](Side side) {
+        return CountRows(ShardOf(spec, side, layout, position * mesh.head_groups + group));
+      };
+      bytes += query_bytes * heads.query.count * (queries - own(Side::kQuery));
+      bytes += kv_bytes * heads.kv.count * (keys - own(Side::kKey));
     }
   }
   return static_cast<int64_t>(std::min(bytes, 0x1p62));

@@ -37,9 +37,10 @@ struct Workspace {
 
   // In 8 bits, of every position's keys. They are in the inbox if there are several positions.
   int64_t summaries = 0;
+  int64_t summary_bytes = 0;  // For each chunk of heads.
 };
 
-Workspace DescribeWorkspace(const ValidSpec& spec, const Mesh& mesh, int group, const Plan& plan,
+Workspace DescribeWorkspace(const ValidSpec& spec, const Layout& layout, int rank, const Plan& plan,
                             const HeadFormat& format, bool strided);
 
 // An upper bound on what Executor::Create allocates on `rank`, whichever kernel runs.

@@ -16,9 +16,6 @@
 namespace ringattn::internal {
 namespace {
 
-// A peer may compute for hours, so only Abort or a broken connection ends a wait.
-constexpr std::chrono::milliseconds kForever = std::chrono::hours(24 * 365);
-
 // Gloo reports errors by exceptions.
 template <typename Body>
 absl::Status Guarded(const std::string& what, Body body) {
@@ -51,8 +48,13 @@ absl::Status CheckResolves(const std::string& host) {
 
 class GlooTransport final : public Transport {
  public:
-  GlooTransport(kernels::Device& device, int rank, int size)
-      : device_(device), rank_(rank), size_(size), sent_(size), received_(size) {}
+  GlooTransport(kernels::Device& device, const TransportOptions& options)
+      : device_(device),
+        rank_(options.rank),
+        size_(options.size),
+        timeout_(options.message_timeout),
+        sent_(size_),
+        received_(size_) {}
 
   absl::Status Connect(const TransportOptions& options) {
     IgnoreBrokenPipes();
@@ -86,7 +88,7 @@ class GlooTransport final : public Transport {
   int size() const override { return size_; }
 
   absl::StatusOr<kernels::Buffer> ReserveInbox(int64_t bytes) override {
-    return device_.Allocate(bytes);
+    return device_.AllocateWorkspace(bytes);
   }
 
   absl::Status Start(std::span<const Send> sends, std::span<const Receive> receives) override {
@@ -159,7 +161,7 @@ class GlooTransport final : public Transport {
   absl::Status Await() {
     for (const Pending& pending : pending_) {
       const bool done =
-          pending.is_send ? pending.buffer->waitSend(kForever) : pending.buffer->waitRecv(kForever);
+          pending.is_send ? pending.buffer->waitSend(timeout_) : pending.buffer->waitRecv(timeout_);
       if (!done) return TransportAborted();
     }
     return absl::OkStatus();
@@ -194,6 +196,7 @@ class GlooTransport final : public Transport {
   kernels::Device& device_;
   const int rank_;
   const int size_;
+  const std::chrono::milliseconds timeout_;
   std::shared_ptr<gloo::transport::Context> context_;  // Null for one rank.
   std::vector<uint64_t> sent_;                         // Messages so far by peer: the next's slot.
   std::vector<uint64_t> received_;
@@ -207,7 +210,7 @@ class GlooTransport final : public Transport {
 
 absl::StatusOr<std::unique_ptr<Transport>> ConnectGloo(kernels::Device& device,
                                                        const TransportOptions& options) {
-  auto transport = std::make_unique<GlooTransport>(device, options.rank, options.size);
+  auto transport = std::make_unique<GlooTransport>(device, options);
   if (options.size == 1) return transport;
   const absl::Status status = Guarded(absl::StrCat("connect from address ", options.address),
                                       [&] { return transport->Connect(options); });

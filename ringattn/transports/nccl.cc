@@ -52,8 +52,12 @@ absl::StatusOr<ncclUniqueId> ShareUniqueId(const TransportOptions& options) {
 // and ncclCommAbort blocks. So a watchdog thread aborts the communicator after any failure.
 class NcclTransport final : public Transport {
  public:
-  NcclTransport(kernels::Device& device, TransferStream stream, int rank, int size)
-      : device_(device), stream_(std::move(stream)), rank_(rank), size_(size) {}
+  NcclTransport(kernels::Device& device, TransferStream stream, const TransportOptions& options)
+      : device_(device),
+        stream_(std::move(stream)),
+        rank_(options.rank),
+        size_(options.size),
+        before_abort_(options.before_abort) {}
 
   ~NcclTransport() override {
     kernels::cuda::Activate(device_);
@@ -91,7 +95,7 @@ class NcclTransport final : public Transport {
   int size() const override { return size_; }
 
   absl::StatusOr<kernels::Buffer> ReserveInbox(int64_t bytes) override {
-    return device_.Allocate(bytes);
+    return device_.AllocateWorkspace(bytes);
   }
 
   absl::Status Start(std::span<const Send> sends, std::span<const Receive> receives) override {
@@ -197,6 +201,7 @@ class NcclTransport final : public Transport {
       }
       if (closing_ && failure_.ok()) return;
     }
+    if (before_abort_) before_abort_();
     const absl::MutexLock lock(&comm_mutex_);
     if (comm_ != nullptr) ncclCommAbort(std::exchange(comm_, nullptr));
   }
@@ -205,6 +210,7 @@ class NcclTransport final : public Transport {
   TransferStream stream_;
   const int rank_;
   const int size_;
+  const std::function<void()> before_abort_;
 
   absl::Mutex comm_mutex_;
   ncclComm_t comm_ ABSL_GUARDED_BY(comm_mutex_) = nullptr;
@@ -224,8 +230,7 @@ absl::StatusOr<std::unique_ptr<Transport>> ConnectNccl(kernels::Device& device,
   RETURN_IF_ERROR(AllowSharedGpus(device, options));
   ASSIGN_OR_RETURN(TransferStream stream, TransferStream::Create(device));
   ASSIGN_OR_RETURN(const ncclUniqueId id, ShareUniqueId(options));
-  auto transport =
-      std::make_unique<NcclTransport>(device, std::move(stream), options.rank, options.size);
+  auto transport = std::make_unique<NcclTransport>(device, std::move(stream), options);
   RETURN_IF_ERROR(transport->Connect(id, options));
   return transport;
 }

@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <stop_token>
@@ -90,6 +91,13 @@ struct TransportOptions {
 
   // The fixed inbox of peer-copy, which limits a job's size. 0: a quarter of the memory budget.
   int64_t inbox_bytes = 0;
+
+  // How long Gloo waits for one message. A peer may compute for hours, so by default only Abort or
+  // a broken connection ends a wait.
+  std::chrono::milliseconds message_timeout = std::chrono::hours(24 * 365);
+
+  // NCCL calls it from a thread of its own, just before it cuts short the transfers on the GPU.
+  std::function<void()> before_abort;
 };
 
 // Collective. When it returns, every pair of ranks is connected. `device` outlives the transport.

@@ -62,6 +62,31 @@ TEST(BenchAttend, TracesEveryStepOfARingShare) {
   EXPECT_EQ(counts["transfer"], 3 * 3);
 }
 
+TEST(BenchAttend, TracesEveryChunkOfAShareOfUlysses) {
+  ASSERT_OK_AND_ASSIGN(const auto cluster,
+                       Cluster::Create(DeviceKind::kCpu, 1, TransportKind::kGloo));
+  const auto run = [&](int heads) {
+    const ValidSpec spec =
+        *ValidSpec::From({.heads = heads, .head_size = 8, .lengths = {300}, .causal = true});
+    internal::Layout layout = ChooseLayout(spec, 4, Strategy::kUlysses);
+    layout.head_chunks = 3;
+    return worker::BenchAttend(cluster->device(0), {&cluster->transport(0)}, spec, layout,
+                               {.ring_share = true, .ring_share_rank = 2}, 0.01, true);
+  };
+  ASSERT_OK_AND_ASSIGN(const worker::BenchTimes times, run(16));
+  const nlohmann::json trace = nlohmann::json::parse(times.trace);
+  std::vector<int> chunks;
+  int64_t bytes = 0;
+  for (const nlohmann::json& event : trace["traceEvents"]) {
+    if (event.value("cat", "") == "compute") chunks.push_back(event["args"]["chunk"]);
+    if (event.value("cat", "") == "transfer") bytes += event["args"]["bytes"].get<int64_t>();
+  }
+  EXPECT_EQ(chunks, (std::vector{0, 1, 2, 0, 1, 2, 0, 1, 2}));
+  // Three passes, each with three peers' rows of four heads: Q, K, V, the output and the lse.
+  EXPECT_EQ(bytes, 3 * 225 * 4 * (4 * 8 * 2 + 4));
+  EXPECT_TRUE(FailsWith(run(6), absl::StatusCode::kInvalidArgument, "cannot share 6 heads"));
+}
+
 TEST(BenchAttend, TheSampleCheckNoticesAWrongOutput) {
   ASSERT_OK_AND_ASSIGN(const auto device, kernels::OpenDevice({}));
   ASSERT_OK_AND_ASSIGN(const kernels::Buffer out, device->Allocate(kTokens * 4 * 16 * 2));

@@ -61,6 +61,21 @@ TEST(CostModel, HidesALongRingsTransfers) {
   EXPECT_NEAR(Choice(spec, 1).seconds / Choice(spec, 8).seconds, 8, 0.05);
 }
 
+TEST(CostModel, HidesAllButTheEndsOfAnAllToAll) {
+  const ValidSpec spec = Sequence(75'600, {.heads = 40});
+  const Estimate ulysses = Choice(spec, 8, Strategy::kUlysses);
+  ASSERT_EQ(ulysses.steps.size(), 1U + 5 + 1);
+  double moving = 0;
+  for (const StepCost& step : ulysses.steps) moving += step.transfer_seconds;
+  const double exposed =
+      ulysses.steps.front().transfer_seconds + ulysses.steps.back().transfer_seconds;
+  EXPECT_NEAR(exposed / moving, 0.2, 1e-6);
+  const double latencies = (7 + 5 + 7) * kNode.latency_seconds;
+  EXPECT_NEAR(ulysses.seconds, Choice(spec, 1).seconds / 8 + exposed + latencies, 1e-9);
+  // One head of a short sequence would not fill a GPU.
+  EXPECT_EQ(Choice(Sequence(4608, {.heads = 24}), 8, Strategy::kUlysses).steps.size(), 3U);
+}
+
 TEST(CostModel, HalvesCausalWork) {
   const double full = Choice(Sequence(1 << 18), 8).seconds;
   EXPECT_NEAR(Choice(Sequence(1 << 18, {.heads = 32, .causal = true}), 8).seconds / full, 0.5,
@@ -76,6 +91,18 @@ TEST(CostModel, TradesRowsForHeadsWhereTheNetworkWouldStallARing) {
 
 TEST(CostModel, KeepsTheRingWhereHeadsCannotBeShared) {
   EXPECT_EQ(Choice(Sequence(1 << 14, {.heads = 1}), 8).layout.mesh, (Mesh{1, 8}));
+}
+
+TEST(CostModel, WeighsACallersShards) {
+  const ValidSpec spec = Sequence(1 << 17);
+  const auto choice = [&](int64_t first) {
+    const Shards given = {{{{0, 0, first, 0}}, {{0, first, (1 << 17) - first, 0}}}};
+    return EstimateStrategies({spec}, kNode, 2, Strategy::kAuto, *CheckShards(spec, 2, given))[0];
+  };
+  EXPECT_EQ(choice(1 << 16).layout.mesh, (Mesh{1, 2}));
+  // A ring would wait for the fuller rank, but heads are shared equally.
+  EXPECT_EQ(choice(1 << 14).layout.mesh, (Mesh{2, 1}));
+  EXPECT_EQ(ShardOf(spec, Side::kKey, choice(1 << 14).layout, 0)[0].length, 1 << 14);
 }
 
 TEST(CostModel, GivesRanksOnlyWhereTheyPayOff) {

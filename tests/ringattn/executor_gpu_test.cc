@@ -19,6 +19,8 @@ void Sweep(KernelKind kernel, int count, Job (*make)(uint64_t seed)) {
 
 TEST_P(GpuExecutor, RandomJobsMatchTheReference) { Sweep(GetParam(), 200, RandomJob); }
 
+TEST_P(GpuExecutor, TakesACallersShardsAndMemory) { Sweep(GetParam(), 80, RandomCallersJob); }
+
 TEST_P(GpuExecutor, RandomContextsMatchTheReference) { Sweep(GetParam(), 40, RandomContextJob); }
 
 // Every block takes many tiles in quick succession, each with very few keys.
@@ -33,6 +35,10 @@ TEST(GpuHopper, ManyShortSequencesMatchTheReference) {
 }
 
 TEST(GpuSage, RandomJobsMatchTheReference) { Sweep(KernelKind::kHopper, 200, RandomSageJob); }
+
+TEST(GpuSage, TakesACallersShardsAndMemory) {
+  Sweep(KernelKind::kHopper, 80, RandomCallersSageJob);
+}
 
 // Long enough for blocks to work in pairs, with ranks that end in partial pages.
 TEST(GpuSage, LongSequencesMatchTheReference) {

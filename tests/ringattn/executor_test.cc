@@ -27,6 +27,15 @@ TEST(Executor, SendersKnowWhereTheirBytesLand) {
   ExpectCorrectSweep(*cluster, KernelKind::kCpu, 200, 80);
 }
 
+TEST(Executor, TakesACallersShardsAndMemory) {
+  ASSERT_OK_AND_ASSIGN(const auto gloo, GlooCluster(kMaxRanks));
+  ExpectCorrectSweep(*gloo, KernelKind::kCpu, 0, 50, RandomCallersJob);
+  ASSERT_OK_AND_ASSIGN(const auto paged,
+                       Cluster::Create(DeviceKind::kCpu, kMaxRanks, {}, /*paged=*/true));
+  ExpectCorrectSweep(*paged, KernelKind::kCpu, 50, 50, RandomCallersJob);
+  ExpectCorrectSweep(*paged, KernelKind::kCpu, 0, 40, RandomCallersSageJob);
+}
+
 TEST(ContextExecutor, RandomJobsMatchTheReference) {
   ASSERT_OK_AND_ASSIGN(const auto cluster, Cluster::Create(DeviceKind::kCpu, kMaxRanks, {}));
   ExpectCorrectSweep(*cluster, KernelKind::kCpu, 0, 60, RandomContextJob);

@@ -53,6 +53,43 @@ TEST(Library, IsExactWhereItCannotRunIn8BitsAndSaysWhy) {
   EXPECT_TRUE(FailsWith(ring->Prepare(spec), StatusCode::kInvalidArgument, "(64, 0, 256)"));
 }
 
+TEST(Library, MasksTheKeysThatNoRankHolds) {
+  ASSERT_OK_AND_ASSIGN(const auto ring, Alone());
+  const AttentionSpec spec = {
+      .dtype = DType::kF32, .heads = 1, .head_size = 1, .lengths = {4}, .causal = true};
+  Shards shards = {
+      .queries = {{{.length = 4}}},
+      .keys = {{{.position = 1, .length = 1}, {.position = 3, .length = 1, .row = 1}}}};
+  EXPECT_TRUE(FailsWith(ring->Prepare(spec, {.shards = shards}), StatusCode::kInvalidArgument,
+                        "shards.keys has 2 of the 4 tokens of sequence 0"));
+  shards.masks_keys = true;
+  ASSERT_OK_AND_ASSIGN(const auto attention, ring->Prepare(spec, {.shards = shards}));
+  const std::array<float, 4> q = {};
+  const std::array<float, 2> keys = {2, 6};
+  std::array<float, 4> out = {};
+  ASSERT_OK(attention->Run({{q.data()}, {keys.data()}, {keys.data()}, {out.data()}}));
+  EXPECT_EQ(out, (std::array<float, 4>{0, 2, 2, 4}));
+}
+
+TEST(Library, RefusesShardsThatAreNoPartition) {
+  ASSERT_OK_AND_ASSIGN(const auto ring, Alone());
+  const std::pair<const char*, std::vector<std::vector<TokenRange>>> cases[] = {
+      {"has 2 entries, but there are 1 ranks", {{}, {}}},
+      {"is of sequence 1", {{{1, 0, 8, 0}}}},
+      {"has 8 tokens from position 1", {{{0, 1, 8, 0}}}},
+      {"has -1 tokens", {{{0, 0, -1, 0}}}},
+      {"starts at row 5", {{{0, 0, 4, 0}, {0, 4, 4, 5}}}},
+      {"out of order", {{{0, 4, 4, 0}, {0, 0, 4, 4}}}},
+      {"position 3 of sequence 0 twice", {{{0, 0, 4, 0}, {0, 3, 4, 4}}}},
+      {"has 7 of the 8 tokens", {{{0, 0, 7, 0}}}},
+  };
+  for (const auto& [message, queries] : cases) {
+    EXPECT_TRUE(FailsWith(
+        ring->Prepare({.heads = 1, .head_size = 8, .lengths = {8}}, {.shards = Shards{queries}}),
+        StatusCode::kInvalidArgument, message));
+  }
+}
+
 TEST(Library, RefusesBadArguments) {
   EXPECT_TRUE(FailsWith(Ring::Connect(2, 2, nullptr), StatusCode::kInvalidArgument, "rank is 2"));
   EXPECT_TRUE(FailsWith(Ring::Connect(0, 2, nullptr), StatusCode::kInvalidArgument, "rendezvous"));

@@ -218,16 +218,25 @@ absl::Status RunPasses(kernels::Device& device, const internal::Group& group, Sh
 absl::Status RunRank(kernels::Device& device, const internal::Group& group, const Job& job,
                      KernelKind kernel, const Inputs& inputs, std::span<Results> passes) {
   ASSIGN_OR_RETURN(const ValidSpec spec, ValidSpec::From(job.spec));
-  const internal::Layout layout = ChooseLayout(spec, job.ranks, job.strategy);
+  internal::Layout layout = ChooseLayout(spec, job.ranks, job.strategy);
+  layout.head_chunks = job.head_chunks;
+  if (job.shards) {
+    ASSIGN_OR_RETURN(layout.shards, CheckShards(spec, job.ranks, *job.shards));
+  }
   const int64_t before = device.allocated_bytes();
-  ASSIGN_OR_RETURN(const auto executor,
-                   internal::Executor::Create(device, group, spec, layout,
-                                              {.kernel = kernel, .strided = job.strided}));
-  EXPECT_LE(device.allocated_bytes() - before,
+  kernels::LentMemory lent;
+  device.CarveWorkspaceFrom(job.lent ? &lent : nullptr);
+  auto created = internal::Executor::Create(device, group, spec, layout,
+                                            {.kernel = kernel, .strided = job.strided});
+  device.CarveWorkspaceFrom(nullptr);
+  ASSIGN_OR_RETURN(const auto executor, std::move(created));
+  EXPECT_LE(device.allocated_bytes() - before + lent.bytes,
             ExecutorBytes(spec, layout, group.rank, job.strided));
+  ASSIGN_OR_RETURN(const kernels::Buffer workspaces, device.Allocate(lent.bytes * passes.size()));
+  RETURN_IF_ERROR(device.Fill(workspaces.data(), 0xFF, workspaces.size()));
 
-  const auto queries = ShardOf(spec->lengths, layout, group.rank);
-  const auto keys = ShardOf(spec->kv_lengths, layout, group.rank);
+  const auto queries = ShardOf(spec, internal::Side::kQuery, layout, group.rank);
+  const auto keys = ShardOf(spec, internal::Side::kKey, layout, group.rank);
   const auto by_query = [&](DType dtype, int size, bool strided) {
     return ShardTensor(device, dtype, spec->lengths, queries, spec->heads * size, strided);
   };
@@ -245,7 +254,9 @@ absl::Status RunRank(kernels::Device& device, const internal::Group& group, cons
   RETURN_IF_ERROR(v.Upload(inputs.v));
   ASSIGN_OR_RETURN(const kernels::Buffer bias, UploadDenseBias(device, *spec, inputs.dense_bias));
 
+  int pass = 0;
   return RunPasses(device, group, out, lse, passes, [&] {
+    lent.data = workspaces.data() + pass++ * lent.bytes;
     return executor->Run({.q = {q.data(), q.stride()},
                           .k = {k.data(), k.stride()},
                           .v = {v.data(), v.stride()},
@@ -307,7 +318,42 @@ absl::Status RunContextRank(kernels::Device& device, const internal::Group& grou
   });
 }
 
+// Runs of any length, on any of the first few ranks.
+std::vector<std::vector<TokenRange>> RandomShards(Dice& dice, std::span<const int64_t> lengths,
+                                                  int ranks) {
+  std::vector<std::vector<TokenRange>> shards(ranks);
+  const int last = dice.OneIn(3) ? dice.Between(0, ranks - 1) : ranks - 1;
+  const int longest = dice.Pick({5, 60, 300});
+  for (int64_t sequence = 0; sequence < std::ssize(lengths); ++sequence) {
+    for (int64_t position = 0; position < lengths[sequence];) {
+      std::vector<TokenRange>& shard = shards[dice.Between(0, last)];
+      const int64_t length =
+          std::min<int64_t>(dice.Between(1, longest), lengths[sequence] - position);
+      shard.push_back({sequence, position, length, internal::CountRows(shard)});
+      position += length;
+    }
+  }
+  return shards;
+}
+
+Job AsACallerRunsIt(Job job, uint64_t seed) {
+  Dice dice(seed + 1000);
+  job.lent = true;
+  job.head_chunks = dice.Between(1, 5);
+  if (dice.OneIn(2)) {
+    job.strategy = Strategy::kUlysses;
+    job.ranks = dice.Between(2, 3);
+  }
+  if (dice.OneIn(4)) return job;
+  job.shards = {RandomShards(dice, job.spec.lengths, job.ranks),
+                RandomShards(dice, job.spec.kv_lengths, job.ranks)};
+  return job;
+}
+
 }  // namespace
+
+Job RandomCallersJob(uint64_t seed) { return AsACallerRunsIt(RandomJob(seed), seed); }
+Job RandomCallersSageJob(uint64_t seed) { return AsACallerRunsIt(RandomSageJob(seed), seed); }
 
 Job RandomContextJob(uint64_t seed) {
   Dice dice(seed);
@@ -377,7 +423,8 @@ std::string Describe(const Job& job) {
       spec.alibi_slopes.empty() ? "" : ", alibi", spec.bucketed_bias ? ", t5" : "",
       spec.dense_bias ? ", dense" : "", job.strided ? ", strided" : "",
       spec.sage ? absl::StrCat(", sage with V blocks of ", spec.sage->v_block) : "", ", values ",
-      static_cast<int>(job.values));
+      static_cast<int>(job.values), ", head chunks ", job.head_chunks,
+      job.shards ? ", own shards" : "");
 }
 
 void ExpectCorrect(Cluster& cluster, const Job& job, KernelKind kernel) {

@@ -28,6 +28,9 @@ struct Job {
   // If set, the keys are a resident context, and are split for so many processors.
   std::optional<int> context_processors;
   Values values = Values::kNormal;
+  std::optional<Shards> shards;
+  int head_chunks = 0;
+  bool lent = false;  // Each pass gets a workspace of its own, full of NaN.
 };
 
 // Any mix of features and shapes, on up to kMaxRanks ranks.
@@ -38,6 +41,11 @@ Job RandomContextJob(uint64_t seed);
 
 // The same in 8 bits, on values of every kind.
 Job RandomSageJob(uint64_t seed);
+
+// Either kind as a framework runs it: in chunks of heads, on lent memory, and mostly on uneven
+// shards of its own.
+Job RandomCallersJob(uint64_t seed);
+Job RandomCallersSageJob(uint64_t seed);
 
 // Jobs with fewer queries or keys than ranks, under each strategy.
 inline constexpr int kEmptyJobs = 18;

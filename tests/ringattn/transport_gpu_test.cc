@@ -35,6 +35,16 @@ TEST_P(GpuTransport, RunsARingShare) {
   EXPECT_OK(run());
 }
 
+TEST_P(GpuTransport, RunsAShareOfUlyssesInChunks) {
+  SKIP_WITHOUT_GPU();
+  ASSERT_OK_AND_ASSIGN(const auto cluster, Cluster::Create(DeviceKind::kCuda, 1, GetParam()));
+  const auto spec = *internal::ValidSpec::From({.heads = 20, .head_size = 128, .lengths = {16392}});
+  const internal::Layout layout = ChooseLayout(spec, 4, Strategy::kUlysses);
+  ASSERT_EQ(CountHeadChunks(spec, layout), 5);
+  EXPECT_OK(worker::BenchAttend(cluster->device(0), {&cluster->transport(0)}, spec, layout,
+                                {.ring_share = true, .ring_share_rank = 3}, 0.01, true));
+}
+
 TEST_P(GpuTransport, CarriesAttentionBetweenProcessesAndRecoversFromAnAbort) {
   SKIP_WITHOUT_GPU();
   EXPECT_EQ(MpiRun(4, "transport_rank " + std::string(Name(GetParam()))), 0);

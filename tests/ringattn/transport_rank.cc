@@ -33,7 +33,12 @@ absl::Status CheckAttention(kernels::Device& device, internal::Transport& transp
     const internal::Layout layout = ChooseLayout(spec, group.size(), strategy);
     RETURN_IF_ERROR(worker::BenchAttend(device, group, spec, layout, {}, 0.01, true).status());
   }
-  return absl::OkStatus();
+  // Chunks of heads, which are on their way while others compute.
+  ASSIGN_OR_RETURN(const auto wide,
+                   internal::ValidSpec::From({.heads = 13, .head_size = 64, .lengths = {301}}));
+  internal::Layout chunked = ChooseLayout(wide, group.size(), Strategy::kUlysses);
+  chunked.head_chunks = 4;
+  return worker::BenchAttend(device, group, wide, chunked, {}, 0.01, true).status();
 }
 
 absl::Status RunRank(const std::string& mode) {

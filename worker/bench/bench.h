@@ -8,7 +8,7 @@
 #include "absl/status/statusor.h"
 #include "encoder/encoder.h"
 #include "ringattn/executor.h"
-#include "ringattn/plan/cost_model.h"
+#include "ringattn/rates.h"
 
 namespace ringattn::worker {
 
@@ -33,11 +33,5 @@ absl::StatusOr<BenchTimes> BenchAttend(kernels::Device& device, const internal::
 absl::StatusOr<BenchTimes> BenchEncode(kernels::Device& device, const internal::Group& group,
                                        encoder::Model& model, const encoder::PassOptions& options,
                                        double seconds);
-
-// Collective over all the transport's ranks, whose `hosts` are given. A rate is 0 if there is no
-// such link, or no memory for the trial.
-absl::StatusOr<internal::Hardware> MeasureRates(kernels::Device& device,
-                                                internal::Transport& transport,
-                                                std::span<const std::string> hosts);
 
 }  // namespace ringattn::worker

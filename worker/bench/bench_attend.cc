@@ -23,8 +23,9 @@ double SampleTolerance(const AttentionSpec& spec) {
 absl::StatusOr<std::string> Trace(kernels::Device& device, const internal::Group& group,
                                   const Layout& layout, const AttendWorkload& work, int rank) {
   constexpr int kPasses = 3;
+  const int capacity = kPasses * 3 * (layout.mesh.ring_size + internal::kMostHeadChunks + 2);
   ASSIGN_OR_RETURN(const std::unique_ptr<internal::Timeline> timeline,
-                   internal::Timeline::Create(device, kPasses * 3 * (layout.mesh.ring_size + 2)));
+                   internal::Timeline::Create(device, capacity));
   absl::Status status = work.Run();
   work.executor->Observe(timeline.get());
   for (int pass = 0; pass < kPasses && status.ok(); ++pass) status = work.Run();

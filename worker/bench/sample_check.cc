@@ -49,13 +49,14 @@ std::vector<KeyRun> KeysOfSequence(const ValidSpec& spec, const Layout& layout, 
 
 std::vector<KeyRun> KeysSentToSelf(const ValidSpec& spec, const Layout& layout, int rank,
                                    int query_range) {
-  const internal::Plan plan = MakePlan(spec, layout, rank);
+  const internal::Plan plan = MakePlan(spec, layout, rank / layout.mesh.head_groups);
+  const int64_t own_rows = internal::CountRows(ShardOf(spec->kv_lengths, layout, rank));
   std::vector<KeyRun> runs;
   for (const std::vector<kernels::Block>& step : plan.schedule.steps) {
     for (const kernels::Block& block : step) {
       if (block.queries != query_range) continue;
       for (const kernels::KeySegment& keys : block.keys) {
-        runs.push_back({rank, plan.key_rows, keys.row, keys.position, keys.length});
+        runs.push_back({rank, own_rows, keys.row, keys.position, keys.length});
       }
     }
   }
@@ -179,8 +180,13 @@ absl::StatusOr<double> SampleError(kernels::Device& device, const ValidSpec& spe
   std::vector<float> got(spec->v_head_size);
   double error = 0;
   double norm = 0;
-  // The first head of the first range, and the last head of the last.
-  const std::pair<int, int> samples[] = {{0, 0}, {shard.size() - 1, spec->heads - 1}};
+  // The first head of the first range, and the last head of the last. A ring share computes
+  // only the heads of its own group.
+  const internal::HeadRange heads =
+      ring_share ? HeadsOfGroup(spec, layout.mesh, rank % layout.mesh.head_groups).query
+                 : internal::HeadRange{0, spec->heads};
+  const std::pair<int, int> samples[] = {{0, heads.first},
+                                         {shard.size() - 1, heads.first + heads.count - 1}};
   for (const auto& [range, head] : samples) {
     std::vector<SampledQuery> queries = SampleQueries(spec, rank, shard[range], head);
     Attend(spec, head,

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -31,7 +32,8 @@ struct RingOptions {
 struct AttentionOptions {
   Strategy strategy = Strategy::kAuto;
   KernelKind kernel = KernelKind::kAuto;  // The first to try.
-  bool strided = false;  // K and V may have gaps between rows, as slices of a fused QKV do.
+  bool strided = false;          // K and V may have gaps between rows, as slices of a fused QKV do.
+  std::optional<Shards> shards;  // Without them, the library chooses.
 };
 
 // One rank's part of one shape of job, with all its memory reserved.

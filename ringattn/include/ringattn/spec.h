@@ -90,6 +90,14 @@ struct TokenRange {
   bool operator==(const TokenRange&) const = default;
 };
 
+// The caller's own choice of which rank holds which tokens. A rank's ranges are in order of
+// sequence and position, and fill its rows from 0. It may have none. No token is on two ranks.
+struct Shards {
+  std::vector<std::vector<TokenRange>> queries;  // By rank. Together they hold every query.
+  std::vector<std::vector<TokenRange>> keys;     // By rank. Empty: as `queries`.
+  bool masks_keys = false;  // Keys that no rank holds are masked, as padding is, and not an error.
+};
+
 // One rank's shard of a job, in its device's memory.
 struct AttentionTensors {
   ConstRows q;                       // [query rows, heads, head_size]
