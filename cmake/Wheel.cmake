@@ -23,4 +23,12 @@ install(CODE "execute_process(
           \"${SKBUILD_SCRIPTS_DIR}\" \"${SKBUILD_DATA_DIR}\" lib/ringattn
           \"$<TARGET_FILE:ringattn-coordinator>\" \"$<TARGET_FILE:ringattn-worker>\"
   COMMAND_ERROR_IS_FATAL ANY)" COMPONENT wheel)
+
+# ringattn.torch finds its library inside the package, wherever pip has put that.
+install(CODE "execute_process(
+  COMMAND env ALSO_ON_HOST=ibverbs \"${PROJECT_SOURCE_DIR}/deploy/bundle/pack\"
+          \"${SKBUILD_PLATLIB_DIR}/ringattn/_lib\" \"${SKBUILD_PLATLIB_DIR}/ringattn\" _lib
+          \"$<TARGET_FILE:ringattn_binding>\"
+  COMMAND_ERROR_IS_FATAL ANY)" COMPONENT wheel)
+
 ringattn_install_launchers(wheel ${SKBUILD_SCRIPTS_DIR} ${SKBUILD_DATA_DIR}/share)

@@ -33,3 +33,5 @@ endif()
 target_include_directories(ringattn_shared PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/kernels/include>)
+
+add_subdirectory(binding)

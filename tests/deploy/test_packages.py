@@ -1,11 +1,13 @@
 """The packages, installed and used outside the checkout."""
 
+import importlib.util
 import json
 import os
 import re
 import shutil
 import sys
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -96,6 +98,15 @@ def test_wheel(repository, compiling, expected, tmp_path):
     assert not list(venv.bin.parent.glob("lib/ringattn/libibverbs*"))
     assert "Usage" in venv.run("ringattn-launch", "--help")
     assert os.access(venv.bin.parent / "share/ringattn/mpirun/serve", os.X_OK)
+
+    # PyTorch takes minutes to install, so it is borrowed. The wheel's own folder comes first.
+    [packages] = venv.bin.parent.glob("lib/python*/site-packages")
+    borrowed = Path(importlib.util.find_spec("torch").origin).parents[1]
+    (packages / "borrowed.pth").write_text(f"{borrowed}\n")
+    example = shutil.copy(repository / "examples/torch_attention.py", tmp_path)
+    torchrun = ["-m", "torch.distributed.run", "--master-addr", "127.0.0.1", "--nproc-per-node", 2]
+    output = venv.run("python", *torchrun, example, GLOO_SOCKET_IFNAME="lo")
+    assert output.count("is right") == 2
 
 
 def test_git_url(repository, compiling, expected, tmp_path):
