@@ -88,7 +88,7 @@ def attention(rounds: int) -> None:
             print(f"{name}: {host_microseconds(call):.0f} us of the host's time for each call")
 
 
-def wan(rounds: int) -> None:
+def wan(rounds: int, sharpness: float) -> None:
     import diffusers
     from diffusers.models.attention_dispatch import AttentionBackendName
 
@@ -97,6 +97,8 @@ def wan(rounds: int) -> None:
         model = model.eval().bfloat16()
         video = torch.randn(1, 16, 21, 60, 104).bfloat16()  # 32,760 tokens.
         text, step = torch.randn(1, 512, 4096).bfloat16(), torch.tensor([500])
+    for block in model.blocks:
+        block.attn1.norm_q.weight.mul_(sharpness)
     want = model.float()(video.float(), step, text.float()).sample
     model.bfloat16()
 
@@ -138,11 +140,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["attention", "wan"])
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument(
+        "--sharpness", type=float, default=1, help="multiplies the scores of Wan's self-attention"
+    )
     options = parser.parse_args()
     torch.manual_seed(0)
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
     with torch.no_grad():
-        (attention if options.part == "attention" else wan)(options.rounds)
+        if options.part == "attention":
+            attention(options.rounds)
+        else:
+            wan(options.rounds, options.sharpness)
 
 
 if __name__ == "__main__":

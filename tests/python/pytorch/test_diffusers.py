@@ -2,7 +2,6 @@
 
 import copy
 
-import diffusers
 import pytest
 import torch
 
@@ -11,6 +10,8 @@ import ringattn
 import ringattn.torch as rt
 from ringattn.torch import _library
 from small_models import assert_same_output, moved
+
+diffusers = pytest.importorskip("diffusers")
 
 # Image tokens as a grid, and text tokens. Three divides none, and some leave a rank with nothing.
 SIZES = [((5, 7), 11), ((4, 4), 2), ((1, 2), 7), ((1, 1), 1)]

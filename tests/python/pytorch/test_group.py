@@ -112,6 +112,7 @@ def test_the_layouts(ranks):
     ]
 
 
+@torch.inference_mode()
 def _subgroup(group, device):
     pair = dist.new_group([0, 2])
     if group.rank() == 1:
@@ -160,18 +161,19 @@ def test_steady_state_neither_waits_for_the_gpu_nor_keeps_a_workspace(ranks):
     ranks.run(_steady_state)
 
 
-def _auto(group, device):
-    def choice(*shape, **options):
-        own = [rt.shard(x, 1, group) for x in random_qkv(device, 1, *shape, **options)]
-        rt.attention(*own, group=group)
+def _auto(group, _):
+    def choice(heads):
+        tokens = 4000 if group.rank() == 1 else 0
+        rt.attention(*random_qkv("cpu", 1, tokens, tokens, heads), group=group)
         return next(reversed(_ring.ring_of(group)._entries.values())).plan.strategy
 
-    return choice(3, 60_000), choice(600, 600, heads=1)  # The choices rest on measured rates.
+    return choice(heads=3), choice(heads=1)
 
 
-def test_all_ranks_choose_one_strategy(ranks):
-    first, *others = ranks.run(_auto)
-    assert others == [first, first]
+def test_auto_shares_out_heads_where_a_ring_would_leave_one_rank_all_the_work(ranks):
+    if ranks.device == "cuda":
+        pytest.skip("the choice depends on the links between the GPUs")
+    assert ranks.run(_auto) == [("ulysses", "ring")] * 3
 
 
 def _one_bad_rank(group, device):

@@ -1,8 +1,10 @@
 """rt.attention on one device."""
 
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -210,6 +212,11 @@ def test_a_shape_that_has_been_seen_allocates_only_in_pytorch(device):
     tables, plans = rank.allocated_bytes(), set(_ring.alone._entries)
     rt.attention(q.clone(), k, v)
     assert (rank.allocated_bytes(), set(_ring.alone._entries)) == (tables, plans)
+
+
+def test_no_second_nccl_is_loaded():
+    rt.attention(*random_qkv("cpu", 1, 1, 1))
+    assert len(set(re.findall(r"\S+/libnccl\.so\S*", Path("/proc/self/maps").read_text()))) <= 1
 
 
 def python(code, **environment):

@@ -1,9 +1,8 @@
-"""The oldest versions that docs/pytorch.md claims. The other tests run on the newest."""
+"""The oldest versions that docs/pytorch.md claims. tests/python runs on the newest."""
 
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -20,13 +19,13 @@ SLOW = [pytest.mark.slow, pytest.mark.timeout(3600)]
     ],
     ids=["diffusers", "transformers", "torch"],
 )
-def test_the_oldest_version(install, tests, tmp_path):
+def test_the_oldest_version(install, tests, root, tmp_path):
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--target", tmp_path]
     subprocess.run([*pip, *install.split()], check=True)
     path = os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])])
     subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-m", "not gpu", *tests.split()],
-        cwd=Path(__file__).parent,
+        cwd=root / "tests/python/pytorch",
         env=os.environ | {"PYTHONPATH": path},
         check=True,
     )
