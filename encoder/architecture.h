@@ -5,12 +5,15 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <optional>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "encoder/checkpoint/json.h"
+#include "encoder/encoder.h"
 #include "encoder/rotary.h"
 #include "kernels/encoder/ops.h"
 #include "ringattn/spec.h"
@@ -26,7 +29,7 @@ inline constexpr int64_t kMaxLayers = 1 << 10;
 struct TableSpec {
   std::string name;
   int64_t rows = 0;
-  std::string alias;  // A tied table is saved under only one of its names.
+  float scale = 1;  // Multiplies what is stored.
 };
 
 // Projections of one input, which are stacked so that they run as one product.
@@ -51,6 +54,7 @@ struct NormSpec {
   kernels::NormKind kind = kernels::NormKind::kLayer;
   bool bias = true;
   bool replaces_stream = true;  // As in a post-norm model, and at the end of every model.
+  float offset = 0;             // Is added to the weights that are stored.
 };
 
 // RMSNorm over each head of Q and of K.
@@ -58,6 +62,7 @@ struct HeadNormSpec {
   std::string query;
   std::string key;
   float epsilon = 0;
+  float offset = 0;  // As NormSpec's.
 };
 
 // x = attention_norm(stream += attention_out(attention(rotate(head_norm(qkv(x))))))
@@ -73,6 +78,9 @@ struct LayerSpec {
   bool gated = false;  // The first half of `up` is activated, and multiplies the second.
   LinearSpec down;
   NormSpec feed_forward_norm;
+  // Where present, these take the outputs of `attention_out` and of `down` before the stream does.
+  std::optional<NormSpec> attention_out_norm;
+  std::optional<NormSpec> down_norm;
 };
 
 // What the layers that attend alike share.
@@ -81,8 +89,51 @@ struct AttentionKind {
   std::optional<RotarySpec> rotary;
 };
 
+// Another name that checkpoints have for a tensor: `to` in place of `from`. Where the authors' code
+// fuses several tensors, this one is that piece of the rows.
+struct Alias {
+  std::string from;
+  std::string to;
+  int piece = 0;
+  int pieces = 1;
+};
+
+// How a family's checkpoints name their tensors, beside the names in its description.
+struct Naming {
+  std::string prefix;  // What stands before them in a model with a head, such as "bert.".
+  std::vector<Alias> aliases;
+};
+
+enum class Function { kIdentity, kTanh, kSigmoid, kGelu, kGeluTanh, kRelu, kSilu };
+
+// Scales a vector to length 1.
+struct UnitLength {};
+
+// A language model's logit for one token, less that for another.
+struct AnswerSpec {
+  TableSpec table;
+  std::string tied;  // The table that stands in if that one is not stored.
+  int64_t yes = 0;
+  std::optional<int64_t> no;
+};
+
+// One step from a pooled vector to a result: function(operation(x)).
+struct StepSpec {
+  std::variant<LinearSpec, NormSpec, UnitLength, AnswerSpec> operation;
+  Function function = Function::kIdentity;
+  std::filesystem::path folder;  // Of a module with weights of its own. Empty for the model's.
+};
+
+// From the last hidden states to an embedding or to logits.
+struct ReadoutSpec {
+  std::vector<Pooling> poolings;  // Their vectors stand end to end.
+  std::vector<StepSpec> steps;
+  std::optional<int32_t> padding_id;  // The last token is then the last that is not this.
+};
+
 struct Architecture {
   std::string name;  // config.json's model_type.
+  Naming naming;
   int width = 0;
   int64_t max_tokens = kMaxLength;  // config.json's limit.
   DType half_dtype = DType::kF16;   // The 16-bit type that suits the checkpoint.
@@ -91,7 +142,7 @@ struct Architecture {
   std::optional<TableSpec> positions;  // With this table, nothing can raise `max_tokens`.
   // RoBERTa's positions count the other tokens from padding_id + 1, and are padding_id for this.
   std::optional<int32_t> padding_id;
-  std::optional<TableSpec> token_types;  // Every token has type 0.
+  std::optional<TableSpec> token_types;
   NormSpec embedding_norm;
 
   std::optional<TableSpec> relative_bias;  // [buckets, heads], for every layer.
@@ -101,5 +152,11 @@ struct Architecture {
 
 // Refuses a model type or a setting that no family takes, by name.
 absl::StatusOr<Architecture> DescribeArchitecture(const Json& config);
+
+// The head of the family's class for sequence classification, which gives `labels` logits. Empty
+// if it has none that can run.
+absl::StatusOr<std::optional<ReadoutSpec>> DescribeHead(const Json& config,
+                                                        const Architecture& architecture,
+                                                        int labels);
 
 }  // namespace ringattn::encoder

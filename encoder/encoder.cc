@@ -2,10 +2,11 @@
 
 #include <algorithm>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
+#include "encoder/checkpoint/description.h"
 #include "encoder/checkpoint/fingerprint.h"
-#include "encoder/checkpoint/sentence_files.h"
 #include "encoder/pass.h"
 
 namespace ringattn::encoder {
@@ -31,10 +32,12 @@ DType DefaultDType(const kernels::DeviceInfo& device, const Architecture& archit
   return device.compute_capability >= 80 ? architecture.half_dtype : DType::kF16;
 }
 
-absl::StatusOr<int64_t> ChooseMaxTokens(int64_t asked, int64_t own,
+absl::StatusOr<int64_t> ChooseMaxTokens(int64_t asked, const TextSettings& text,
                                         const Architecture& architecture) {
-  if (asked == 0) return std::min(own, architecture.max_tokens);
   const int64_t positions = architecture.positions ? architecture.max_tokens : kMaxLength;
+  if (asked == 0) {
+    return std::min(text.max_tokens, text.limit_is_chosen ? positions : architecture.max_tokens);
+  }
   if (asked < 0 || asked > positions) {
     return absl::InvalidArgumentError(
         absl::StrCat("max_tokens is ", asked, ", but the model has ", positions, " positions"));
@@ -42,26 +45,34 @@ absl::StatusOr<int64_t> ChooseMaxTokens(int64_t asked, int64_t own,
   return asked;
 }
 
-absl::StatusOr<ModelInfo> Summarize(const kernels::DeviceInfo& device,
-                                    const Architecture& architecture,
-                                    const SentenceSettings& settings, const ModelOptions& options) {
+absl::StatusOr<ModelInfo> Summarize(const kernels::DeviceInfo& device, const Description& model,
+                                    const ModelOptions& options) {
+  const Architecture& architecture = model.architecture;
+  const SentenceSettings& settings = model.settings;
   ASSIGN_OR_RETURN(const int64_t max_tokens,
-                   ChooseMaxTokens(options.max_tokens, settings.max_tokens, architecture));
-  // Only the last token of a causal model has seen the whole text.
-  const bool causal = architecture.kinds[0].attention.causal;
+                   ChooseMaxTokens(options.max_tokens, settings.text, architecture));
   ModelInfo info = {.architecture = architecture.name,
                     .dtype = options.dtype.value_or(DefaultDType(device, architecture)),
                     .vocab_size = architecture.words.rows,
                     .max_tokens = max_tokens,
                     .width = architecture.width,
                     .layers = static_cast<int>(architecture.layers.size()),
-                    .pooling = settings.pooling.value_or(causal ? Pooling::kLast : Pooling::kMean),
                     .normalize = settings.normalize,
                     .exclude_prompt = settings.exclude_prompt,
-                    .lowercase = settings.lowercase,
-                    .tokenizer_json = settings.tokenizer_json,
+                    .lowercase = settings.text.lowercase,
+                    .tokenizer_json = settings.text.tokenizer_json,
+                    .tokenizer_files = settings.text.tokenizer_files,
                     .prompts = settings.prompts,
-                    .default_prompt_name = settings.default_prompt_name};
+                    .default_prompt_name = settings.default_prompt_name,
+                    .revision = model.revision,
+                    .warnings = model.warnings};
+  if (architecture.token_types) info.token_types = static_cast<int>(architecture.token_types->rows);
+  if (model.embedding.poolings.size() == 1) info.pooling = model.embedding.poolings.front();
+  if (model.head) {
+    info.labels = model.head->labels;
+    info.score_activation = absl::AsciiStrToLower(NameOf(model.head->score_function));
+    info.classifier = model.head->declared;
+  }
   for (const AttentionKind& kind : architecture.kinds) {
     info.layer_kinds.push_back({kind.attention});
     info.layer_kinds.back().attention.dtype = info.dtype;
@@ -76,7 +87,39 @@ absl::StatusOr<ModelInfo> Summarize(const kernels::DeviceInfo& device,
   return info;
 }
 
+// `checkpoint` is null if the weights are random.
+absl::Status LoadNetwork(const Description& model, Tensors* checkpoint, Network& network) {
+  kernels::Device& device = *network.device;
+  ModelInfo& info = network.info;
+  ASSIGN_OR_RETURN(network.embedding,
+                   Readout::Load(device, model.embedding, info.width, checkpoint));
+  info.embedding_width = network.embedding.outputs();
+  if (const int kept = model.settings.truncate_dim; kept > 0) {
+    info.embedding_width = std::min(info.embedding_width, kept);
+  }
+  if (model.head) {
+    ASSIGN_OR_RETURN(network.head,
+                     Readout::Load(device, model.head->readout, info.width, checkpoint));
+    network.score_function = model.head->score_function;
+  }
+  ASSIGN_OR_RETURN(network.ops, kernels::EncoderOps::Create(device, info.dtype));
+  ASSIGN_OR_RETURN(network.weights,
+                   LoadWeights(device, model.architecture, info.dtype, checkpoint));
+  return checkpoint == nullptr ? absl::OkStatus() : checkpoint->CheckAdapterFits();
+}
+
+// A language model that was saved for its embeddings may lack its last layer.
+void DropAbsentAnswer(const Tensors& checkpoint, Description& model) {
+  if (!model.head || model.head->declared) return;
+  const auto& answer = std::get<AnswerSpec>(model.head->readout.steps.front().operation);
+  if (answer.tied.empty() && !checkpoint.Has(answer.table.name + ".weight")) model.head.reset();
+}
+
 }  // namespace
+
+absl::Status CheckCheckpoint(const std::filesystem::path& folder) {
+  return ReadDescription(folder, /*config_only=*/false).status();
+}
 
 absl::Status CheckLengths(const ModelInfo& info, std::span<const int64_t> lengths) {
   if (lengths.empty()) return absl::InvalidArgumentError("the batch has no sequence");
@@ -93,31 +136,18 @@ absl::Status CheckLengths(const ModelInfo& info, std::span<const int64_t> length
 absl::StatusOr<std::unique_ptr<Model>> Model::Load(kernels::Device& device,
                                                    const std::filesystem::path& folder,
                                                    const ModelOptions& options) {
-  if (std::error_code ignored; !std::filesystem::is_directory(folder, ignored)) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("the model ", folder.string(), " is not a folder"));
-  }
   const Fingerprint fingerprint;
-  SentenceSettings settings = {.model_folder = folder};
+  ASSIGN_OR_RETURN(Description model, ReadDescription(folder, options.random_weights));
+  Tensors checkpoint;
   if (!options.random_weights) {
-    ASSIGN_OR_RETURN(settings, ReadSentenceSettings(folder));
+    const std::string sample = model.architecture.layers.front().qkv.parts.front().name + ".weight";
+    ASSIGN_OR_RETURN(checkpoint, Tensors::Open(model.settings.model_folder, model.weights_file,
+                                               model.architecture.naming, sample));
+    DropAbsentAnswer(checkpoint, model);
   }
-  const std::filesystem::path& model_folder = settings.model_folder;
-
-  Network network = {.device = &device};
-  ASSIGN_OR_RETURN(const Json config, Json::ReadObject(model_folder / "config.json"));
-  ASSIGN_OR_RETURN(network.architecture, DescribeArchitecture(config));
-  ASSIGN_OR_RETURN(network.info, Summarize(device.info(), network.architecture, settings, options));
-  TensorIndex checkpoint;
-  if (!options.random_weights) {
-    ASSIGN_OR_RETURN(checkpoint, IndexTensors(model_folder));
-  }
-  ASSIGN_OR_RETURN(network.projection,
-                   Projection::Load(device, network.info.width, settings.dense));
-  network.info.embedding_width = network.projection.outputs();
-  ASSIGN_OR_RETURN(network.ops, kernels::EncoderOps::Create(device, network.info.dtype));
-  ASSIGN_OR_RETURN(network.weights, LoadWeights(device, network.architecture, network.info.dtype,
-                                                options.random_weights ? nullptr : &checkpoint));
+  Network network = {.device = &device, .architecture = model.architecture};
+  ASSIGN_OR_RETURN(network.info, Summarize(device.info(), model, options));
+  RETURN_IF_ERROR(LoadNetwork(model, options.random_weights ? nullptr : &checkpoint, network));
   Fingerprint::Add(
       absl::StrCat(std::string(Name(network.info.dtype)), " ", network.info.max_tokens));
   network.info.fingerprint = fingerprint.Digest();

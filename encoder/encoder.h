@@ -17,7 +17,8 @@
 
 namespace ringattn::encoder {
 
-enum class Pooling { kCls, kMean, kLast, kNone };
+// As the public API's, which describes them. The last two give the output of the model's head.
+enum class Pooling { kCls, kMean, kLast, kNone, kMax, kWeightedMean, kSqrtMean, kLogits, kScores };
 
 // Layers that attend alike.
 struct LayerKind {
@@ -31,19 +32,26 @@ struct ModelInfo {
   std::string fingerprint;  // Of the files that were read, and of the options.
   DType dtype = DType::kF32;
   int64_t vocab_size = 0;
+  int token_types = 1;
   int64_t max_tokens = 0;
   int width = 0;            // Of a hidden state.
   int embedding_width = 0;  // Of the checkpoint's own pooled output.
   int layers = 0;
   std::vector<LayerKind> layer_kinds;  // Those without a window come first.
   int64_t layer_weights = 0;           // In all the matrices that a token is multiplied by.
-  Pooling pooling = Pooling::kMean;    // The checkpoint's own, or the mean if it names none.
+  std::optional<Pooling> pooling;      // The checkpoint's own, unless it joins several.
   bool normalize = false;
   bool exclude_prompt = false;  // Whether the checkpoint pools only the tokens after its prompt.
   bool lowercase = false;       // Whether text is lower-cased before the tokenizer sees it.
   std::string tokenizer_json;   // Empty if the checkpoint has none.
+  std::map<std::string, std::string> tokenizer_files;  // The others, by name.
   std::map<std::string, std::string> prompts;
   std::string default_prompt_name;
+  std::vector<std::string> labels;  // Of the logits. Empty without a head.
+  std::string score_activation;
+  bool classifier = false;  // Whether it was trained for its scores.
+  std::string revision;     // The hub's commit, if the folder is one.
+  std::vector<std::string> warnings;
 
   // A pass needs at most fixed_bytes + bytes_per_token * (most tokens on one rank) +
   // bytes_per_sequence * sequences * ranks of device memory, beside ExecutorBytes for each layer
@@ -55,6 +63,9 @@ struct ModelInfo {
 
 // INVALID_ARGUMENT unless there is a sequence, and the model takes each length.
 absl::Status CheckLengths(const ModelInfo& info, std::span<const int64_t> lengths);
+
+// Refuses what Model::Load would for any file but the weights, which need not be there.
+absl::Status CheckCheckpoint(const std::filesystem::path& folder);
 
 struct ModelOptions {
   std::optional<DType> dtype;   // By default fp32 on a CPU, and 16 bits on a GPU.
@@ -77,6 +88,7 @@ struct PassOptions {
   std::vector<Span> spans;   // Each is pooled to a vector. If empty, each whole sequence is.
   int dimensions = 0;        // If above 0, the leading values that are kept before normalisation.
   std::optional<Sage> sage;  // For every layer. No rank may have a SageObstacle.
+  std::vector<int32_t> token_types;  // Of this rank's tokens, as their ids. If empty, all are 0.
 };
 
 // One batch on its way through the model. Passes of one model may interleave between slices, if

@@ -24,14 +24,16 @@ absl::Status Layers::Embed(std::span<const int32_t> ids) {
       RETURN_IF_ERROR(FillAngles(*rotary, kinds_[i].angles.data<float>()));
     }
   }
-  RETURN_IF_ERROR(ops_.Embed({.rows = rows_,
-                              .width = architecture_.width,
-                              .ids = At<int32_t>(kIds),
-                              .position_ids = At<int32_t>(kPositions),
-                              .words = weights_.words.data(),
-                              .positions = weights_.positions.data(),
-                              .constant = weights_.token_types.data(),
-                              .out = At(kStream)}));
+  RETURN_IF_ERROR(
+      ops_.Embed({.rows = rows_,
+                  .width = architecture_.width,
+                  .ids = At<int32_t>(kIds),
+                  .position_ids = At<int32_t>(kPositions),
+                  .type_ids = options_.token_types.empty() ? nullptr : At<int32_t>(kTypes),
+                  .words = weights_.words.data(),
+                  .positions = weights_.positions.data(),
+                  .types = weights_.token_types.data(),
+                  .out = At(kStream)}));
   for (const Chunk& chunk : chunks_) {
     ASSIGN_OR_RETURN(const void* x, AddAndNorm(architecture_.embedding_norm,
                                                weights_.embedding_norm, chunk, nullptr));
@@ -88,6 +90,7 @@ absl::StatusOr<const void*> Layers::FeedForward(int layer, const Chunk& chunk) {
   std::byte* branch = At(kBranch);
   RETURN_IF_ERROR(ops_.Linear(Product(spec.attention_out, weights.attention_out, chunk.rows,
                                       At(kAttended, chunk.row), branch)));
+  RETURN_IF_ERROR(NormBranch(spec.attention_out_norm, weights.attention_out_norm, chunk));
   ASSIGN_OR_RETURN(const void* x,
                    AddAndNorm(spec.attention_norm, weights.attention_norm, chunk, branch));
 
@@ -100,7 +103,15 @@ absl::StatusOr<const void*> Layers::FeedForward(int layer, const Chunk& chunk) {
   }
   const void* inner = At(spec.gated ? kGated : kInner);
   RETURN_IF_ERROR(ops_.Linear(Product(spec.down, weights.down, chunk.rows, inner, branch)));
+  RETURN_IF_ERROR(NormBranch(spec.down_norm, weights.down_norm, chunk));
   return AddAndNorm(spec.feed_forward_norm, weights.feed_forward_norm, chunk, branch);
+}
+
+absl::Status Layers::NormBranch(const std::optional<NormSpec>& spec, const Affine& weights,
+                                const Chunk& chunk) {
+  if (!spec) return absl::OkStatus();
+  return ops_.Norm(
+      Normalization(*spec, weights, chunk.rows, architecture_.width, At(kBranch), At(kBranch)));
 }
 
 // Adds `branch`, which may be null, to the stream. Gives the place of the normalised sum.
@@ -108,16 +119,11 @@ absl::StatusOr<const void*> Layers::AddAndNorm(const NormSpec& spec, const Affin
                                                const Chunk& chunk, const void* branch) {
   std::byte* stream = At(kStream, chunk.row);
   std::byte* out = spec.replaces_stream ? stream : At(kBranch);
-  RETURN_IF_ERROR(ops_.Norm({.rows = chunk.rows,
-                             .width = architecture_.width,
-                             .kind = spec.kind,
-                             .epsilon = spec.epsilon,
-                             .in = stream,
-                             .residual = branch,
-                             .weight = weights.weight.data(),
-                             .bias = weights.bias.data(),
-                             .sum = spec.replaces_stream ? nullptr : stream,
-                             .out = out}));
+  kernels::NormArgs args =
+      Normalization(spec, weights, chunk.rows, architecture_.width, stream, out);
+  args.residual = branch;
+  args.sum = spec.replaces_stream ? nullptr : stream;
+  RETURN_IF_ERROR(ops_.Norm(args));
   return out;
 }
 
@@ -129,6 +135,9 @@ absl::Status Layers::UploadTokens(std::span<const int32_t> ids) {
                                           *architecture_.padding_id));
   } else {
     positions = PositionsOf(shard_);
+  }
+  if (!options_.token_types.empty()) {
+    RETURN_IF_ERROR(device_.Upload(At(kTypes), options_.token_types.data(), ids.size_bytes()));
   }
   RETURN_IF_ERROR(device_.Upload(At(kIds), ids.data(), ids.size_bytes()));
   return device_.Upload(At(kPositions), positions.data(), ids.size_bytes());
@@ -160,7 +169,7 @@ absl::Status Layers::FillAngles(const RotarySpec& rotary, float* angles) {
 
 std::array<int64_t, Layers::kTensors> Layers::RowBytes(const Architecture& architecture,
                                                        DType dtype) {
-  std::array<int64_t, kTensors> bytes = {sizeof(int32_t), sizeof(int32_t)};
+  std::array<int64_t, kTensors> bytes = {sizeof(int32_t), sizeof(int32_t), sizeof(int32_t)};
   const auto hold = [&](Tensor tensor, int64_t values) {
     bytes[tensor] = std::max(bytes[tensor], values * SizeOf(dtype));
   };

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -37,7 +38,18 @@ class Layers {
 
  private:
   // Those before kBranch have a row for each token, and the rest for each in a chunk.
-  enum Tensor { kIds, kPositions, kStream, kQkv, kAttended, kBranch, kInner, kGated, kTensors };
+  enum Tensor {
+    kIds,
+    kPositions,
+    kTypes,
+    kStream,
+    kQkv,
+    kAttended,
+    kBranch,
+    kInner,
+    kGated,
+    kTensors
+  };
 
   struct Chunk {
     int64_t row = 0;
@@ -57,6 +69,8 @@ class Layers {
   absl::Status Attend(const LayerSpec& spec);
   absl::StatusOr<const void*> FeedForward(int layer, const Chunk& chunk);
   absl::Status ProjectQkv(int layer, const Chunk& chunk, const void* in);
+  absl::Status NormBranch(const std::optional<NormSpec>& spec, const Affine& weights,
+                          const Chunk& chunk);
   absl::StatusOr<const void*> AddAndNorm(const NormSpec& spec, const Affine& weights,
                                          const Chunk& chunk, const void* branch);
 

@@ -2,11 +2,12 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "encoder/architecture.h"
 #include "encoder/checkpoint/weights.h"
 #include "encoder/encoder.h"
-#include "encoder/projection.h"
+#include "encoder/readout.h"
 
 namespace ringattn::encoder {
 
@@ -15,7 +16,9 @@ struct Network {
   ModelInfo info;
   Architecture architecture;
   Weights weights;
-  Projection projection;
+  Readout embedding;
+  std::optional<Readout> head;
+  Function score_function = Function::kIdentity;
   std::unique_ptr<kernels::EncoderOps> ops;
 };
 

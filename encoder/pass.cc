@@ -8,6 +8,7 @@
 #include "base/status_macros.h"
 #include "encoder/layers.h"
 #include "encoder/pooling.h"
+#include "encoder/positions.h"
 #include "kernels/convert.h"
 
 namespace ringattn::encoder {
@@ -23,19 +24,20 @@ absl::Status CheckBatch(const ModelInfo& info, const internal::Group& group,
   return absl::OkStatus();
 }
 
-absl::Status CheckIds(const ModelInfo& info, std::span<const TokenRange> shard,
-                      std::span<const int32_t> ids) {
+// Each token's `what` is a row of `table`, which has `entries`.
+absl::Status CheckIds(std::span<const TokenRange> shard, std::span<const int32_t> ids,
+                      const char* what, const char* table, int64_t entries) {
   if (std::ssize(ids) != internal::CountRows(shard)) {
-    return absl::InvalidArgumentError(absl::StrCat("there are ", ids.size(),
-                                                   " ids, but the lengths give this rank ",
+    return absl::InvalidArgumentError(absl::StrCat("there are ", ids.size(), " ", what,
+                                                   "s, but the lengths give this rank ",
                                                    internal::CountRows(shard)));
   }
   for (const TokenRange& range : shard) {
     for (int64_t i = 0; i < range.length; ++i) {
-      if (const int32_t id = ids[range.row + i]; id < 0 || id >= info.vocab_size) {
+      if (const int32_t id = ids[range.row + i]; id < 0 || id >= entries) {
         return absl::InvalidArgumentError(
-            absl::StrCat("token ", range.position + i, " of sequence ", range.sequence, " has id ",
-                         id, ", but the vocabulary has ", info.vocab_size, " entries"));
+            absl::StrCat("token ", range.position + i, " of sequence ", range.sequence, " has ",
+                         what, " ", id, ", but ", table, " has ", entries, " entries"));
       }
     }
   }
@@ -66,14 +68,16 @@ class LayerPass final : public Pass {
         layers_(network, group_, options_, shard_) {}
 
   absl::Status Reserve() {
-    RETURN_IF_ERROR(CheckIds(info_, shard_, ids_));
-    if (const Pooling pooling = options_.pooling.value_or(info_.pooling);
-        pooling != Pooling::kNone) {
-      if (options_.dimensions < 0 || options_.dimensions > full_width()) {
-        return absl::InvalidArgumentError(absl::StrCat(
-            "dimensions is ", options_.dimensions, ", but a vector has ", full_width(), " values"));
-      }
-      ASSIGN_OR_RETURN(pooler_, Pooler::Create(device_, pooling, info_.width, options_, shard_));
+    RETURN_IF_ERROR(CheckIds(shard_, ids_, "id", "the vocabulary", info_.vocab_size));
+    if (!options_.token_types.empty()) {
+      RETURN_IF_ERROR(CheckIds(shard_, options_.token_types, "type", "the table of token types",
+                               info_.token_types));
+    }
+    if (options_.pooling != Pooling::kNone) {
+      RETURN_IF_ERROR(CheckOutputs());
+      ASSIGN_OR_RETURN(spans_, SpansOf(options_));
+      ASSIGN_OR_RETURN(pooler_,
+                       Pooler::Create(device_, *network_.ops, info_.width, spans_, shard_));
     }
     for (auto& event : slice_done_) {
       ASSIGN_OR_RETURN(event, device_.CreateEvent());
@@ -97,16 +101,10 @@ class LayerPass final : public Pass {
   absl::StatusOr<std::vector<float>> Pool() override {
     RETURN_IF_ERROR(CheckFinished());
     if (!pooler_) return absl::FailedPreconditionError("the pass was started without pooling");
-    ASSIGN_OR_RETURN(std::vector<float> pooled,
-                     pooler_->Pool(*network_.ops, group_, layers_.hidden(0)));
-    RETURN_IF_ERROR(CheckFinite(pooled, info_.dtype));
-    if (!options_.pooling && !network_.projection.empty()) {
-      ASSIGN_OR_RETURN(pooled, network_.projection.Apply(std::move(pooled)));
-      RETURN_IF_ERROR(CheckFinite(pooled, DType::kF32));
-    }
-    const int kept = options_.dimensions > 0 ? options_.dimensions : full_width();
-    ShortenRows(pooled, full_width(), kept);
-    if (!options_.pooling && info_.normalize) NormalizeRows(pooled, kept);
+    if (scores()) return Score();
+    if (!options_.pooling) return Embed();
+    ASSIGN_OR_RETURN(std::vector<float> pooled, PoolAs({&*options_.pooling, 1}));
+    if (options_.dimensions > 0) ShortenRows(pooled, info_.width, options_.dimensions);
     return pooled;
   }
 
@@ -128,8 +126,59 @@ class LayerPass final : public Pass {
   }
 
  private:
-  // Of a pooled vector, before `dimensions` shortens it.
-  int full_width() const { return options_.pooling ? info_.width : info_.embedding_width; }
+  bool scores() const {
+    return options_.pooling == Pooling::kLogits || options_.pooling == Pooling::kScores;
+  }
+
+  absl::Status CheckOutputs() const {
+    if (scores() && !network_.head) return absl::InvalidArgumentError("the model gives no scores");
+    if (scores() && (options_.dimensions != 0 || !options_.spans.empty())) {
+      return absl::InvalidArgumentError("scores take neither dimensions nor spans");
+    }
+    const int width = options_.pooling ? info_.width : info_.embedding_width;
+    if (options_.dimensions >= 0 && options_.dimensions <= width) return absl::OkStatus();
+    return absl::InvalidArgumentError(absl::StrCat("dimensions is ", options_.dimensions,
+                                                   ", but a vector has ", width, " values"));
+  }
+
+  absl::StatusOr<std::vector<float>> PoolAs(std::span<const Pooling> poolings) const {
+    ASSIGN_OR_RETURN(std::vector<float> pooled,
+                     pooler_->Pool(group_, layers_.hidden(0), spans_, poolings));
+    RETURN_IF_ERROR(CheckFinite(pooled, info_.dtype));
+    return pooled;
+  }
+
+  absl::StatusOr<std::vector<float>> Read(const Readout& readout) const {
+    ASSIGN_OR_RETURN(std::vector<float> values, PoolAs(readout.spec().poolings));
+    if (readout.spec().steps.empty()) return values;
+    ASSIGN_OR_RETURN(values, readout.Apply(std::move(values)));
+    RETURN_IF_ERROR(CheckFinite(values, DType::kF32));
+    return values;
+  }
+
+  // A call's `dimensions` comes before the normalisation, and the checkpoint's truncate_dim after.
+  absl::StatusOr<std::vector<float>> Embed() const {
+    ASSIGN_OR_RETURN(std::vector<float> vectors, Read(network_.embedding));
+    const int whole = network_.embedding.outputs();
+    const int width = options_.dimensions > 0 ? options_.dimensions : whole;
+    ShortenRows(vectors, whole, width);
+    if (info_.normalize) NormalizeRows(vectors, width);
+    ShortenRows(vectors, width, std::min(width, info_.embedding_width));
+    return vectors;
+  }
+
+  absl::StatusOr<std::vector<float>> Score() {
+    if (const std::optional<int32_t> padding_id = network_.head->spec().padding_id) {
+      RETURN_IF_ERROR(internal::Drain(device_, group_));
+      ASSIGN_OR_RETURN(
+          const std::vector<int32_t> last,
+          LastBeforePadding(device_, group_, std::ssize(spans_), shard_, ids_, *padding_id));
+      for (Span& span : spans_) span.end = last[span.sequence] + 1;
+    }
+    ASSIGN_OR_RETURN(std::vector<float> logits, Read(*network_.head));
+    if (options_.pooling == Pooling::kScores) Apply(network_.score_function, logits);
+    return logits;
+  }
 
   absl::Status CheckFinished() const {
     if (next_ == slices()) return absl::OkStatus();
@@ -145,6 +194,7 @@ class LayerPass final : public Pass {
   const std::vector<int32_t> ids_;
   const std::vector<TokenRange> shard_;
   Layers layers_;
+  std::vector<Span> spans_;
   std::optional<Pooler> pooler_;
 
   int next_ = 0;
@@ -157,6 +207,7 @@ void DescribePassMemory(const Architecture& architecture, DeviceKind device, Mod
   constexpr int64_t kAlignmentSlack = 64 << 10;
   info.fixed_bytes = kAlignmentSlack + Pooler::MostBytes(architecture.width);
   Layers::CountMemory(architecture, device, info);
+  if (!info.labels.empty()) info.bytes_per_sequence += sizeof(int32_t);  // LastBeforePadding's.
 }
 
 absl::StatusOr<std::unique_ptr<Pass>> StartPass(const Network& network, internal::Group group,

@@ -15,6 +15,57 @@ namespace {
 constexpr int64_t kPieceRows = 512;
 constexpr int64_t kRoundVectors = 1024;  // Summed by one kernel, or gathered from all ranks.
 
+using kernels::Reduction;
+
+Reduction ReductionOf(Pooling pooling) {
+  if (pooling == Pooling::kMax) return Reduction::kMax;
+  return pooling == Pooling::kWeightedMean ? Reduction::kWeightedSum : Reduction::kSum;
+}
+
+// The tokens of `span` that count.
+Span Narrow(Span span, Pooling pooling) {
+  if (pooling == Pooling::kCls) span.end = span.begin + 1;
+  if (pooling == Pooling::kLast) span.begin = span.end - 1;
+  return span;
+}
+
+// What multiplies their reduction.
+double ScaleOf(const Span& span, Pooling pooling) {
+  const auto count = static_cast<double>(span.end - span.begin);
+  if (pooling == Pooling::kMax) return 1;
+  if (pooling == Pooling::kWeightedMean) return 2 / (count * (span.begin + span.end + 1));
+  return 1 / (pooling == Pooling::kSqrtMean ? std::sqrt(count) : count);
+}
+
+std::vector<double> EmptyTotals(size_t count, Pooling pooling) {
+  return std::vector<double>(count, pooling == Pooling::kMax ? -INFINITY : 0);
+}
+
+void Combine(Pooling pooling, double term, double& total) {
+  if (pooling != Pooling::kMax) {
+    total += term;
+  } else if (term > total || std::isnan(term)) {
+    total = term;
+  }
+}
+
+// Replaces this rank's terms with the totals over all ranks.
+absl::Status CombineRanks(kernels::Device& device, const internal::Group& group, Pooling pooling,
+                          std::span<float> terms) {
+  if (group.size() == 1) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const std::vector<std::byte> all,
+                   internal::AllGather(device, group, std::as_bytes(terms)));
+  std::vector<double> total = EmptyTotals(terms.size(), pooling);
+  for (int rank = 0; rank < group.size(); ++rank) {
+    std::memcpy(terms.data(), all.data() + rank * terms.size_bytes(), terms.size_bytes());
+    for (size_t i = 0; i < terms.size(); ++i) Combine(pooling, terms[i], total[i]);
+  }
+  std::ranges::copy(total, terms.begin());
+  return absl::OkStatus();
+}
+
+}  // namespace
+
 absl::StatusOr<std::vector<Span>> SpansOf(const PassOptions& options) {
   std::vector<Span> spans = options.spans;
   const int64_t sequences = std::ssize(options.lengths);
@@ -36,44 +87,23 @@ absl::StatusOr<std::vector<Span>> SpansOf(const PassOptions& options) {
   return spans;
 }
 
-// Replaces this rank's terms with the sums over all ranks.
-absl::Status AddOverRanks(kernels::Device& device, const internal::Group& group,
-                          std::span<float> terms) {
-  if (group.size() == 1) return absl::OkStatus();
-  ASSIGN_OR_RETURN(const std::vector<std::byte> all,
-                   internal::AllGather(device, group, std::as_bytes(terms)));
-  std::vector<double> total(terms.size());
-  for (int rank = 0; rank < group.size(); ++rank) {
-    std::memcpy(terms.data(), all.data() + rank * terms.size_bytes(), terms.size_bytes());
-    for (size_t i = 0; i < terms.size(); ++i) total[i] += terms[i];
-  }
-  std::ranges::copy(total, terms.begin());
-  return absl::OkStatus();
-}
-
-}  // namespace
-
 int64_t Pooler::MostBytes(int width) {
   return kRoundVectors * (2 * sizeof(float) * width + sizeof(kernels::RowRange));
 }
 
-absl::StatusOr<Pooler> Pooler::Create(kernels::Device& device, Pooling pooling, int width,
-                                      const PassOptions& options, std::vector<TokenRange> shard) {
+absl::StatusOr<Pooler> Pooler::Create(kernels::Device& device, kernels::EncoderOps& ops, int width,
+                                      std::span<const Span> spans, std::vector<TokenRange> shard) {
   Pooler pooler;
   pooler.device_ = &device;
+  pooler.ops_ = &ops;
   pooler.width_ = width;
   pooler.shard_ = std::move(shard);
-  ASSIGN_OR_RETURN(pooler.averaged_, SpansOf(options));
   int64_t pieces = 0;
-  for (Span& span : pooler.averaged_) {
-    if (pooling == Pooling::kCls) span.end = span.begin + 1;
-    if (pooling == Pooling::kLast) span.begin = span.end - 1;
-    pieces += CeilDiv(span.end - span.begin, kPieceRows);
-  }
+  for (const Span& span : spans) pieces += CeilDiv(span.end - span.begin, kPieceRows);
   pooler.most_pieces_ = std::min(pieces, kRoundVectors);
   ASSIGN_OR_RETURN(pooler.ranges_,
                    device.Allocate(pooler.most_pieces_ * sizeof(kernels::RowRange)));
-  ASSIGN_OR_RETURN(pooler.sums_, device.Allocate(pooler.most_pieces_ * width * sizeof(float)));
+  ASSIGN_OR_RETURN(pooler.totals_, device.Allocate(pooler.most_pieces_ * width * sizeof(float)));
   return pooler;
 }
 
@@ -81,59 +111,66 @@ void Pooler::AddPieces(const Span& span, int64_t index, std::vector<Piece>& piec
   for (const TokenRange& range : RangesOf(shard_, span.sequence)) {
     const int64_t end = std::min(span.end, range.position + range.length);
     for (int64_t at = std::max(span.begin, range.position); at < end; at += kPieceRows) {
-      pieces.push_back({{range.row + at - range.position, std::min(kPieceRows, end - at)}, index});
+      pieces.push_back(
+          {{range.row + at - range.position, std::min(kPieceRows, end - at), at + 1}, index});
     }
   }
 }
 
-absl::StatusOr<std::vector<float>> Pooler::Sum(kernels::EncoderOps& ops, const void* hidden,
-                                               std::span<const Piece> pieces) const {
+absl::StatusOr<std::vector<float>> Pooler::Reduce(const void* hidden, std::span<const Piece> pieces,
+                                                  Reduction reduction) const {
   std::vector<kernels::RowRange> ranges(pieces.size());
   std::ranges::transform(pieces, ranges.begin(), &Piece::rows);
   RETURN_IF_ERROR(device_->Upload(ranges_.data(), ranges.data(), std::span(ranges).size_bytes()));
-  RETURN_IF_ERROR(ops.SumRows({.count = std::ssize(ranges),
-                               .width = width_,
-                               .ranges = ranges_.data<kernels::RowRange>(),
-                               .in = hidden,
-                               .out = sums_.data<float>()}));
-  std::vector<float> sums(pieces.size() * width_);
-  RETURN_IF_ERROR(device_->Download(sums.data(), sums_.data(), sums.size() * sizeof(float)));
-  return sums;
+  RETURN_IF_ERROR(ops_->ReduceRows({.count = std::ssize(ranges),
+                                    .width = width_,
+                                    .reduction = reduction,
+                                    .ranges = ranges_.data<kernels::RowRange>(),
+                                    .in = hidden,
+                                    .out = totals_.data<float>()}));
+  std::vector<float> totals(pieces.size() * width_);
+  RETURN_IF_ERROR(device_->Download(totals.data(), totals_.data(), totals.size() * sizeof(float)));
+  return totals;
 }
 
-// This rank's term of each mean.
-absl::StatusOr<std::vector<float>> Pooler::OwnShare(kernels::EncoderOps& ops, const void* hidden,
-                                                    std::span<const Span> spans) const {
+// This rank's term of each vector.
+absl::StatusOr<std::vector<float>> Pooler::OwnShare(const void* hidden, std::span<const Span> spans,
+                                                    Pooling pooling) const {
   std::vector<Piece> pieces;
-  for (int64_t i = 0; i < std::ssize(spans); ++i) AddPieces(spans[i], i, pieces);
-  std::vector<double> share(spans.size() * width_);
+  for (int64_t i = 0; i < std::ssize(spans); ++i) AddPieces(Narrow(spans[i], pooling), i, pieces);
+  std::vector<double> share = EmptyTotals(spans.size() * width_, pooling);
   for (std::span<const Piece> left = pieces; !left.empty();) {
     const auto round = left.first(std::min(most_pieces_, std::ssize(left)));
     left = left.subspan(round.size());
-    ASSIGN_OR_RETURN(const std::vector<float> sums, Sum(ops, hidden, round));
-    const float* sum = sums.data();
+    ASSIGN_OR_RETURN(const std::vector<float> totals, Reduce(hidden, round, ReductionOf(pooling)));
+    const float* total = totals.data();
     for (const Piece& piece : round) {
-      const double weight = 1.0 / (spans[piece.span].end - spans[piece.span].begin);
-      for (int i = 0; i < width_; ++i) share[piece.span * width_ + i] += weight * *sum++;
+      const double scale = ScaleOf(Narrow(spans[piece.span], pooling), pooling);
+      for (int i = 0; i < width_; ++i) {
+        Combine(pooling, scale * *total++, share[piece.span * width_ + i]);
+      }
     }
   }
   return std::vector<float>(share.begin(), share.end());
 }
 
-absl::StatusOr<std::vector<float>> Pooler::Pool(kernels::EncoderOps& ops,
-                                                const internal::Group& group,
-                                                const void* hidden) const {
+absl::StatusOr<std::vector<float>> Pooler::Pool(const internal::Group& group, const void* hidden,
+                                                std::span<const Span> spans,
+                                                std::span<const Pooling> poolings) const {
   // Unlike the waits inside a copy, this one can be aborted.
   RETURN_IF_ERROR(internal::Drain(*device_, group));
-  const int64_t per_round = std::max<int64_t>(kRoundVectors / group.size(), 1);
-  std::vector<float> pooled;
-  pooled.reserve(averaged_.size() * width_);
-  for (std::span<const Span> left = averaged_; !left.empty();) {
-    const auto round = left.first(std::min(per_round, std::ssize(left)));
-    left = left.subspan(round.size());
-    ASSIGN_OR_RETURN(std::vector<float> means, OwnShare(ops, hidden, round));
-    RETURN_IF_ERROR(AddOverRanks(*device_, group, means));
-    pooled.insert(pooled.end(), means.begin(), means.end());
+  const size_t per_round = std::max<int64_t>(kRoundVectors / group.size(), 1);
+  const size_t stride = poolings.size() * width_;
+  std::vector<float> pooled(spans.size() * stride);
+  for (size_t first = 0; first < spans.size(); first += per_round) {
+    const auto round = spans.subspan(first, std::min(per_round, spans.size() - first));
+    for (size_t part = 0; part < poolings.size(); ++part) {
+      ASSIGN_OR_RETURN(std::vector<float> vectors, OwnShare(hidden, round, poolings[part]));
+      RETURN_IF_ERROR(CombineRanks(*device_, group, poolings[part], vectors));
+      for (size_t i = 0; i < round.size(); ++i) {
+        std::copy_n(&vectors[i * width_], width_, &pooled[(first + i) * stride + part * width_]);
+      }
+    }
   }
   return pooled;
 }

@@ -11,21 +11,25 @@
 
 namespace ringattn::encoder {
 
-// Every pooling is a mean over some of a sequence's tokens. The device sums short pieces of those
-// in fp32, and the host adds up the pieces and then the ranks in a fixed order, in fp64. So every
-// rank gets the same bits, and the error does not grow with the length. It works in rounds, so its
-// device memory does not grow with the number of spans.
+// The tokens of each vector: the options' spans, or else each whole sequence.
+absl::StatusOr<std::vector<Span>> SpansOf(const PassOptions& options);
+
+// Every pooling is a scaled sum or a maximum over some of a sequence's tokens. The device reduces
+// short pieces of those in fp32, and the host combines the pieces and then the ranks in a fixed
+// order, in fp64. So every rank gets the same bits, and the error does not grow with the length. It
+// works in rounds, so its device memory does not grow with the number of spans.
 class Pooler {
  public:
   static int64_t MostBytes(int width);
 
-  // `pooling` is not kNone. With no span, each whole sequence is one.
-  static absl::StatusOr<Pooler> Create(kernels::Device& device, Pooling pooling, int width,
-                                       const PassOptions& options, std::vector<TokenRange> shard);
+  // With room for `spans`, or for parts of them.
+  static absl::StatusOr<Pooler> Create(kernels::Device& device, kernels::EncoderOps& ops, int width,
+                                       std::span<const Span> spans, std::vector<TokenRange> shard);
 
-  // Collective. Gives [spans, width] for this rank's [rows, width] `hidden`.
-  absl::StatusOr<std::vector<float>> Pool(kernels::EncoderOps& ops, const internal::Group& group,
-                                          const void* hidden) const;
+  // Collective. Gives [spans, poolings, width] for this rank's [rows, width] `hidden`.
+  absl::StatusOr<std::vector<float>> Pool(const internal::Group& group, const void* hidden,
+                                          std::span<const Span> spans,
+                                          std::span<const Pooling> poolings) const;
 
  private:
   struct Piece {
@@ -36,18 +40,18 @@ class Pooler {
   Pooler() = default;
 
   void AddPieces(const Span& span, int64_t index, std::vector<Piece>& pieces) const;
-  absl::StatusOr<std::vector<float>> Sum(kernels::EncoderOps& ops, const void* hidden,
-                                         std::span<const Piece> pieces) const;
-  absl::StatusOr<std::vector<float>> OwnShare(kernels::EncoderOps& ops, const void* hidden,
-                                              std::span<const Span> spans) const;
+  absl::StatusOr<std::vector<float>> Reduce(const void* hidden, std::span<const Piece> pieces,
+                                            kernels::Reduction reduction) const;
+  absl::StatusOr<std::vector<float>> OwnShare(const void* hidden, std::span<const Span> spans,
+                                              Pooling pooling) const;
 
   kernels::Device* device_ = nullptr;
+  kernels::EncoderOps* ops_ = nullptr;
   int width_ = 0;
   std::vector<TokenRange> shard_;
-  std::vector<Span> averaged_;  // The tokens that each vector is the mean of.
-  int64_t most_pieces_ = 0;     // That the two buffers hold.
+  int64_t most_pieces_ = 0;  // That the two buffers hold.
   kernels::Buffer ranges_;
-  kernels::Buffer sums_;
+  kernels::Buffer totals_;
 };
 
 // Keeps the `kept` leading values of each row.

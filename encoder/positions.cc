@@ -61,4 +61,23 @@ absl::StatusOr<std::vector<int32_t>> PositionsPastPadding(
   return positions;
 }
 
+absl::StatusOr<std::vector<int32_t>> LastBeforePadding(
+    kernels::Device& device, const internal::Group& group, int64_t sequences,
+    std::span<const TokenRange> shard, std::span<const int32_t> ids, int32_t padding_id) {
+  std::vector<int32_t> last(sequences);
+  for (const TokenRange& range : shard) {
+    int64_t i = range.length - 1;
+    while (i >= 0 && ids[range.row + i] == padding_id) --i;
+    if (i >= 0) last[range.sequence] = std::max<int64_t>(last[range.sequence], range.position + i);
+  }
+  const std::span<const std::byte> own = std::as_bytes(std::span(last));
+  ASSIGN_OR_RETURN(const std::vector<std::byte> gathered, internal::AllGather(device, group, own));
+  std::vector<int32_t> theirs(sequences);
+  for (int rank = 0; rank < group.size(); ++rank) {
+    std::memcpy(theirs.data(), gathered.data() + rank * own.size(), own.size());
+    for (int64_t i = 0; i < sequences; ++i) last[i] = std::max(last[i], theirs[i]);
+  }
+  return last;
+}
+
 }  // namespace ringattn::encoder

@@ -21,4 +21,9 @@ absl::StatusOr<std::vector<int32_t>> PositionsPastPadding(
     kernels::Device& device, const internal::Group& group, std::span<const int64_t> lengths,
     const internal::Layout& layout, std::span<const int32_t> ids, int32_t padding_id);
 
+// Collective. For each sequence, the position of its last token that is not `padding_id`, or 0.
+absl::StatusOr<std::vector<int32_t>> LastBeforePadding(
+    kernels::Device& device, const internal::Group& group, int64_t sequences,
+    std::span<const TokenRange> shard, std::span<const int32_t> ids, int32_t padding_id);
+
 }  // namespace ringattn::encoder

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numbers>
+#include <optional>
 
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
@@ -13,6 +14,7 @@ namespace ringattn::encoder {
 namespace {
 
 constexpr double kTurn = 2 * std::numbers::pi;
+constexpr char kTrained[] = "original_max_position_embeddings";
 
 std::vector<float> PlainFrequencies(double theta, size_t pairs) {
   std::vector<float> frequencies(pairs);
@@ -29,8 +31,19 @@ absl::StatusOr<double> Positive(const Json& field, double fallback = 0) {
   return field.Refuse("must be from 1e-6 to 1e30");
 }
 
+// An object's fields, of which some may be replaced.
+struct Parameters {
+  Json own;
+  std::optional<Json> replaced;
+
+  Json operator[](const char* key) const {
+    return replaced && (*replaced)[key].present() ? (*replaced)[key] : own[key];
+  }
+  Json type() const { return (*this)["rope_type"].Or((*this)["type"]); }
+};
+
 struct Settings {
-  Json parameters;
+  Parameters parameters;
   int64_t positions = 0;          // The model's limit,
   int64_t trained_positions = 0;  // and what it was before scaling.
 };
@@ -49,6 +62,17 @@ absl::Status ScaleDynamically(const Settings& settings, RotarySpec& spec) {
   return absl::OkStatus();
 }
 
+// The fixed NTK scaling of GTE's authors.
+absl::Status ScaleAsNtk(const Settings& settings, RotarySpec& spec) {
+  ASSIGN_OR_RETURN(const double factor, Positive(settings.parameters["factor"]));
+  RETURN_IF_ERROR(settings.parameters["mixed_b"].Require("null"));
+  const size_t pairs = spec.frequencies.size();
+  spec.frequencies = PlainFrequencies(spec.theta * factor, pairs);
+  const auto divisor = static_cast<float>(std::pow(factor, 1.0 / pairs));
+  for (float& frequency : spec.frequencies) frequency /= divisor;
+  return absl::OkStatus();
+}
+
 // Divides by `factor` as far as `share` says: not at all up to 0, and fully from 1 on.
 float Slowed(float frequency, double factor, double share) {
   share = std::clamp(share, 0.0, 1.0);
@@ -56,7 +80,7 @@ float Slowed(float frequency, double factor, double share) {
 }
 
 absl::Status ScaleAsLlama3(const Settings& settings, RotarySpec& spec) {
-  const Json& parameters = settings.parameters;
+  const Parameters& parameters = settings.parameters;
   ASSIGN_OR_RETURN(const double factor, Positive(parameters["factor"]));
   ASSIGN_OR_RETURN(const double low, Positive(parameters["low_freq_factor"]));
   ASSIGN_OR_RETURN(const double high, Positive(parameters["high_freq_factor"]));
@@ -68,7 +92,7 @@ absl::Status ScaleAsLlama3(const Settings& settings, RotarySpec& spec) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<double> YarnAmplitude(const Json& parameters, double factor) {
+absl::StatusOr<double> YarnAmplitude(const Parameters& parameters, double factor) {
   const auto gain = [&](double weight) {
     return factor <= 1 ? 1 : 1 + 0.1 * weight * std::log(factor);
   };
@@ -79,7 +103,7 @@ absl::StatusOr<double> YarnAmplitude(const Json& parameters, double factor) {
 }
 
 absl::Status ScaleAsYarn(const Settings& settings, RotarySpec& spec) {
-  const Json& parameters = settings.parameters;
+  const Parameters& parameters = settings.parameters;
   const auto trained = static_cast<double>(settings.trained_positions);
   ASSIGN_OR_RETURN(const double factor,
                    Positive(parameters["factor"], settings.positions / trained));
@@ -104,11 +128,41 @@ absl::Status ScaleAsYarn(const Settings& settings, RotarySpec& spec) {
 }
 
 using Scaling = absl::Status (*)(const Settings&, RotarySpec&);
-constexpr Named<Scaling> kScalings[] = {{"default", Keep},
-                                        {"linear", ScaleLinearly},
-                                        {"dynamic", ScaleDynamically},
-                                        {"yarn", ScaleAsYarn},
-                                        {"llama3", ScaleAsLlama3}};
+constexpr Named<Scaling> kScalings[] = {
+    {"default", Keep},     {"linear", ScaleLinearly}, {"dynamic", ScaleDynamically},
+    {"yarn", ScaleAsYarn}, {"llama3", ScaleAsLlama3}, {"ntk", ScaleAsNtk}};
+
+absl::StatusOr<double> ParseTheta(const Parameters& parameters, const RotaryBasis& basis) {
+  const Json field = parameters["rope_theta"].Or(basis.theta);
+  ASSIGN_OR_RETURN(const double theta, Positive(field, basis.default_theta));
+  if (theta <= 1) return field.Refuse("must be above 1");
+  return theta;
+}
+
+// `trained` is the field with the length that the model had before it was scaled.
+absl::StatusOr<RotarySpec> Parse(const Json& config, const Parameters& parameters,
+                                 const Json& trained, const RotaryBasis& basis) {
+  if (parameters.own.present()) RETURN_IF_ERROR(parameters.own.Members().status());
+  if (basis.head_size % 2 != 0) {
+    return config["head_dim"]
+        .Or(config["num_attention_heads"])
+        .Refuse(absl::StrCat("rotary positions need an even head size, not ", basis.head_size));
+  }
+  const Json part = parameters["partial_rotary_factor"].Or(config["partial_rotary_factor"]);
+  ASSIGN_OR_RETURN(const double rotated, part.NumberOr(1));
+  if (rotated != 1) return part.Refuse("only whole heads can be rotated");
+
+  RotarySpec spec;
+  ASSIGN_OR_RETURN(spec.theta, ParseTheta(parameters, basis));
+  spec.frequencies = PlainFrequencies(spec.theta, basis.head_size / 2);
+  Settings settings = {parameters, basis.positions};
+  ASSIGN_OR_RETURN(settings.trained_positions, trained.IntOr(basis.positions, 1, INT32_MAX));
+  ASSIGN_OR_RETURN(const std::string name, parameters.type().StringOr("default"));
+  ASSIGN_OR_RETURN(const Scaling scale,
+                   LookUp(parameters.type(), name, "kinds of RoPE", kScalings));
+  RETURN_IF_ERROR(scale(settings, spec));
+  return spec;
+}
 
 }  // namespace
 
@@ -119,33 +173,37 @@ std::vector<float> RotarySpec::FrequenciesFor(int64_t length) const {
   return PlainFrequencies(theta * std::pow(stretch, pairs / (pairs - 1.0)), pairs);
 }
 
-absl::StatusOr<RotarySpec> ParseRotary(const Json& parameters, const Json& theta,
-                                       double default_theta, const Json& config, int head_size,
-                                       int64_t positions) {
-  if (parameters.present()) RETURN_IF_ERROR(parameters.Members().status());
-  if (head_size % 2 != 0) {
-    return config["head_dim"]
-        .Or(config["num_attention_heads"])
-        .Refuse(absl::StrCat("rotary positions need an even head size, not ", head_size));
+absl::StatusOr<RotarySpec> ParseRotary(const Json& config, const RotaryBasis& basis) {
+  const Json scaling = config["rope_scaling"];
+  const Json saved = config["rope_parameters"];
+  const Parameters parameters = {scaling.truthy() ? scaling : saved};
+  RETURN_IF_ERROR(parameters.own.RefuseAnyOf({"full_attention", "sliding_attention"}));
+  ASSIGN_OR_RETURN(RotarySpec spec,
+                   Parse(config, parameters, config[kTrained].Or(parameters[kTrained]), basis));
+  // transformers would lose the base that the model was trained with, which no author means.
+  ASSIGN_OR_RETURN(const double own_theta, ParseTheta({saved}, basis));
+  if (spec.theta != own_theta && !scaling["rope_theta"].present()) {
+    return scaling.Refuse("it hides the rope_theta of rope_parameters: move its fields in there");
   }
-  const Json part = parameters["partial_rotary_factor"].Or(config["partial_rotary_factor"]);
-  ASSIGN_OR_RETURN(const double rotated, part.NumberOr(1));
-  if (rotated != 1) return part.Refuse("only whole heads can be rotated");
-
-  RotarySpec spec;
-  const Json base = parameters["rope_theta"].Or(theta);
-  ASSIGN_OR_RETURN(spec.theta, Positive(base, default_theta));
-  if (spec.theta <= 1) return base.Refuse("must be above 1");
-  spec.frequencies = PlainFrequencies(spec.theta, head_size / 2);
-
-  constexpr char kTrained[] = "original_max_position_embeddings";
-  ASSIGN_OR_RETURN(const int64_t trained,
-                   config[kTrained].Or(parameters[kTrained]).IntOr(positions, 1, INT32_MAX));
-  const Json type = parameters["rope_type"].Or(parameters["type"]);
-  ASSIGN_OR_RETURN(const std::string name, type.StringOr("default"));
-  ASSIGN_OR_RETURN(const Scaling scale, LookUp(type, name, "kinds of RoPE", kScalings));
-  RETURN_IF_ERROR(scale({parameters, positions, trained}, spec));
   return spec;
+}
+
+absl::StatusOr<RotarySpec> ParseLayerRotary(const Json& config, const char* layer_type, bool scaled,
+                                            const RotaryBasis& basis) {
+  const Json saved = config["rope_parameters"];
+  if (saved["rope_theta"].present() || Parameters{saved}.type().present()) {
+    return saved.Refuse("this family has an entry there for each type of layer");
+  }
+  Parameters parameters = {saved[layer_type]};
+  if (const Json scaling = config["rope_scaling"]; scaled && scaling.truthy()) {
+    RETURN_IF_ERROR(scaling.Members().status());
+    RETURN_IF_ERROR(scaling.RefuseAnyOf({"full_attention", "sliding_attention"}));
+    if (scaling["type"].present() && !scaling["rope_type"].present()) {
+      return scaling["type"].Refuse("transformers ignores that name in this family: use rope_type");
+    }
+    parameters.replaced = scaling;
+  }
+  return Parse(config, parameters, parameters[kTrained], basis);
 }
 
 }  // namespace ringattn::encoder

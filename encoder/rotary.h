@@ -22,10 +22,20 @@ struct RotarySpec {
   std::vector<float> FrequenciesFor(int64_t length) const;
 };
 
-// `parameters` is config.json's rope_scaling or rope_parameters, and may be missing. Older files
-// keep the base outside it, in `theta`.
-absl::StatusOr<RotarySpec> ParseRotary(const Json& parameters, const Json& theta,
-                                       double default_theta, const Json& config, int head_size,
-                                       int64_t positions);
+// What a family knows of its rotary positions.
+struct RotaryBasis {
+  Json theta;  // Where older files keep the base, outside rope_parameters.
+  double default_theta = 0;
+  int head_size = 0;
+  int64_t positions = 0;
+};
+
+// For a family whose layers rotate alike. Its rope_scaling stands in place of rope_parameters.
+absl::StatusOr<RotarySpec> ParseRotary(const Json& config, const RotaryBasis& basis);
+
+// For one whose rope_parameters has an entry for each type of layer. If `scaled`, the fields of
+// rope_scaling replace that entry's.
+absl::StatusOr<RotarySpec> ParseLayerRotary(const Json& config, const char* layer_type, bool scaled,
+                                            const RotaryBasis& basis);
 
 }  // namespace ringattn::encoder

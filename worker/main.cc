@@ -14,6 +14,7 @@ absl::Status Main(int argc, char** argv) {
   daemon::HandleSignals();
   daemon::SkipDeadlockChecks();
   ASSIGN_OR_RETURN(const Options options, ParseOptions(argc, argv));
+  if (options.check_model) return encoder::CheckCheckpoint(options.model_folder);
   daemon::SetLogName(absl::StrCat("rank ", options.rank));
   if (options.device.kind == DeviceKind::kCuda && options.device.sharers > 1) {
     daemon::Log("warning: ", options.device.sharers, " ranks share GPU ", options.device.ordinal,
@@ -22,6 +23,10 @@ absl::Status Main(int argc, char** argv) {
     internal::PoseAsOwnHost(/*one_host=*/true);
   }
   ASSIGN_OR_RETURN(const auto rank, Rank::Open(options));
+  if (rank->model != nullptr) {
+    for (const std::string& warning : rank->model->info().warnings)
+      daemon::Log("warning: ", warning);
+  }
   Serve(*rank);
 }
 

@@ -61,6 +61,8 @@ absl::Status ParseFlags(int argc, char** argv, RawFlags& raw, Options& options) 
                 "The longest sequence. Default: the checkpoint's limit.");
   flags.Switch("random-weights", &options.model.random_weights,
                "Read only config.json, for benchmarks.");
+  flags.Switch("check-model", &options.check_model,
+               "Check all of the model's files but its weights, and exit.");
   flags.Integer("threads", 1, 1024, &raw.threads,
                 "On a CPU. Default: an equal share of the cores.");
   flags.Integer("memory-budget", 1, int64_t{1} << 50, &options.device.memory_budget,
@@ -161,6 +163,9 @@ absl::Status ChooseModel(const RawFlags& raw, Options& options) {
   if (options.model_folder.empty() && options.model.random_weights) {
     return Invalid("--random-weights needs --model");
   }
+  if (options.model_folder.empty() && options.check_model) {
+    return Invalid("--check-model needs --model");
+  }
   if (options.model_name.empty()) {
     const auto folder = (std::filesystem::path(options.model_folder) / "").lexically_normal();
     options.model_name = folder.parent_path().filename();
@@ -178,6 +183,7 @@ absl::StatusOr<Options> ParseOptions(int argc, char** argv) {
   ASSIGN_OR_RETURN(options.credentials, ReadCredentials(raw.paths));
   RETURN_IF_ERROR(ClearReadyFile(options.ready_file));
   RETURN_IF_ERROR(ChooseModel(raw, options));
+  if (options.check_model) return options;
   const std::vector<Gpu> gpus = raw.device == "cpu" ? std::vector<Gpu>() : VisibleGpus();
   RETURN_IF_ERROR(FindPlace(raw, gpus, options));
   RETURN_IF_ERROR(ChooseDevice(raw, gpus, options));

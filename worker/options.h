@@ -21,6 +21,7 @@ struct Credentials {
 };
 
 struct Options {
+  bool check_model = false;  // If set, only the model's options are.
   std::string coordinator;
   int rank = 0;
   std::string address;  // Empty: as the coordinator sees this host.

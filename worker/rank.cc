@@ -10,7 +10,7 @@ namespace ringattn::worker {
 namespace {
 
 v1::Pooling ToProto(encoder::Pooling pooling) {
-  static_assert(static_cast<int>(encoder::Pooling::kNone) + 1 == v1::POOLING_NONE);
+  static_assert(static_cast<int>(encoder::Pooling::kScores) + 1 == v1::POOLING_SCORES);
   return static_cast<v1::Pooling>(static_cast<int>(pooling) + 1);
 }
 
@@ -25,13 +25,20 @@ void Describe(const encoder::ModelInfo& info, const std::string& name,
   model.set_max_tokens(info.max_tokens);
   model.set_width(info.width);
   model.set_embedding_width(info.embedding_width);
-  model.set_pooling(ToProto(info.pooling));
+  if (info.pooling) model.set_pooling(ToProto(*info.pooling));
   model.set_normalize(info.normalize);
   model.set_tokenizer_json(info.tokenizer_json);
+  model.mutable_tokenizer_files()->insert(info.tokenizer_files.begin(), info.tokenizer_files.end());
   model.set_lowercase(info.lowercase);
   model.mutable_prompts()->insert(info.prompts.begin(), info.prompts.end());
   model.set_default_prompt_name(info.default_prompt_name);
   model.set_exclude_prompt(info.exclude_prompt);
+  model.set_token_types(info.token_types);
+  model.mutable_labels()->Assign(info.labels.begin(), info.labels.end());
+  model.set_score_activation(info.score_activation);
+  model.set_classifier(info.classifier);
+  model.set_revision(info.revision);
+  model.mutable_warnings()->Assign(info.warnings.begin(), info.warnings.end());
   served.set_layers(info.layers);
   served.set_flops_per_token(2.0 * info.layer_weights);
   for (const encoder::LayerKind& kind : info.layer_kinds) {

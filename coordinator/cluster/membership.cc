@@ -286,6 +286,7 @@ v1::ServiceStatus Membership::Describe() const {
   if (service_ && service_->model) {
     status.set_model(service_->model->description().name());
     status.set_model_fingerprint(service_->model->description().fingerprint());
+    status.set_model_revision(service_->model->description().revision());
   }
   status.set_version(daemon::kVersion);
   const Scheduler::Counts counts = scheduler_.counts();

@@ -19,9 +19,16 @@ internal::Task TaskOf(const EncodeBatch& batch, std::span<const TokenRange> shar
   encode.set_pooling(batch.options.pooling());
   encode.set_dimensions(batch.options.dimensions());
   for (const TokenRange& range : shard) {
-    const auto ids = batch.sequences[range.sequence]->ids().begin() + range.position;
+    const v1::Sequence& sequence = *batch.sequences[range.sequence];
+    if (!sequence.token_types().empty()) {
+      const auto types = sequence.token_types().begin() + range.position;
+      encode.mutable_token_types()->Resize(encode.ids_size(), 0);
+      encode.mutable_token_types()->Add(types, types + range.length);
+    }
+    const auto ids = sequence.ids().begin() + range.position;
     encode.mutable_ids()->Add(ids, ids + range.length);
   }
+  if (!encode.token_types().empty()) encode.mutable_token_types()->Resize(encode.ids_size(), 0);
   if (std::ranges::none_of(batch.sequences, &v1::Sequence::spans_size)) return task;
   for (int index = 0; index < std::ssize(batch.sequences); ++index) {
     const v1::Sequence& sequence = *batch.sequences[index];

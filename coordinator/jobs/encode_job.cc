@@ -185,7 +185,12 @@ absl::StatusOr<v1::Report> RunEncode(const Caller& caller, const v1::EncodeReque
   if (!is_short || (absl::IsResourceExhausted(report.status()) && lengths.size() > 1)) {
     report = LongEncode(caller, model, request, write).Run(lengths, membership.device());
   }
-  if (report.ok()) caller.cluster.metrics.CountTokens("Encode", tokens);
+  if (!report.ok()) return report;
+  caller.cluster.metrics.CountTokens("Encode", tokens);
+  if (model->description().classifier() && !WantsScores(request)) {
+    report->add_notes(
+        "warning: the model is a reranker or classifier, and was not trained to give embeddings");
+  }
   return report;
 }
 

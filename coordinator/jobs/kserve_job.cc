@@ -139,6 +139,11 @@ absl::Status WriteHidden(const v1::HiddenRows& rows, const std::vector<int64_t>&
   return absl::OkStatus();
 }
 
+const char* PooledName(v1::Pooling pooling) {
+  if (pooling == v1::POOLING_LOGITS) return "logits";
+  return pooling == v1::POOLING_SCORES ? "scores" : "embeddings";
+}
+
 absl::StatusOr<v1::Report> RunEncoder(const Caller& caller, const ModelInferRequest& request,
                                       Outputs& outputs) {
   ASSIGN_OR_RETURN(const EncoderInference inference, ParseEncoderInference(request));
@@ -149,10 +154,11 @@ absl::StatusOr<v1::Report> RunEncoder(const Caller& caller, const ModelInferRequ
       ParseEncode(encode, model->description(), caller.cluster.membership.expected_ranks()));
   std::inclusive_scan(ends.begin(), ends.end(), ends.begin());
   const int64_t width = VectorWidth(encode, model->description());
+  const char* name = PooledName(encode.pooling());
   if (encode.pooling() == v1::POOLING_NONE) {
     outputs.Offer("hidden", v1::DTYPE_F32, {encode.sequences_size(), inference.length, width});
   } else {
-    outputs.Offer("embeddings", v1::DTYPE_F32, {encode.sequences_size(), width});
+    outputs.Offer(name, v1::DTYPE_F32, {encode.sequences_size(), width});
   }
   RETURN_IF_ERROR(outputs.Allocate(static_cast<int64_t>(encode.SpaceUsedLong())));
 
@@ -160,7 +166,7 @@ absl::StatusOr<v1::Report> RunEncoder(const Caller& caller, const ModelInferRequ
     if (reply.has_hidden()) return WriteHidden(reply.hidden(), ends, inference.first_rows, outputs);
     if (!reply.has_embeddings()) return absl::OkStatus();
     const v1::Embeddings& vectors = reply.embeddings();
-    return outputs.Write("embeddings", vectors.first_vector() * width * SizeOf(DType::kF32),
+    return outputs.Write(name, vectors.first_vector() * width * SizeOf(DType::kF32),
                          vectors.values().data(), vectors.values_size() * SizeOf(DType::kF32));
   };
   return RunEncode(caller, encode, write);
@@ -198,7 +204,14 @@ absl::StatusOr<inference::ModelMetadataResponse> DescribeKServeModel(const Clust
   for (const char* tensor : {"input_ids", "attention_mask"}) {
     AddTensor(inputs, tensor, "INT64", any(2));
   }
-  AddTensor(outputs, "embeddings", "FP32", {kAnySize, (*served)->description().embedding_width()});
+  // A call gives one output, so the one that the checkpoint was made for is listed.
+  const v1::Model& described = (*served)->description();
+  if (!described.classifier()) {
+    AddTensor(outputs, "embeddings", "FP32", {kAnySize, described.embedding_width()});
+    return model;
+  }
+  if (described.token_types() > 1) AddTensor(inputs, "token_type_ids", "INT64", any(2));
+  AddTensor(outputs, "logits", "FP32", {kAnySize, described.labels_size()});
   return model;
 }
 

@@ -10,10 +10,42 @@ namespace ringattn::coordinator {
 namespace {
 
 int FullWidth(const v1::EncodeRequest& request, const v1::Model& model) {
+  if (WantsScores(request)) return model.labels_size();
   return request.pooling() == v1::POOLING_AUTO ? model.embedding_width() : model.width();
 }
 
+absl::Status CheckTokenTypes(const v1::Sequence& sequence, size_t index, const v1::Model& model) {
+  const int count = sequence.token_types_size();
+  if (count != 0 && count != sequence.ids_size()) {
+    return Invalid("sequences[", index, "] has ", count, " token_types, but ", sequence.ids_size(),
+                   " ids");
+  }
+  for (int position = 0; position < count; ++position) {
+    if (const int32_t type = sequence.token_types(position);
+        type < 0 || type >= model.token_types()) {
+      return Invalid("sequences[", index, "].token_types[", position, "] is ", type,
+                     ", but the model's are from 0 to ", model.token_types() - 1);
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckScores(const v1::EncodeRequest& request, const v1::Model& model) {
+  if (model.labels().empty()) {
+    return Invalid("pooling asks for scores, but the model gives no scores: it is neither a ",
+                   "reranker nor a classifier");
+  }
+  if (request.dimensions() != 0) {
+    return Invalid("dimensions is ", request.dimensions(), ", but scores come for every label");
+  }
+  const auto spanned = std::ranges::find_if(request.sequences(), &v1::Sequence::spans_size);
+  if (spanned == request.sequences().end()) return absl::OkStatus();
+  return Invalid("sequences[", spanned - request.sequences().begin(),
+                 "] has spans, but scores are of whole sequences");
+}
+
 absl::Status CheckOutputs(const v1::EncodeRequest& request, const v1::Model& model) {
+  if (WantsScores(request)) return CheckScores(request, model);
   const bool pooled = request.pooling() != v1::POOLING_NONE;
   if (!pooled && request.dimensions() != 0) {
     return Invalid("dimensions is ", request.dimensions(), ", but pooling none gives whole rows");
@@ -71,6 +103,7 @@ absl::StatusOr<std::vector<int64_t>> ParseEncode(const v1::EncodeRequest& reques
                        ", but the vocabulary has ", model.vocab_size(), " token ids");
       }
     }
+    RETURN_IF_ERROR(CheckTokenTypes(sequence, index, model));
     lengths.push_back(sequence.ids_size());
     total += sequence.ids_size();
   }
@@ -96,6 +129,10 @@ absl::StatusOr<Job> EncodeJob(std::shared_ptr<const internal::ServedModel> model
              .execution = execution,
              .kind = Job::Kind::kEncode,
              .model = std::move(model)};
+}
+
+bool WantsScores(const v1::EncodeRequest& request) {
+  return request.pooling() == v1::POOLING_LOGITS || request.pooling() == v1::POOLING_SCORES;
 }
 
 int64_t CountVectors(const v1::Sequence& sequence) { return std::max(sequence.spans_size(), 1); }

@@ -25,6 +25,9 @@ absl::StatusOr<internal::ValidSpec> LayerSpec(const internal::LayerKind& kind,
 absl::StatusOr<Job> EncodeJob(std::shared_ptr<const internal::ServedModel> model,
                               std::vector<int64_t> lengths, const v1::Execution& execution);
 
+// Whether it asks for the output of the model's head.
+bool WantsScores(const v1::EncodeRequest& request);
+
 // How many vectors pooling gives, and of how many values each.
 int64_t CountVectors(const v1::Sequence& sequence);
 int64_t CountVectors(const v1::EncodeRequest& request);

@@ -200,8 +200,8 @@ absl::Status SetParameters(const ModelInferRequest& request, Message& options,
 }
 
 // Adds the tokens of one row, and gives the column of its first.
-absl::StatusOr<int64_t> ReadRow(const Input& ids, const Input* mask, int64_t row,
-                                v1::Sequence& sequence) {
+absl::StatusOr<int64_t> ReadRow(const Input& ids, const Input* mask, const Input* types,
+                                int64_t row, v1::Sequence& sequence) {
   const int64_t length = ids.tensor->shape(1);
   int64_t first = 0;
   for (int64_t column = 0; column < length; ++column) {
@@ -218,6 +218,12 @@ absl::StatusOr<int64_t> ReadRow(const Input& ids, const Input* mask, int64_t row
       return Invalid("input_ids", at(), id, ", which is no token id");
     }
     sequence.add_ids(static_cast<int32_t>(id));
+    if (types == nullptr) continue;
+    const int64_t type = IntegerAt(*types, row * length + column);
+    if (type < 0 || type > std::numeric_limits<int32_t>::max()) {
+      return Invalid("token_type_ids", at(), type, ", which is no token type");
+    }
+    sequence.add_token_types(static_cast<int32_t>(type));
   }
   return first;
 }
@@ -262,10 +268,13 @@ absl::StatusOr<AttentionInference> ParseAttentionInference(const ModelInferReque
 }
 
 absl::StatusOr<EncoderInference> ParseEncoderInference(const ModelInferRequest& request) {
-  ASSIGN_OR_RETURN(const auto inputs, FindInputs(request, {"input_ids", "attention_mask"}));
+  ASSIGN_OR_RETURN(const auto inputs,
+                   FindInputs(request, {"input_ids", "attention_mask", "token_type_ids"}));
   if (!inputs.contains("input_ids")) return Invalid("inputs has no 'input_ids'");
   const Input& ids = inputs.at("input_ids");
-  const Input* mask = inputs.contains("attention_mask") ? &inputs.at("attention_mask") : nullptr;
+  const auto optional = [&](const char* name) {
+    return inputs.contains(name) ? &inputs.at(name) : nullptr;
+  };
   for (const auto& [name, input] : inputs) {
     RETURN_IF_ERROR(CheckIntegers(input, 2, "[batch, length]"));
     if (!std::ranges::equal(input.tensor->shape(), ids.tensor->shape())) {
@@ -276,9 +285,15 @@ absl::StatusOr<EncoderInference> ParseEncoderInference(const ModelInferRequest& 
 
   EncoderInference inference = {.length = ids.tensor->shape(1)};
   v1::EncodeRequest& encode = inference.request;
+  for (const ModelInferRequest::Output& output : request.outputs()) {
+    if (output.name() == "logits") encode.set_pooling(v1::POOLING_LOGITS);
+    if (output.name() == "scores") encode.set_pooling(v1::POOLING_SCORES);
+  }
   RETURN_IF_ERROR(SetParameters(request, encode, *encode.mutable_execution()));
   for (int64_t row = 0; row < ids.tensor->shape(0); ++row) {
-    ASSIGN_OR_RETURN(const int64_t first, ReadRow(ids, mask, row, *encode.add_sequences()));
+    ASSIGN_OR_RETURN(const int64_t first,
+                     ReadRow(ids, optional("attention_mask"), optional("token_type_ids"), row,
+                             *encode.add_sequences()));
     inference.first_rows.push_back(row * inference.length + first);
   }
   return inference;

@@ -24,11 +24,30 @@ std::string Describe(const nlohmann::json* value) {
   return text.size() <= kMaxQuotedBytes ? text : text.substr(0, kMaxQuotedBytes) + "...";
 }
 
+// Outside strings, JSON has no word that starts with I or N.
+std::string WithoutPythonNumbers(std::string text) {
+  bool quoted = false;
+  for (size_t i = 0; i < text.size(); ++i) {
+    if (text[i] == '"') {
+      quoted = !quoted;
+    } else if (quoted) {
+      if (text[i] == '\\') ++i;
+    } else if (text[i] == 'I' && text.compare(i, 8, "Infinity") == 0) {
+      text.replace(i, 8, "1.00e308");
+    } else if (text[i] == 'N' && text.compare(i, 3, "NaN") == 0) {
+      text.replace(i, 3, "null");
+    }
+  }
+  return text;
+}
+
 }  // namespace
 
 absl::StatusOr<Json> Json::Parse(const std::string& text, const std::filesystem::path& file) {
   try {
-    return Json(std::make_shared<nlohmann::json>(nlohmann::json::parse(text)), file.string(), "");
+    auto value =
+        std::make_shared<nlohmann::json>(nlohmann::json::parse(WithoutPythonNumbers(text)));
+    return Json(std::move(value), file.string(), "");
   } catch (const nlohmann::json::exception& error) {
     // Keeps the line, the column and the cause. The rest is a tag, and bytes that may not be text.
     std::string cause = error.what();
@@ -57,6 +76,18 @@ Json Json::operator[](const std::string& key) const {
 bool Json::present() const { return value_ && !value_->is_null(); }
 bool Json::is_null() const { return value_ && value_->is_null(); }
 bool Json::is_array() const { return value_ && value_->is_array(); }
+
+bool Json::truthy() const {
+  if (!present()) return false;
+  if (value_->is_string()) return !value_->get_ref<const std::string&>().empty();
+  return !value_->empty() && *value_ != false && *value_ != 0;
+}
+
+// Arrays and objects never count as equal, since comparing them would recurse.
+bool Json::operator==(const Json& other) const {
+  if (!present() || !other.present()) return present() == other.present();
+  return value_->is_primitive() && *value_ == *other.value_;
+}
 
 absl::StatusOr<int64_t> Json::Int(int64_t min, int64_t max) const {
   const bool fits = value_ && value_->is_number_integer() &&
@@ -109,6 +140,20 @@ absl::StatusOr<bool> Json::BoolOr(bool fallback) const {
 
 absl::StatusOr<std::string> Json::StringOr(const std::string& fallback) const {
   return present() ? String() : fallback;
+}
+
+absl::Status Json::Require(const std::string& literal) const {
+  ASSIGN_OR_RETURN(const Json supported, Parse(literal, file_));
+  if (!present() || *this == supported) return absl::OkStatus();
+  return Refuse(absl::StrCat("only ", literal, " is supported"));
+}
+
+absl::Status Json::RefuseAnyOf(std::initializer_list<const char*> keys) const {
+  for (const char* key : keys) {
+    if (const Json field = (*this)[key]; field.truthy())
+      return field.Refuse("that is not supported");
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Json::Refuse(const std::string& expectation) const {

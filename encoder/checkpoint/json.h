@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <initializer_list>
 #include <map>
 #include <memory>
 #include <string>
@@ -17,6 +18,7 @@ namespace ringattn::encoder {
 // A value in a document, or the place where one is missing. Every error is INVALID_ARGUMENT.
 class Json {
  public:
+  // As Python's json module reads it, with Infinity and NaN. The latter becomes null.
   static absl::StatusOr<Json> Parse(const std::string& text, const std::filesystem::path& file);
   static absl::StatusOr<Json> ReadObject(const std::filesystem::path& file);
   // An empty object if there is no such file.
@@ -24,10 +26,15 @@ class Json {
 
   Json operator[](const std::string& key) const;
 
+  const std::string& field() const { return field_; }
+
   // False for null, too.
   bool present() const;
   bool is_null() const;
   bool is_array() const;
+  // As Python takes it: false also for false, 0, and an empty string, array or object.
+  bool truthy() const;
+  bool operator==(const Json& other) const;  // For strings, numbers and booleans.
 
   // For a setting that has two names or places.
   Json Or(const Json& other) const { return present() ? *this : other; }
@@ -43,6 +50,12 @@ class Json {
   absl::StatusOr<double> NumberOr(double fallback) const;
   absl::StatusOr<bool> BoolOr(bool fallback) const;
   absl::StatusOr<std::string> StringOr(const std::string& fallback) const;
+
+  // For a setting that can run with one value alone, which `literal` spells in JSON. It may be
+  // left out.
+  absl::Status Require(const std::string& literal) const;
+  // For settings that can run only while they are off.
+  absl::Status RefuseAnyOf(std::initializer_list<const char*> keys) const;
 
   // "FILE: FIELD is VALUE, but `expectation`".
   absl::Status Refuse(const std::string& expectation) const;

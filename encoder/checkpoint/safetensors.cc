@@ -148,7 +148,10 @@ absl::StatusOr<TensorIndex> IndexShards(const fs::path& index_file) {
 
 }  // namespace
 
-absl::StatusOr<TensorIndex> IndexTensors(const fs::path& folder) {
+absl::StatusOr<TensorIndex> IndexTensors(const fs::path& folder, const std::string& name) {
+  if (!name.empty()) {
+    return name.ends_with(".index.json") ? IndexShards(folder / name) : IndexFile(folder / name);
+  }
   if (const fs::path file = folder / "model.safetensors"; Exists(file)) return IndexFile(file);
   if (const fs::path file = folder / "model.safetensors.index.json"; Exists(file)) {
     return IndexShards(file);

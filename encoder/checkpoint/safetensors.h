@@ -24,7 +24,9 @@ struct StoredTensor {
 using TensorIndex = std::map<std::string, StoredTensor>;
 
 // Reads the headers, and checks that each file holds exactly the bytes that its header describes.
-absl::StatusOr<TensorIndex> IndexTensors(const std::filesystem::path& folder);
+// `name` is that of one file or of an index, if it is neither of the usual two.
+absl::StatusOr<TensorIndex> IndexTensors(const std::filesystem::path& folder,
+                                         const std::string& name = "");
 
 // Elements of an F32, F16 or BF16 tensor, from `first` on.
 absl::Status ReadTensor(const StoredTensor& tensor, int64_t first, std::span<float> values);

@@ -1,4 +1,4 @@
-// What a checkpoint says beside its architecture: sentence-transformers' files and the tokenizer's.
+// sentence-transformers' files: its modules after the model, its prompts and its other settings.
 #pragma once
 
 #include <cstdint>
@@ -10,30 +10,30 @@
 
 #include "absl/status/statusor.h"
 #include "encoder/architecture.h"
-#include "encoder/encoder.h"
+#include "encoder/checkpoint/text_settings.h"
 
 namespace ringattn::encoder {
 
-struct DenseModule {
-  std::filesystem::path folder;
-  LinearSpec linear;
-  bool tanh = false;
-};
-
 struct SentenceSettings {
   std::filesystem::path model_folder;  // Holds config.json and the weights.
-  std::optional<Pooling> pooling;
+  TextSettings text;
+  // The modules after the model. Without modules.json, it has no pooling.
+  ReadoutSpec readout;
+  std::optional<int> scores;   // How many the last Dense module gives, if it gives scores.
+  std::optional<Json> answer;  // The LogitScore module's settings.
   bool exclude_prompt = false;
-  std::vector<DenseModule> dense;
-  bool normalize = false;
-  bool lowercase = false;
-  int64_t max_tokens = INT64_MAX;
-  std::string tokenizer_json;
+  bool normalize = false;  // After `readout`.
+  int truncate_dim = 0;    // If above 0, the values that are kept after that.
+  std::optional<Json> score_function;
   std::map<std::string, std::string> prompts;
   std::string default_prompt_name;
 };
 
-// All the files are optional. A module or a pooling mode that cannot run is refused by name.
+// All the files are optional. A module or a setting that cannot run is refused by name.
 absl::StatusOr<SentenceSettings> ReadSentenceSettings(const std::filesystem::path& folder);
+
+// `field` names a class of torch.nn, with its package.
+absl::StatusOr<Function> ParseTorchFunction(const Json& field, Function fallback);
+const char* NameOf(Function function);
 
 }  // namespace ringattn::encoder

@@ -1,12 +1,7 @@
 #include "encoder/checkpoint/weights.h"
 
 #include <algorithm>
-#include <functional>
-#include <numeric>
 
-#include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
-#include "absl/strings/str_replace.h"
 #include "base/status_macros.h"
 #include "kernels/convert.h"
 #include "kernels/random.h"
@@ -20,35 +15,27 @@ constexpr int64_t kChunkValues = 1 << 20;  // Bounds the host memory that loadin
 constexpr int64_t kRandomPeriod = 1'000'003;
 constexpr float kRandomDeviation = 0.02F;  // As transformers initialises them.
 
+// The tensor that is loaded is scale * stored + offset.
 struct Wanted {
   std::string name;
   std::vector<int64_t> shape;
+  float scale = 1;
+  float offset = 0;
   float random_mean = 0;
 
-  int64_t count() const {
-    return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
-  }
+  int64_t rows() const { return shape[0]; }
+  int64_t columns() const { return shape.size() > 1 ? shape[1] : 1; }
 };
 
-// What stands before `name` in the checkpoint, as "bert." does in that of a model with a head.
-std::string FindPrefix(const TensorIndex& checkpoint, const std::string& name) {
-  if (checkpoint.contains(name)) return "";
-  for (const auto& [stored, tensor] : checkpoint) {
-    if (stored.ends_with("." + name)) return stored.substr(0, stored.size() - name.size());
-  }
-  return "";
+Wanted NormWeight(const std::string& name, int64_t size, float offset) {
+  return {.name = name + ".weight", .shape = {size}, .offset = offset, .random_mean = 1 - offset};
 }
 
 class Loader {
  public:
-  // The name of `sample` in the checkpoint shows the prefix of all.
-  Loader(kernels::Device& device, DType dtype, const TensorIndex* checkpoint,
-         const LinearSpec& sample)
-      : device_(device), width_(sample.inputs), dtype_(dtype), checkpoint_(checkpoint) {
-    if (checkpoint != nullptr) {
-      prefix_ = FindPrefix(*checkpoint, sample.parts.front().name + ".weight");
-      return;
-    }
+  Loader(kernels::Device& device, DType dtype, Tensors* checkpoint, int width)
+      : device_(device), width_(width), dtype_(dtype), checkpoint_(checkpoint) {
+    if (checkpoint != nullptr) return;
     for (int64_t i = 0; i < kRandomPeriod; ++i) {
       random_.push_back(kRandomDeviation * kernels::NormalAt(/*seed=*/1, i));
     }
@@ -56,33 +43,33 @@ class Loader {
 
   absl::StatusOr<kernels::Buffer> Load(const std::optional<TableSpec>& table) {
     if (!table) return kernels::Buffer();
-    const bool aliased =
-        checkpoint_ != nullptr && checkpoint_->contains(prefix_ + table->alias + ".weight");
-    return Stack({{(aliased ? table->alias : table->name) + ".weight", {table->rows, width_}}});
+    return Stack({{table->name + ".weight", {table->rows, width_}, table->scale}});
   }
 
-  absl::StatusOr<Affine> Load(const NormSpec& norm) {
+  absl::StatusOr<Affine> Load(const std::optional<NormSpec>& norm) {
     Affine loaded;
-    ASSIGN_OR_RETURN(loaded.weight, Stack({{norm.name + ".weight", {width_}, /*random_mean=*/1}}));
-    if (norm.bias) {
-      ASSIGN_OR_RETURN(loaded.bias, Stack({{norm.name + ".bias", {width_}}}));
+    if (!norm) return loaded;
+    ASSIGN_OR_RETURN(loaded.weight, Stack({NormWeight(norm->name, width_, norm->offset)}));
+    if (norm->bias) {
+      ASSIGN_OR_RETURN(loaded.bias, Stack({{norm->name + ".bias", {width_}}}));
     }
     return loaded;
   }
 
   absl::StatusOr<kernels::Buffer> Load(const std::optional<HeadNormSpec>& norm, int head_size) {
     if (!norm) return kernels::Buffer();
-    return Stack({{norm->query + ".weight", {head_size}, /*random_mean=*/1},
-                  {norm->key + ".weight", {head_size}, /*random_mean=*/1}});
+    return Stack({NormWeight(norm->query, head_size, norm->offset),
+                  NormWeight(norm->key, head_size, norm->offset)});
   }
 
   // A [rows, columns] table as [columns, rows], in fp32 on the host.
   absl::StatusOr<std::vector<float>> LoadTransposed(const TableSpec& table, int64_t columns) {
     const Wanted wanted = {table.name + ".weight", {table.rows, columns}};
-    std::vector<float> values(wanted.count());
-    RETURN_IF_ERROR(Read(wanted, 0, values));
+    ASSIGN_OR_RETURN(const TensorView view, Find(wanted));
+    std::vector<float> values(table.rows * columns);
+    RETURN_IF_ERROR(Read(wanted, view, 0, values));
     std::vector<float> transposed(values.size());
-    for (int64_t i = 0; i < wanted.count(); ++i) {
+    for (int64_t i = 0; i < std::ssize(values); ++i) {
       transposed[i % columns * table.rows + i / columns] = values[i];
     }
     return transposed;
@@ -104,63 +91,55 @@ class Loader {
   }
 
  private:
-  // Null if the weights are random.
-  absl::StatusOr<const StoredTensor*> Find(const Wanted& wanted) const {
-    if (checkpoint_ == nullptr) return nullptr;
-    const std::string name = prefix_ + wanted.name;
-    auto found = checkpoint_->find(name);
-    if (found == checkpoint_->end()) {  // Checkpoints that came from TensorFlow keep its names.
-      found = checkpoint_->find(absl::StrReplaceAll(
-          name, {{"LayerNorm.weight", "LayerNorm.gamma"}, {"LayerNorm.bias", "LayerNorm.beta"}}));
-    }
-    if (found == checkpoint_->end()) {
-      return absl::InvalidArgumentError(absl::StrCat("the checkpoint's safetensors have no ", name,
-                                                     ", which config.json calls for"));
-    }
-    const StoredTensor& stored = found->second;
-    if (stored.shape != wanted.shape) {
-      return absl::InvalidArgumentError(
-          absl::StrCat(stored.file.string(), ": ", stored.name, " has shape [",
-                       absl::StrJoin(stored.shape, ", "), "], but config.json calls for [",
-                       absl::StrJoin(wanted.shape, ", "), "]"));
-    }
-    return &stored;
+  // Empty if the weights are random.
+  absl::StatusOr<TensorView> Find(const Wanted& wanted) const {
+    return checkpoint_ == nullptr ? TensorView() : checkpoint_->Find(wanted.name, wanted.shape);
   }
 
   // The tensors end to end, in one buffer.
   absl::StatusOr<kernels::Buffer> Stack(const std::vector<Wanted>& tensors) {
     int64_t count = 0;
+    std::vector<TensorView> views;  // Come first, so that a wrong size is not taken for no memory.
     for (const Wanted& wanted : tensors) {
-      RETURN_IF_ERROR(Find(wanted).status());  // A wrong size is then not taken for lack of memory.
-      count += wanted.count();
+      ASSIGN_OR_RETURN(views.emplace_back(), Find(wanted));
+      count += wanted.rows() * wanted.columns();
     }
     ASSIGN_OR_RETURN(kernels::Buffer buffer, device_.Allocate(count * SizeOf(dtype_)));
     std::byte* to = buffer.data();
-    for (const Wanted& wanted : tensors) {
-      RETURN_IF_ERROR(Upload(wanted, to));
-      to += wanted.count() * SizeOf(dtype_);
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      RETURN_IF_ERROR(Upload(tensors[i], views[i], to));
+      to += tensors[i].rows() * tensors[i].columns() * SizeOf(dtype_);
     }
     return buffer;
   }
 
-  absl::Status Read(const Wanted& wanted, int64_t first, std::span<float> values) {
-    ASSIGN_OR_RETURN(const StoredTensor* stored, Find(wanted));
-    if (stored != nullptr) return ReadTensor(*stored, first, values);
-    for (float& value : values) {
-      value = wanted.random_mean + random_[drawn_];
-      if (++drawn_ == kRandomPeriod) drawn_ = 0;
+  absl::Status Read(const Wanted& wanted, const TensorView& view, int64_t row,
+                    std::span<float> values) {
+    if (checkpoint_ != nullptr) {
+      RETURN_IF_ERROR(view.Read(row, values));
+    } else {
+      for (float& value : values) {
+        value = wanted.random_mean + random_[drawn_];
+        if (++drawn_ == kRandomPeriod) drawn_ = 0;
+      }
+    }
+    if (wanted.scale != 1 || wanted.offset != 0) {
+      for (float& value : values) value = wanted.scale * value + wanted.offset;
     }
     return absl::OkStatus();
   }
 
-  absl::Status Upload(const Wanted& wanted, std::byte* to) {
+  absl::Status Upload(const Wanted& wanted, const TensorView& view, std::byte* to) {
+    const int64_t columns = wanted.columns();
+    const int64_t chunk_rows = std::max<int64_t>(kChunkValues / columns, 1);
     const int64_t size = SizeOf(dtype_);
-    for (int64_t first = 0; first < wanted.count(); first += kChunkValues) {
-      const int64_t count = std::min(kChunkValues, wanted.count() - first);
-      const std::span<float> values = std::span(values_).first(count);
-      RETURN_IF_ERROR(Read(wanted, first, values));
-      kernels::FromFloat(dtype_, values.data(), converted_.data(), count);
-      RETURN_IF_ERROR(device_.Upload(to + first * size, converted_.data(), count * size));
+    for (int64_t row = 0; row < wanted.rows(); row += chunk_rows) {
+      const int64_t count = std::min(chunk_rows, wanted.rows() - row) * columns;
+      values_.resize(count);
+      converted_.resize(count * size);
+      RETURN_IF_ERROR(Read(wanted, view, row, values_));
+      kernels::FromFloat(dtype_, values_.data(), converted_.data(), count);
+      RETURN_IF_ERROR(device_.Upload(to + row * columns * size, converted_.data(), count * size));
     }
     return absl::OkStatus();
   }
@@ -168,19 +147,18 @@ class Loader {
   kernels::Device& device_;
   const int64_t width_;
   const DType dtype_;
-  const TensorIndex* const checkpoint_;
-  std::string prefix_;
+  Tensors* const checkpoint_;
   std::vector<float> random_;
   int64_t drawn_ = 0;
-  std::vector<float> values_ = std::vector<float>(kChunkValues);
-  std::vector<std::byte> converted_ = std::vector<std::byte>(kChunkValues * sizeof(float));
+  std::vector<float> values_;
+  std::vector<std::byte> converted_;
 };
 
 }  // namespace
 
 absl::StatusOr<Weights> LoadWeights(kernels::Device& device, const Architecture& architecture,
-                                    DType dtype, const TensorIndex* checkpoint) {
-  Loader loader(device, dtype, checkpoint, architecture.layers.front().qkv);
+                                    DType dtype, Tensors* checkpoint) {
+  Loader loader(device, dtype, checkpoint, architecture.width);
   const AttentionSpec& attention = architecture.kinds.front().attention;
   Weights weights;
   ASSIGN_OR_RETURN(weights.words, loader.Load(architecture.words));
@@ -196,17 +174,39 @@ absl::StatusOr<Weights> LoadWeights(kernels::Device& device, const Architecture&
     ASSIGN_OR_RETURN(layer.qkv, loader.Load(spec.qkv));
     ASSIGN_OR_RETURN(layer.head_norm, loader.Load(spec.head_norm, attention.head_size));
     ASSIGN_OR_RETURN(layer.attention_out, loader.Load(spec.attention_out));
+    ASSIGN_OR_RETURN(layer.attention_out_norm, loader.Load(spec.attention_out_norm));
     ASSIGN_OR_RETURN(layer.attention_norm, loader.Load(spec.attention_norm));
     ASSIGN_OR_RETURN(layer.up, loader.Load(spec.up));
     ASSIGN_OR_RETURN(layer.down, loader.Load(spec.down));
+    ASSIGN_OR_RETURN(layer.down_norm, loader.Load(spec.down_norm));
     ASSIGN_OR_RETURN(layer.feed_forward_norm, loader.Load(spec.feed_forward_norm));
   }
   return weights;
 }
 
-absl::StatusOr<Affine> LoadLinear(kernels::Device& device, const LinearSpec& linear, DType dtype,
-                                  const TensorIndex& checkpoint) {
-  return Loader(device, dtype, &checkpoint, linear).Load(linear);
+absl::StatusOr<Affine> LoadLinear(kernels::Device& device, const LinearSpec& linear,
+                                  Tensors* checkpoint) {
+  return Loader(device, DType::kF32, checkpoint, linear.inputs).Load(linear);
+}
+
+absl::StatusOr<Affine> LoadNorm(kernels::Device& device, const NormSpec& norm, int width,
+                                Tensors* checkpoint) {
+  return Loader(device, DType::kF32, checkpoint, width).Load(norm);
+}
+
+absl::StatusOr<Affine> LoadAnswer(kernels::Device& device, const AnswerSpec& answer, int width,
+                                  Tensors& checkpoint) {
+  const std::string tied = answer.tied.empty() ? "" : answer.tied + ".weight";
+  ASSIGN_OR_RETURN(const TensorView table, checkpoint.Find(answer.table.name + ".weight",
+                                                           {answer.table.rows, width}, tied));
+  std::vector<float> yes(width);
+  std::vector<float> no(width);
+  RETURN_IF_ERROR(table.Read(answer.yes, yes));
+  if (answer.no) RETURN_IF_ERROR(table.Read(*answer.no, no));
+  for (int i = 0; i < width; ++i) yes[i] -= no[i];
+  Affine loaded;
+  ASSIGN_OR_RETURN(loaded.weight, device.AllocateFrom<float>(yes));
+  return loaded;
 }
 
 kernels::LinearArgs Product(const LinearSpec& spec, const Affine& weights, int64_t rows,
@@ -214,6 +214,18 @@ kernels::LinearArgs Product(const LinearSpec& spec, const Affine& weights, int64
   return {.rows = rows,
           .inputs = spec.inputs,
           .outputs = spec.outputs(),
+          .in = in,
+          .weight = weights.weight.data(),
+          .bias = weights.bias.data(),
+          .out = out};
+}
+
+kernels::NormArgs Normalization(const NormSpec& spec, const Affine& weights, int64_t rows,
+                                int width, const void* in, void* out) {
+  return {.rows = rows,
+          .width = width,
+          .kind = spec.kind,
+          .epsilon = spec.epsilon,
           .in = in,
           .weight = weights.weight.data(),
           .bias = weights.bias.data(),

@@ -5,7 +5,7 @@
 
 #include "absl/status/statusor.h"
 #include "encoder/architecture.h"
-#include "encoder/checkpoint/safetensors.h"
+#include "encoder/checkpoint/tensors.h"
 #include "kernels/device.h"
 
 namespace ringattn::encoder {
@@ -19,9 +19,11 @@ struct LayerWeights {
   Affine qkv;
   kernels::Buffer head_norm;  // Q's weights and then K's, or empty.
   Affine attention_out;
+  Affine attention_out_norm;
   Affine attention_norm;
   Affine up;
   Affine down;
+  Affine down_norm;
   Affine feed_forward_norm;
 };
 
@@ -35,16 +37,23 @@ struct Weights {
   std::vector<LayerWeights> layers;
 };
 
-// Tensors' names may share a prefix, and tensors that the architecture does not name are left out.
-// If `checkpoint` is null the weights are random, and the same on every rank.
+// Tensors that the architecture does not name are left out. If `checkpoint` is null the weights are
+// random, and the same on every rank.
 absl::StatusOr<Weights> LoadWeights(kernels::Device& device, const Architecture& architecture,
-                                    DType dtype, const TensorIndex* checkpoint);
+                                    DType dtype, Tensors* checkpoint);
 
-absl::StatusOr<Affine> LoadLinear(kernels::Device& device, const LinearSpec& linear, DType dtype,
-                                  const TensorIndex& checkpoint);
+// These load in fp32. An answer becomes a linear layer with one output.
+absl::StatusOr<Affine> LoadLinear(kernels::Device& device, const LinearSpec& linear,
+                                  Tensors* checkpoint);
+absl::StatusOr<Affine> LoadNorm(kernels::Device& device, const NormSpec& norm, int width,
+                                Tensors* checkpoint);
+absl::StatusOr<Affine> LoadAnswer(kernels::Device& device, const AnswerSpec& answer, int width,
+                                  Tensors& checkpoint);
 
-// The arguments that apply a loaded linear layer to `rows` rows.
+// The arguments that apply a loaded linear layer, or a norm, to `rows` rows.
 kernels::LinearArgs Product(const LinearSpec& spec, const Affine& weights, int64_t rows,
                             const void* in, void* out);
+kernels::NormArgs Normalization(const NormSpec& spec, const Affine& weights, int64_t rows,
+                                int width, const void* in, void* out);
 
 }  // namespace ringattn::encoder

@@ -15,11 +15,14 @@ constexpr Named<kernels::Activation> kActivations[] = {
     {"gelu_new", kernels::Activation::kGeluTanh},
     {"gelu_fast", kernels::Activation::kGeluTanh},
     {"gelu_pytorch_tanh", kernels::Activation::kGeluTanh},
+    {"gelu_python_tanh", kernels::Activation::kGeluTanh},
+    {"gelu_accurate", kernels::Activation::kGeluTanh},
     {"relu", kernels::Activation::kRelu},
     {"silu", kernels::Activation::kSilu},
     {"swish", kernels::Activation::kSilu}};
 
-constexpr Named<bool> kSlides[] = {{"full_attention", false}, {"sliding_attention", true}};
+constexpr Named<bool> kSlides[] = {
+    {"full_attention", false}, {"sliding_attention", true}, {"attention", false}};
 
 absl::Status ParseLayerTypes(const Json& field, std::vector<bool>& slides) {
   ASSIGN_OR_RETURN(const std::vector<Json> types, field.Items());
@@ -36,12 +39,25 @@ absl::Status ParseLayerTypes(const Json& field, std::vector<bool>& slides) {
 
 }  // namespace
 
-absl::StatusOr<Sizes> ParseSizes(const Json& config, const Sizes& defaults) {
+absl::StatusOr<Json> Either(const Json& usual, const Json& other) {
+  if (!usual.present() || !other.present() || usual == other) return usual.Or(other);
+  return other.Refuse(absl::StrCat(usual.field(), " means the same, and has another value"));
+}
+
+absl::StatusOr<Sizes> ParseSizes(const Json& config, const Sizes& defaults,
+                                 const SizeNames& names) {
+  const auto size = [&](const char* SizeNames::*name, int fallback,
+                        int64_t most) -> absl::StatusOr<int64_t> {
+    const Json usual = config[SizeNames().*name];
+    RETURN_IF_ERROR(usual.IntOr(fallback, 1, most).status());
+    ASSIGN_OR_RETURN(const Json field, Either(usual, config[names.*name]));
+    return field.IntOr(fallback, 1, most);
+  };
   Sizes sizes;
-  ASSIGN_OR_RETURN(sizes.width, config["hidden_size"].IntOr(defaults.width, 1, kMaxWidth));
-  ASSIGN_OR_RETURN(sizes.inner, config["intermediate_size"].IntOr(defaults.inner, 1, kMaxWidth));
-  ASSIGN_OR_RETURN(sizes.layers, config["num_hidden_layers"].IntOr(defaults.layers, 1, kMaxLayers));
-  ASSIGN_OR_RETURN(sizes.heads, config["num_attention_heads"].IntOr(defaults.heads, 1, kMaxHeads));
+  ASSIGN_OR_RETURN(sizes.width, size(&SizeNames::width, defaults.width, kMaxWidth));
+  ASSIGN_OR_RETURN(sizes.inner, size(&SizeNames::inner, defaults.inner, kMaxWidth));
+  ASSIGN_OR_RETURN(sizes.layers, size(&SizeNames::layers, defaults.layers, kMaxLayers));
+  ASSIGN_OR_RETURN(sizes.heads, size(&SizeNames::heads, defaults.heads, kMaxHeads));
   ASSIGN_OR_RETURN(sizes.words, config["vocab_size"].IntOr(defaults.words, 1, kMaxTableRows));
   ASSIGN_OR_RETURN(sizes.positions,
                    config["max_position_embeddings"].IntOr(defaults.positions, 1, kMaxTableRows));
@@ -72,6 +88,20 @@ absl::StatusOr<kernels::Activation> ParseActivation(const Json& field,
                                                     const std::string& fallback) {
   ASSIGN_OR_RETURN(const std::string name, field.StringOr(fallback));
   return ActivationNamed(field, name);
+}
+
+Function FunctionOf(kernels::Activation activation) {
+  switch (activation) {
+    case kernels::Activation::kGelu:
+      return Function::kGelu;
+    case kernels::Activation::kGeluTanh:
+      return Function::kGeluTanh;
+    case kernels::Activation::kRelu:
+      return Function::kRelu;
+    case kernels::Activation::kSilu:
+      break;
+  }
+  return Function::kSilu;
 }
 
 absl::Status AssignKinds(const Json& layer_types, absl::FunctionRef<bool(int layer)> slides,

@@ -1,4 +1,6 @@
-// Llama, and the decoders that differ from it in their biases, windows and head norms.
+// Llama, and the decoders that differ from it in their biases, windows and norms.
+#include <cmath>
+
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "encoder/families/families.h"
@@ -11,6 +13,8 @@ struct Dialect {
   Sizes defaults;
   int kv_heads = 0;   // By default. 0: as many as the query heads.
   int head_size = 0;  // By default. 0: an equal share of the width.
+  const char* activation_field = "hidden_act";
+  const char* activation = "silu";
   bool qkv_bias = false;
   bool out_bias = false;
   bool feed_forward_bias = false;
@@ -35,32 +39,22 @@ absl::StatusOr<AttentionSpec> DescribeAttention(const Json& config, const Sizes&
     return kv_heads.Refuse(absl::StrCat("must divide num_attention_heads, ", sizes.heads));
   }
   ASSIGN_OR_RETURN(const bool both_ways, config["use_bidirectional_attention"].BoolOr(false));
-  ASSIGN_OR_RETURN(attention.causal, config["is_causal"].BoolOr(!both_ways));
+  ASSIGN_OR_RETURN(const bool causal, config["is_causal"].BoolOr(true));
+  attention.causal = causal && !both_ways;
   return attention;
 }
 
-absl::Status DescribeKinds(const Json& config, const AttentionSpec& attention, const Sizes& sizes,
-                           const Dialect& dialect, Architecture& model) {
-  AttentionKind full = {attention};
-  ASSIGN_OR_RETURN(full.rotary, ParseRotary(config["rope_scaling"].Or(config["rope_parameters"]),
-                                            config["rope_theta"], 1e4, config, attention.head_size,
-                                            sizes.positions));
-  AttentionKind sliding = full;
-  if (const int64_t window = dialect.window; window > 0) {
-    // A causal window counts the query's own token, and a two-sided one does not.
-    sliding.attention.window = attention.causal ? Window{window - 1, 0} : Window{window, window};
-  }
-  const auto slides = [&](int layer) {
-    return dialect.window > 0 && layer >= dialect.first_sliding_layer;
-  };
-  return AssignKinds(config["layer_types"], slides, full, sliding, model);
+// A causal window counts the query's own token, and a two-sided one does not.
+Window WindowOf(const AttentionSpec& attention, int64_t size) {
+  return attention.causal ? Window{size - 1, 0} : Window{size, size};
 }
 
-absl::StatusOr<Architecture> Describe(const Json& config, const Dialect& dialect) {
-  ASSIGN_OR_RETURN(const Sizes sizes, ParseSizes(config, dialect.defaults));
-  ASSIGN_OR_RETURN(const auto activation, ParseActivation(config["hidden_act"], "silu"));
+// All but the kinds of attention.
+absl::StatusOr<Architecture> DescribeLayers(const Json& config, const Dialect& dialect,
+                                            const Sizes& sizes, const AttentionSpec& attention) {
+  ASSIGN_OR_RETURN(const auto activation,
+                   ParseActivation(config[dialect.activation_field], dialect.activation));
   ASSIGN_OR_RETURN(const float epsilon, ParseEpsilon(config["rms_norm_eps"], 1e-6));
-  ASSIGN_OR_RETURN(const AttentionSpec attention, DescribeAttention(config, sizes, dialect));
   const auto norm = [&](const std::string& name) {
     return NormSpec{name, epsilon, kernels::NormKind::kRms, false, /*replaces_stream=*/false};
   };
@@ -98,8 +92,44 @@ absl::StatusOr<Architecture> Describe(const Json& config, const Dialect& dialect
       model.layers.back().head_norm = {attn + "q_norm", attn + "k_norm", epsilon};
     }
   }
-  RETURN_IF_ERROR(DescribeKinds(config, attention, sizes, dialect, model));
   return model;
+}
+
+absl::StatusOr<Architecture> Describe(const Json& config, const Dialect& dialect) {
+  ASSIGN_OR_RETURN(const Sizes sizes, ParseSizes(config, dialect.defaults));
+  ASSIGN_OR_RETURN(const AttentionSpec attention, DescribeAttention(config, sizes, dialect));
+  ASSIGN_OR_RETURN(Architecture model, DescribeLayers(config, dialect, sizes, attention));
+  AttentionKind full = {attention};
+  ASSIGN_OR_RETURN(full.rotary, ParseRotary(config, {config["rope_theta"], 1e4, attention.head_size,
+                                                     sizes.positions}));
+  AttentionKind sliding = full;
+  if (dialect.window > 0) sliding.attention.window = WindowOf(attention, dialect.window);
+  const auto slides = [&](int layer) {
+    return dialect.window > 0 && layer >= dialect.first_sliding_layer;
+  };
+  RETURN_IF_ERROR(AssignKinds(config["layer_types"], slides, full, sliding, model));
+  return model;
+}
+
+// Its two kinds of layer have a rotary base each, and only the global ones are scaled.
+absl::Status DescribeGemmaKinds(const Json& config, const Sizes& sizes, AttentionSpec attention,
+                                Architecture& model) {
+  ASSIGN_OR_RETURN(const int64_t scalar, config["query_pre_attn_scalar"].IntOr(256, 1, kMaxWidth));
+  attention.q_scaling = static_cast<float>(std::sqrt(1.0 * scalar / attention.head_size));
+  AttentionKind full = {attention};
+  AttentionKind sliding = {attention};
+  ASSIGN_OR_RETURN(full.rotary, ParseLayerRotary(config, "full_attention", /*scaled=*/true,
+                                                 {config["rope_theta"], 1e6, attention.head_size,
+                                                  sizes.positions}));
+  ASSIGN_OR_RETURN(sliding.rotary, ParseLayerRotary(config, "sliding_attention", /*scaled=*/false,
+                                                    {config["rope_local_base_freq"], 1e4,
+                                                     attention.head_size, sizes.positions}));
+  ASSIGN_OR_RETURN(const int64_t window, config["sliding_window"].IntOr(4096, 1, kMaxLength));
+  const bool shared_out = config["use_bidirectional_attention"].truthy();  // Between the two sides.
+  sliding.attention.window = WindowOf(attention, shared_out ? window / 2 : window);
+  ASSIGN_OR_RETURN(const int period, config["sliding_window_pattern"].IntOr(6, 1, INT32_MAX));
+  const auto slides = [&](int layer) { return (layer + 1) % period != 0; };
+  return AssignKinds(config["layer_types"], slides, full, sliding, model);
 }
 
 // Null means no window, where a missing field means the default.
@@ -147,6 +177,40 @@ absl::StatusOr<Architecture> DescribeQwen3(const Json& config) {
   dialect.head_size = 128;
   dialect.head_norm = true;
   return Describe(config, dialect);
+}
+
+// Gemma 3 also normalises each branch's output, and stores every norm's weights less 1.
+absl::StatusOr<Architecture> DescribeGemma3(const Json& config) {
+  Dialect dialect = {.defaults = {2304, 9216, 26, 8, 262208, 131072},
+                     .kv_heads = 4,
+                     .head_size = 256,
+                     .activation_field = "hidden_activation",
+                     .activation = "gelu_pytorch_tanh",
+                     .head_norm = true};
+  ASSIGN_OR_RETURN(dialect.qkv_bias, config["attention_bias"].BoolOr(false));
+  dialect.out_bias = dialect.qkv_bias;
+  ASSIGN_OR_RETURN(const Sizes sizes, ParseSizes(config, dialect.defaults));
+  ASSIGN_OR_RETURN(const AttentionSpec attention, DescribeAttention(config, sizes, dialect));
+  ASSIGN_OR_RETURN(Architecture model, DescribeLayers(config, dialect, sizes, attention));
+  model.words.scale = std::sqrt(static_cast<float>(sizes.width));
+  model.embedding_norm.offset = 1;
+  for (int i = 0; i < sizes.layers; ++i) {
+    LayerSpec& layer = model.layers[i];
+    layer.head_norm->offset = layer.attention_norm.offset = layer.feed_forward_norm.offset = 1;
+    layer.attention_out_norm = layer.down_norm = layer.attention_norm;
+    layer.attention_norm.name = absl::StrCat("layers.", i, ".pre_feedforward_layernorm");
+    layer.down_norm->name = absl::StrCat("layers.", i, ".post_feedforward_layernorm");
+  }
+  RETURN_IF_ERROR(DescribeGemmaKinds(config, sizes, attention, model));
+  return model;
+}
+
+absl::StatusOr<ReadoutSpec> DescribeDecoderHead(const Json& config, int width, int labels) {
+  ReadoutSpec head = {{Pooling::kLast}, {{LinearSpec{{{"score", labels}}, width, false}}}};
+  if (const Json padding = config["pad_token_id"]; padding.present()) {
+    ASSIGN_OR_RETURN(head.padding_id, padding.Int(-1, kMaxTableRows));
+  }
+  return head;
 }
 
 }  // namespace ringattn::encoder

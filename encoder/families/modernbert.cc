@@ -9,8 +9,8 @@ namespace {
 absl::Status DescribeKinds(const Json& config, const Sizes& sizes, Architecture& model) {
   ASSIGN_OR_RETURN(const AttentionSpec attention, SplitIntoHeads(config, sizes));
   const auto rotary = [&](const char* layer_type, const Json& theta, double default_theta) {
-    return ParseRotary(config["rope_scaling"].Or(config["rope_parameters"][layer_type]), theta,
-                       default_theta, config, attention.head_size, sizes.positions);
+    return ParseLayerRotary(config, layer_type, /*scaled=*/true,
+                            {theta, default_theta, attention.head_size, sizes.positions});
   };
   AttentionKind global = {attention};
   ASSIGN_OR_RETURN(global.rotary, rotary("full_attention", config["global_rope_theta"], 16e4));
@@ -20,7 +20,8 @@ absl::Status DescribeKinds(const Json& config, const Sizes& sizes, Architecture&
   ASSIGN_OR_RETURN(local.rotary, rotary("sliding_attention", theta,
                                         theta.is_null() ? global.rotary->theta : 1e4));
   ASSIGN_OR_RETURN(const int64_t window, config["local_attention"].IntOr(128, 1, kMaxLength));
-  local.attention.window = {window / 2, window / 2};
+  ASSIGN_OR_RETURN(const int64_t side, config["sliding_window"].IntOr(window / 2, 0, kMaxLength));
+  local.attention.window = {side, side};
 
   ASSIGN_OR_RETURN(const int period, config["global_attn_every_n_layers"].IntOr(3, 1, INT32_MAX));
   const auto slides = [&](int layer) { return layer % period != 0; };
@@ -62,6 +63,22 @@ absl::StatusOr<Architecture> DescribeModernBert(const Json& config) {
   }
   RETURN_IF_ERROR(DescribeKinds(config, sizes, model));
   return model;
+}
+
+absl::StatusOr<ReadoutSpec> DescribeModernBertHead(const Json& config, int width, int labels) {
+  constexpr Named<Pooling> kPoolings[] = {{"cls", Pooling::kCls}, {"mean", Pooling::kMean}};
+  const Json field = config["classifier_pooling"];
+  ASSIGN_OR_RETURN(const std::string name, field.StringOr("cls"));
+  ASSIGN_OR_RETURN(const Pooling pooling, LookUp(field, name, "poolings", kPoolings));
+  ASSIGN_OR_RETURN(const auto activation, ParseActivation(config["classifier_activation"], "gelu"));
+  LinearSpec dense = {{{"head.dense", width}}, width};
+  ASSIGN_OR_RETURN(dense.bias, config["classifier_bias"].BoolOr(false));
+  NormSpec norm = {"head.norm"};
+  ASSIGN_OR_RETURN(norm.epsilon, ParseEpsilon(config["norm_eps"], 1e-5));
+  ASSIGN_OR_RETURN(norm.bias, config["norm_bias"].BoolOr(false));
+  return ReadoutSpec{
+      {pooling},
+      {{dense, FunctionOf(activation)}, {norm}, {LinearSpec{{{"classifier", labels}}, width}}}};
 }
 
 }  // namespace ringattn::encoder

@@ -32,8 +32,10 @@ absl::StatusOr<AttentionSpec> DescribeAttention(const Json& config) {
   constexpr int kMaxBuckets = 1 << 10;
   constexpr int kMaxDistance = 1 << 16;
   AttentionSpec attention;
-  ASSIGN_OR_RETURN(attention.heads, config["num_heads"].IntOr(8, 1, kMaxHeads));
-  ASSIGN_OR_RETURN(attention.head_size, config["d_kv"].IntOr(64, 1, kernels::kMaxHeadSize));
+  ASSIGN_OR_RETURN(attention.heads,
+                   config["num_attention_heads"].Or(config["num_heads"]).IntOr(8, 1, kMaxHeads));
+  ASSIGN_OR_RETURN(attention.head_size,
+                   config["head_dim"].Or(config["d_kv"]).IntOr(64, 1, kernels::kMaxHeadSize));
   attention.kv_heads = attention.heads;
   attention.q_scaling = static_cast<float>(1 / std::sqrt(attention.head_size));
   BucketedBias& bias = attention.bucketed_bias.emplace();
@@ -48,9 +50,12 @@ absl::StatusOr<AttentionSpec> DescribeAttention(const Json& config) {
 }  // namespace
 
 absl::StatusOr<Architecture> DescribeT5(const Json& config) {
-  ASSIGN_OR_RETURN(const int width, config["d_model"].IntOr(512, 1, kMaxWidth));
+  RETURN_IF_ERROR(config.RefuseAnyOf({"is_decoder"}));
+  ASSIGN_OR_RETURN(const int width,
+                   config["hidden_size"].Or(config["d_model"]).IntOr(512, 1, kMaxWidth));
   ASSIGN_OR_RETURN(const int inner, config["d_ff"].IntOr(2048, 1, kMaxWidth));
-  ASSIGN_OR_RETURN(const int layers, config["num_layers"].IntOr(6, 1, kMaxLayers));
+  ASSIGN_OR_RETURN(const int layers,
+                   config["num_hidden_layers"].Or(config["num_layers"]).IntOr(6, 1, kMaxLayers));
   ASSIGN_OR_RETURN(const int64_t words, config["vocab_size"].IntOr(32128, 1, kMaxTableRows));
   ASSIGN_OR_RETURN(const int64_t limit, config["n_positions"].IntOr(kMaxLength, 1, kMaxLength));
   ASSIGN_OR_RETURN(const float epsilon, ParseEpsilon(config["layer_norm_epsilon"], 1e-6));
@@ -67,10 +72,11 @@ absl::StatusOr<Architecture> DescribeT5(const Json& config) {
 
   const int heads = attention.heads * attention.head_size;
   Architecture model = {
+      .naming = {.aliases = {{"encoder.embed_tokens", "shared"}}},  // A tied table is saved once.
       .width = width,
       .max_tokens = limit,
       .half_dtype = DType::kBF16,
-      .words = {"shared", words, /*alias=*/"encoder.embed_tokens"},
+      .words = {"encoder.embed_tokens", words},
       .embedding_norm = norm_before(0, 0),
       .relative_bias = TableSpec{sublayer(0, 0) + "SelfAttention.relative_attention_bias",
                                  attention.bucketed_bias->buckets},

@@ -29,6 +29,18 @@ void Turn(float* head, const float* angles, int64_t pairs) {
   }
 }
 
+void Fold(Reduction reduction, float weight, const float* row, float* total, int64_t width) {
+  if (reduction == Reduction::kSum) {
+    encoder_math::Add(total, row, width);
+  } else if (reduction == Reduction::kWeightedSum) {
+    for (int64_t i = 0; i < width; ++i) total[i] += weight * row[i];
+  } else {
+    for (int64_t i = 0; i < width; ++i) {
+      if (row[i] > total[i] || std::isnan(row[i])) total[i] = row[i];
+    }
+  }
+}
+
 class CpuOps final : public EncoderOps {
  public:
   CpuOps(int threads, DType dtype) : threads_(threads), dtype_(dtype), scratch_(threads) {}
@@ -37,7 +49,8 @@ class CpuOps final : public EncoderOps {
     const int64_t width = args.width;
     ForEachRow(args.rows, [&](int64_t row, Scratch& scratch) {
       float* sum = CopyOf(args.words, args.ids[row] * width, width, scratch.result);
-      Add(sum, args.constant, 0, width, scratch);
+      const int64_t type = args.type_ids == nullptr ? 0 : args.type_ids[row];
+      Add(sum, args.types, type * width, width, scratch);
       Add(sum, args.positions, args.position_ids[row] * width, width, scratch);
       Store(sum, args.out, row * width, width);
     });
@@ -114,14 +127,16 @@ class CpuOps final : public EncoderOps {
     return absl::OkStatus();
   }
 
-  absl::Status SumRows(const SumArgs& args) override {
+  absl::Status ReduceRows(const ReduceArgs& args) override {
     const int64_t width = args.width;
     cpu::ParallelFor(threads_, args.count, [&](int64_t i, int thread) {
       const RowRange range = args.ranges[i];
-      float* sum = args.out + i * width;
-      std::fill_n(sum, width, 0.0F);
-      for (int64_t row = range.first; row < range.first + range.count; ++row) {
-        Add(sum, args.in, row * width, width, scratch_[thread]);
+      float* total = args.out + i * width;
+      std::fill_n(total, width, args.reduction == Reduction::kMax ? -INFINITY : 0.0F);
+      for (int64_t row = 0; row < range.count; ++row) {
+        const float* values =
+            View(args.in, (range.first + row) * width, width, scratch_[thread].left);
+        Fold(args.reduction, static_cast<float>(range.weight + row), values, total, width);
       }
     });
     return absl::OkStatus();

@@ -68,9 +68,10 @@ __global__ void EmbedKernel(EmbedArgs args) {
   const int64_t row = ThreadIndex() / 32;
   if (row >= args.rows) return;
   const int64_t packs = args.width / P::kSize;
+  const int64_t type = args.type_ids == nullptr ? 0 : args.type_ids[row];
   for (int pack = threadIdx.x % 32; pack < packs; pack += 32) {
     Floats<P> sum = Load<P>(args.words, args.ids[row] * packs + pack);
-    if (args.constant != nullptr) sum += Load<P>(args.constant, pack);
+    if (args.types != nullptr) sum += Load<P>(args.types, type * packs + pack);
     if (args.positions != nullptr) {
       sum += Load<P>(args.positions, args.position_ids[row] * packs + pack);
     }
@@ -248,15 +249,24 @@ __global__ void RotateKernel(RotateArgs args, int lanes) {
 
 // A block takes kThreads columns of one range.
 template <typename T>
-__global__ void SumRowsKernel(SumArgs args) {
+__global__ void ReduceRowsKernel(ReduceArgs args) {
   const int column = blockIdx.y * kThreads + threadIdx.x;
   if (column >= args.width) return;
   const RowRange range = args.ranges[blockIdx.x];
   const T* in = static_cast<const T*>(args.in) + range.first * args.width + column;
-  float sum = 0;
+  const bool largest = args.reduction == Reduction::kMax;
+  const bool weighted = args.reduction == Reduction::kWeightedSum;
+  float total = largest ? -INFINITY : 0;
 #pragma unroll 16
-  for (int64_t row = 0; row < range.count; ++row) sum += static_cast<float>(in[row * args.width]);
-  args.out[int64_t{blockIdx.x} * args.width + column] = sum;
+  for (int row = 0; row < range.count; ++row) {
+    const float x = static_cast<float>(in[int64_t{row} * args.width]);
+    if (largest) {
+      total = x > total || isnan(x) ? x : total;
+    } else {
+      total += weighted ? static_cast<float>(range.weight + row) * x : x;
+    }
+  }
+  args.out[int64_t{blockIdx.x} * args.width + column] = total;
 }
 
 }  // namespace ringattn::kernels::encoder_cuda

@@ -80,8 +80,8 @@ class CudaOps final : public EncoderOps {
                   CeilDiv(args.rows * (args.heads + args.kv_heads) * lanes, kThreads), args, lanes);
   }
 
-  absl::Status SumRows(const SumArgs& args) override {
-    return Launch(SumRowsKernel<T>, dim3(args.count, CeilDiv(args.width, kThreads)), args);
+  absl::Status ReduceRows(const ReduceArgs& args) override {
+    return Launch(ReduceRowsKernel<T>, dim3(args.count, CeilDiv(args.width, kThreads)), args);
   }
 
  private:

@@ -13,15 +13,16 @@
 
 namespace ringattn::kernels {
 
-// out[r] = words[ids[r]] + positions[position_ids[r]] + constant
+// out[r] = words[ids[r]] + positions[position_ids[r]] + types[type_ids[r]]
 struct EmbedArgs {
   int64_t rows = 0;
   int width = 0;
   const int32_t* ids = nullptr;
   const int32_t* position_ids = nullptr;
+  const int32_t* type_ids = nullptr;  // If null, all are 0.
   const void* words = nullptr;
   const void* positions = nullptr;  // May be null.
-  const void* constant = nullptr;   // [width], or null.
+  const void* types = nullptr;      // May be null.
   void* out = nullptr;
 };
 
@@ -92,12 +93,16 @@ struct RotateArgs {
 struct RowRange {
   int64_t first = 0;
   int64_t count = 0;
+  int64_t weight = 0;  // Of the first row in a weighted sum. Each row weighs 1 more than the last.
 };
 
-// out[i] = the sum of the rows of `in` that ranges[i] names, first to last.
-struct SumArgs {
+enum class Reduction { kSum, kWeightedSum, kMax };  // The maximum keeps a NaN.
+
+// out[i] = the reduction of the rows of `in` that ranges[i] names, first to last. None is empty.
+struct ReduceArgs {
   int64_t count = 0;
   int width = 0;
+  Reduction reduction = Reduction::kSum;
   const RowRange* ranges = nullptr;
   const void* in = nullptr;
   float* out = nullptr;
@@ -117,7 +122,7 @@ class EncoderOps {
   virtual absl::Status Gate(const GateArgs& args) = 0;
   virtual absl::Status FillAngles(const AngleArgs& args) = 0;
   virtual absl::Status Rotate(const RotateArgs& args) = 0;
-  virtual absl::Status SumRows(const SumArgs& args) = 0;
+  virtual absl::Status ReduceRows(const ReduceArgs& args) = 0;
 };
 
 }  // namespace ringattn::kernels

@@ -43,6 +43,15 @@ TEST_P(EncoderGpuTest, EveryFamilyMatchesTheCpu) {
   ExpectFamiliesMatchOneCpuRank(Job({300, 1, 77}, /*ranks=*/3));
 }
 
+TEST_P(EncoderGpuTest, EveryPoolingMatchesFloat64) {
+  using enum encoder::Pooling;
+  for (const encoder::Pooling pooling : {kCls, kLast, kMax, kWeightedMean, kSqrtMean}) {
+    EncodeJob job = Job({300, 1, 77}, /*ranks=*/2);
+    job.pass.pooling = pooling;
+    ExpectMatchesReference({}, job);
+  }
+}
+
 TEST_P(EncoderGpuTest, OddSizesAndEmptyShardsWork) {
   ExpectMatchesReference({.head_size = 7, .inner = 33}, Job({50, 9}, /*ranks=*/2));
   ExpectMatchesReference({}, Job({2}, /*ranks=*/3));

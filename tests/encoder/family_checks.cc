@@ -17,6 +17,11 @@ std::string SmallConfig(const std::string& model_type, const std::string& fields
 void ExpectFamiliesMatchOneCpuRank(EncodeJob job) {
   const std::string families[][2] = {
       {"roberta", ""},
+      {"mpnet", ""},
+      {"distilbert", ""},
+      {"nomic_bert", ""},
+      {"new", R"("rope_scaling": {"type": "ntk", "factor": 2})"},
+      {"gemma3_text", R"("head_dim": 32, "sliding_window": 20, "sliding_window_pattern": 2)"},
       {"modernbert", R"("local_attention": 32)"},
       {"t5", ""},
       {"t5", R"("feed_forward_proj": "gated-gelu")"},

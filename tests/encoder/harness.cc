@@ -1,6 +1,7 @@
 #include "tests/encoder/harness.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 #include "ringattn/plan/workspace.h"
@@ -24,6 +25,18 @@ absl::Status CheckMemory(int64_t used, const encoder::ModelInfo& info,
     allowed += internal::ExecutorBytes(spec, options.layout, rank, /*strided=*/true);
   }
   return used <= allowed ? absl::OkStatus() : absl::InternalError("a pass took too much memory");
+}
+
+double PoolColumn(const std::vector<double>& values, encoder::Pooling pooling) {
+  using enum encoder::Pooling;
+  if (pooling == kCls) return values.front();
+  if (pooling == kLast) return values.back();
+  if (pooling == kMax) return std::ranges::max(values);
+  std::vector<double> weights(values.size(), 1);
+  if (pooling == kWeightedMean) std::iota(weights.begin(), weights.end(), 1);
+  const double total = std::reduce(weights.begin(), weights.end());
+  return std::inner_product(values.begin(), values.end(), weights.begin(), 0.0) /
+         (pooling == kSqrtMean ? std::sqrt(total) : total);
 }
 
 }  // namespace
@@ -82,12 +95,10 @@ std::vector<double> PoolReference(std::span<const double> hidden, std::span<cons
   const size_t width = hidden.size() / std::accumulate(lengths.begin(), lengths.end(), int64_t{0});
   std::vector<double> pooled;
   for (const int64_t length : lengths) {
-    const int64_t first = pooling == encoder::Pooling::kLast ? length - 1 : 0;
-    const int64_t count = pooling == encoder::Pooling::kMean ? length : 1;
     for (size_t column = 0; column < width; ++column) {
-      double sum = 0;
-      for (int64_t row = first; row < first + count; ++row) sum += hidden[row * width + column];
-      pooled.push_back(sum / count);
+      std::vector<double> values(length);
+      for (int64_t row = 0; row < length; ++row) values[row] = hidden[row * width + column];
+      pooled.push_back(PoolColumn(values, pooling));
     }
     hidden = hidden.subspan(length * width);
   }

@@ -203,6 +203,23 @@ TEST_F(LoadTest, NewSentenceTransformersFiles) {
   EXPECT_EQ(Pooled(), Pooled(Pooling::kLast));
 }
 
+TEST_F(LoadTest, SeveralPoolingsStandEndToEnd) {
+  Write("modules.json", kNewModules);
+  Write("1_Pooling/config.json",
+        R"({"pooling_mode_lasttoken": true, "pooling_mode_max_tokens": true})");
+  std::vector<float> want = Pooled(Pooling::kMax);
+  std::ranges::copy(Pooled(Pooling::kLast), std::back_inserter(want));
+  EXPECT_EQ(Pooled(), want);
+}
+
+TEST_F(LoadTest, PythonsNumbersAreReadOutsideStrings) {
+  Write("tokenizer_config.json", R"({"model_max_length": Infinity, "a": [NaN, -Infinity]})");
+  Write("config_sentence_transformers.json", R"({"prompts": {"query": "\"NaN Infinity"}})");
+  ASSERT_OK_AND_ASSIGN(const ModelInfo info, Load());
+  EXPECT_EQ(info.max_tokens, TinyBert::kPositions);
+  EXPECT_EQ(info.prompts.at("query"), "\"NaN Infinity");
+}
+
 TEST_F(LoadTest, DenseModuleComesBeforeShorteningAndNormalising) {
   Write("modules.json", absl::StrReplaceAll(kOldModules, {{R"({"path": "2_)", R"(
       {"path": "dense", "type": "sentence_transformers.models.Dense"}, {"path": "2_)"}}));
@@ -253,10 +270,10 @@ TEST_F(LoadTest, TransformerMayHaveItsOwnFolder) {
 TEST_F(LoadTest, UnsupportedSentenceSettingsAreNamed) {
   Write("modules.json", kOldModules);
   const std::string poolings[][2] = {
-      {R"({"pooling_mode_max_tokens": true})", "pooling_mode_max_tokens is true"},
-      {R"({"pooling_mode_cls_token": true, "pooling_mode_mean_tokens": true})", "exactly one"},
-      {R"({"pooling_mode": "weightedmean"})", R"(pooling_mode is "weightedmean")"},
-      {R"({"pooling_mode": ["cls", "mean"]})", R"(pooling_mode is ["cls","mean"])"}};
+      {R"({"pooling_mode_max_tokens": 1})", "pooling_mode_max_tokens is 1"},
+      {R"({"pooling_mode": "median"})", R"(pooling_mode is "median")"},
+      {R"({"pooling_mode": []})", "pooling_mode is []"},
+      {R"({"pooling_mode": ["cls", "min"]})", R"(pooling_mode[1] is "min")"}};
   for (const auto& [config, message] : poolings) {
     Write("1_Pooling/config.json", config);
     EXPECT_TRUE(Refused(message));

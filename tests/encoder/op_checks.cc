@@ -16,6 +16,7 @@ namespace {
 using kernels::Activation;
 using kernels::Buffer;
 using kernels::NormKind;
+using kernels::Reduction;
 
 constexpr float kEpsilon = 0.1F;
 
@@ -46,10 +47,10 @@ class OpChecks {
   OpChecks(kernels::Device& device, kernels::EncoderOps& ops, DType dtype, int rows, int width)
       : device_(device), ops_(ops), dtype_(dtype), rows_(rows), width_(width) {}
 
-  void Embed(bool with_positions) {
+  void Embed(bool with_positions, bool with_types) {
     const Operand words = Random(11 * width_);
     const Operand positions = with_positions ? Random(5 * width_) : Operand();
-    const Operand constant = with_positions ? Random(width_) : Operand();
+    const Operand types = with_positions ? Random(5 * width_) : Operand();
     std::vector<int32_t> ids;
     std::vector<int32_t> places;
     std::vector<double> want;
@@ -58,7 +59,7 @@ class OpChecks {
       places.push_back(row % 5);
       for (int i = 0; i < width_; ++i) {
         want.push_back(words[ids[row] * width_ + i] + positions[places[row] * width_ + i] +
-                       constant[i]);
+                       types[(with_types ? places[row] * width_ : 0) + i]);
       }
     }
     ASSERT_OK_AND_ASSIGN(const Buffer on_device, device_.AllocateFrom<int32_t>(ids));
@@ -66,7 +67,8 @@ class OpChecks {
     const Buffer out = Poisoned(want.size() * SizeOf(dtype_));
     ASSERT_OK(
         ops_.Embed({rows_, width_, on_device.data<int32_t>(), places_on_device.data<int32_t>(),
-                    words.data(), positions.data(), constant.data(), out.data()}));
+                    with_types ? places_on_device.data<int32_t>() : nullptr, words.data(),
+                    positions.data(), types.data(), out.data()}));
     ExpectNear("Embed", dtype_, out, want);
   }
 
@@ -158,22 +160,27 @@ class OpChecks {
     ExpectNear("Rotate", dtype_, qkv.buffer, want);
   }
 
-  void SumRows() {
+  void ReduceRows(Reduction reduction) {
     const Operand in = Random(rows_ * width_);
-    const std::vector<kernels::RowRange> ranges = {{0, rows_}, {rows_ - 1, 1}, {1, rows_ / 2}};
+    const std::vector<kernels::RowRange> ranges = {
+        {0, rows_, 1}, {rows_ - 1, 1, 9}, {rows_ / 3, (rows_ + 1) / 2, 3}};
     std::vector<double> want;
     for (const kernels::RowRange& range : ranges) {
       for (int i = 0; i < width_; ++i) {
-        double sum = 0;
-        for (int64_t row = 0; row < range.count; ++row) sum += in[(range.first + row) * width_ + i];
-        want.push_back(sum);
+        double total = reduction == Reduction::kMax ? -1e30 : 0;
+        for (int64_t row = 0; row < range.count; ++row) {
+          const double x = in[(range.first + row) * width_ + i];
+          const double weight = reduction == Reduction::kWeightedSum ? range.weight + row : 1;
+          total = reduction == Reduction::kMax ? std::max(total, x) : total + weight * x;
+        }
+        want.push_back(total);
       }
     }
     ASSERT_OK_AND_ASSIGN(const Buffer on_device, device_.AllocateFrom<kernels::RowRange>(ranges));
     const Buffer out = Poisoned(want.size() * sizeof(float));
-    ASSERT_OK(ops_.SumRows({std::ssize(ranges), width_, on_device.data<kernels::RowRange>(),
-                            in.data(), out.data<float>()}));
-    ExpectNear("SumRows", DType::kF32, out, want);
+    ASSERT_OK(ops_.ReduceRows({std::ssize(ranges), width_, reduction,
+                               on_device.data<kernels::RowRange>(), in.data(), out.data<float>()}));
+    ExpectNear("ReduceRows", DType::kF32, out, want);
   }
 
  private:
@@ -258,10 +265,12 @@ void ExpectOpsMatchReference(DeviceKind kind, DType dtype, int rows, int width) 
     checks.Norm(kind, /*with_residual=*/true, /*with_sum=*/true);
   }
   for (const bool with_extras : {false, true}) {
-    checks.Embed(with_extras);
+    for (const bool with_types : {false, true}) checks.Embed(with_extras, with_types);
     for (const int size : {2, 16, 80, 128, 250, 256}) checks.Rotate(size, with_extras);
   }
-  checks.SumRows();
+  for (const Reduction reduction : {Reduction::kSum, Reduction::kWeightedSum, Reduction::kMax}) {
+    checks.ReduceRows(reduction);
+  }
 }
 
 }  // namespace ringattn::test

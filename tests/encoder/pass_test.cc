@@ -13,6 +13,8 @@ using encoder::Pooling;
 using internal::TokenOrder;
 
 constexpr DType kTypes[] = {DType::kF32, DType::kF16, DType::kBF16};
+constexpr Pooling kPoolings[] = {Pooling::kCls, Pooling::kMean,         Pooling::kLast,
+                                 Pooling::kMax, Pooling::kWeightedMean, Pooling::kSqrtMean};
 
 TEST(EncoderOpsTest, MatchFloat64) {
   for (const DType dtype : kTypes) {
@@ -34,7 +36,7 @@ TEST(PassTest, RaggedBatchMatchesFloat64OnAnyRanksInEveryType) {
 TEST(PassTest, EveryPoolingWorksOnEveryLayout) {
   const internal::Layout layouts[] = {{{1, 3}}, {{1, 3}, TokenOrder::kZigzag}, {{2, 2}}, {{4, 1}}};
   for (const internal::Layout& layout : layouts) {
-    for (const Pooling pooling : {Pooling::kCls, Pooling::kMean, Pooling::kLast}) {
+    for (const Pooling pooling : kPoolings) {
       ExpectMatchesReference(
           {.head_size = 7, .causal = layout.order == TokenOrder::kZigzag},
           {.pass = {.lengths = {2, 41, 1, 18}, .layout = layout, .pooling = pooling}});
@@ -53,7 +55,7 @@ TEST(PassTest, SpansArePooledOverTheirOwnTokensAndShortened) {
   job.pass.spans.push_back({0, 6, 7});
   const std::vector<double> hidden = bert.Reference(RandomIds(job.pass.lengths), job.pass.lengths);
 
-  for (const Pooling pooling : {Pooling::kCls, Pooling::kMean, Pooling::kLast}) {
+  for (const Pooling pooling : {Pooling::kCls, Pooling::kMean, Pooling::kLast, Pooling::kMax}) {
     std::vector<double> want;
     for (const encoder::Span& span : job.pass.spans) {
       const int64_t length = span.end - span.begin;

@@ -5,7 +5,7 @@
 
 #include "absl/strings/str_split.h"
 #include "encoder/architecture.h"
-#include "encoder/checkpoint/sentence_files.h"
+#include "encoder/checkpoint/description.h"
 #include "tests/encoder/checkpoint.h"
 #include "tests/fuzz/fuzz.h"
 
@@ -28,7 +28,10 @@ void Check(const std::string& input) {
   }
   if (const auto settings = encoder::ReadSentenceSettings(folder.path());
       Taken(settings.status())) {
-    Require(settings->max_tokens > 0, "a sequence may have tokens");
+    Require(settings->text.max_tokens > 0, "a sequence may have tokens");
+  }
+  if (const auto model = encoder::ReadDescription(folder.path(), false); Taken(model.status())) {
+    Require(!model->embedding.poolings.empty(), "a model has a pooling");
   }
   const auto config = encoder::Json::ReadObject(folder.path() / "config.json");
   if (!Taken(config.status())) return;

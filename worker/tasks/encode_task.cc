@@ -93,6 +93,7 @@ encoder::PassOptions PassOptionsOf(const internal::Task& task) {
     options.spans.push_back({span.sequence(), span.begin(), span.end()});
   }
   options.dimensions = encode.dimensions();
+  options.token_types.assign(encode.token_types().begin(), encode.token_types().end());
   if (attention.has_sage()) options.sage = daemon::FromProto(attention.sage());
   return options;
 }

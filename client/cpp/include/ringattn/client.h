@@ -82,6 +82,7 @@ class Client {
   // With malformed credentials, every call gets INVALID_ARGUMENT.
   explicit Client(const std::string& address, const Credentials& credentials = {});
 
+  // Under POOLING_SCORES or POOLING_LOGITS it reranks or classifies: a row has a value a label.
   absl::StatusOr<EncodeResult> Encode(const v1::EncodeRequest& request,
                                       const CallOptions& options = {}) const;
 

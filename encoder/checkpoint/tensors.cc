@@ -1,0 +1,157 @@
+#include "encoder/checkpoint/tensors.h"
+
+#include <cblas.h>
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/strip.h"
+#include "base/status_macros.h"
+
+namespace ringattn::encoder {
+namespace {
+
+absl::Status WrongShape(const StoredTensor& stored, const std::vector<int64_t>& shape) {
+  return absl::InvalidArgumentError(absl::StrCat(
+      stored.file.string(), ": ", stored.name, " has shape [", absl::StrJoin(stored.shape, ", "),
+      "], but config.json calls for [", absl::StrJoin(shape, ", "), "]"));
+}
+
+absl::StatusOr<std::vector<float>> ReadMatrix(const StoredTensor& stored, int64_t rows,
+                                              int64_t columns, bool transposed) {
+  const std::vector shape = transposed ? std::vector{columns, rows} : std::vector{rows, columns};
+  if (stored.shape != shape) return WrongShape(stored, shape);
+  std::vector<float> values(rows * columns);
+  RETURN_IF_ERROR(ReadTensor(stored, 0, values));
+  if (!transposed) return values;
+  std::vector<float> turned(values.size());
+  for (int64_t i = 0; i < std::ssize(values); ++i)
+    turned[i % rows * columns + i / rows] = values[i];
+  return turned;
+}
+
+// For one piece of the tensor that `lora` updates.
+absl::StatusOr<TensorView::Update> ReadUpdate(const LowRankUpdate& lora, const Alias& place,
+                                              int64_t rows, int64_t columns) {
+  const int64_t rank = lora.a.shape[0];
+  const bool turn = lora.transposed;
+  ASSIGN_OR_RETURN(const std::vector<float> left,
+                   ReadMatrix(turn ? lora.a : lora.b, rows * place.pieces, rank, turn));
+  const auto own = std::span(left).subspan(place.piece * rows * rank, rows * rank);
+  TensorView::Update update = {rank, {own.begin(), own.end()}};
+  for (float& value : update.left) value *= lora.scale;
+  ASSIGN_OR_RETURN(update.right, ReadMatrix(turn ? lora.b : lora.a, rank, columns, turn));
+  return update;
+}
+
+}  // namespace
+
+absl::Status TensorView::Read(int64_t row, std::span<float> values) const {
+  RETURN_IF_ERROR(ReadTensor(*stored, (first_row + row) * columns, values));
+  for (const auto& [rank, left, right] : updates) {
+    cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasNoTrans, std::ssize(values) / columns, columns,
+                rank, 1, &left[row * rank], rank, right.data(), columns, 1, values.data(), columns);
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Tensors> Tensors::Open(const std::filesystem::path& folder, const std::string& file,
+                                      const Naming& naming, const std::string& sample) {
+  Tensors tensors;
+  tensors.naming_ = naming;
+  ASSIGN_OR_RETURN(const TensorIndex stored, IndexTensors(folder, file));
+  ASSIGN_OR_RETURN(tensors.prefix_, tensors.FindPrefix(stored, sample, folder));
+  // A head's tensors have no prefix.
+  tensors.stored_ = stored;
+  for (const auto& [name, tensor] : stored) {
+    if (name.starts_with(tensors.prefix_)) {
+      tensors.stored_[name.substr(tensors.prefix_.size())] = tensor;
+    }
+  }
+  // An adapter may have been trained with a head, though the weights were saved without one.
+  const auto bare = [&](absl::string_view name) {
+    if (!absl::ConsumePrefix(&name, naming.prefix)) absl::ConsumePrefix(&name, tensors.prefix_);
+    return std::string(name.data(), name.size());
+  };
+  ASSIGN_OR_RETURN(const Adapter adapter, ReadAdapter(folder));
+  for (const auto& [name, tensor] : adapter.replacements) tensors.stored_[bare(name)] = tensor;
+  for (const auto& [name, update] : adapter.updates) tensors.updates_[bare(name)] = update;
+  return tensors;
+}
+
+// transformers takes the family's own prefix or none. Another will do if it is the only one.
+absl::StatusOr<std::string> Tensors::FindPrefix(const TensorIndex& stored,
+                                                const std::string& sample,
+                                                const std::filesystem::path& folder) const {
+  std::set<std::string> own;
+  std::set<std::string> others;
+  for (const Alias& spelling : SpellingsOf(sample)) {
+    for (const auto& [name, tensor] : stored) {
+      if (name != spelling.to && !name.ends_with("." + spelling.to)) continue;
+      const std::string prefix = name.substr(0, name.size() - spelling.to.size());
+      (prefix.empty() || prefix == naming_.prefix ? own : others).insert(prefix);
+    }
+  }
+  const std::set<std::string>& found = own.empty() ? others : own;
+  if (found.size() <= 1) return found.empty() ? "" : *found.begin();
+  return absl::InvalidArgumentError(
+      absl::StrCat(folder.string(), ": the weights hold a model under each prefix of \"",
+                   absl::StrJoin(found, "\", \""), "\". Keep one of them."));
+}
+
+std::vector<Alias> Tensors::SpellingsOf(const std::string& name) const {
+  Alias other = {name, name};
+  for (const Alias& alias : naming_.aliases) {
+    if (absl::StrReplaceAll({{alias.from, alias.to}}, &other.to) > 0 && alias.pieces > 1) {
+      other.piece = alias.piece;
+      other.pieces = alias.pieces;
+    }
+  }
+  if (other.to == name) return {other};
+  return {{name, name}, other};
+}
+
+bool Tensors::Has(const std::string& name) const {
+  return std::ranges::any_of(SpellingsOf(name),
+                             [&](const Alias& spelling) { return stored_.contains(spelling.to); });
+}
+
+absl::StatusOr<TensorView> Tensors::Find(const std::string& name, const std::vector<int64_t>& shape,
+                                         const std::string& tied) {
+  TensorView view = {.columns = shape.size() > 1 ? shape[1] : 1};
+  for (const Alias& spelling : SpellingsOf(tied.empty() || Has(name) ? name : tied)) {
+    const auto found = stored_.find(spelling.to);
+    if (found == stored_.end()) continue;
+    std::vector<int64_t> whole = shape;
+    whole[0] *= spelling.pieces;
+    if (found->second.shape != whole) return WrongShape(found->second, whole);
+    view.stored = &found->second;
+    view.first_row = spelling.piece * shape[0];
+    break;
+  }
+  if (view.stored == nullptr) {
+    return absl::InvalidArgumentError(absl::StrCat("the checkpoint's safetensors have no ", name,
+                                                   ", which config.json calls for"));
+  }
+  for (const Alias& spelling : SpellingsOf(name)) {
+    if (const auto found = updates_.find(spelling.to); found != updates_.end()) {
+      ASSIGN_OR_RETURN(view.updates.emplace_back(),
+                       ReadUpdate(found->second, spelling, shape[0], view.columns));
+      merged_.insert(spelling.to);
+    }
+  }
+  return view;
+}
+
+absl::Status Tensors::CheckAdapterFits() const {
+  for (const auto& [name, update] : updates_) {
+    if (merged_.contains(name) || Has(name) || name == "lm_head.weight") continue;
+    return absl::InvalidArgumentError(absl::StrCat(update.a.file.string(), ": the adapter has ",
+                                                   update.a.name, ", but the model has no ", name));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace ringattn::encoder

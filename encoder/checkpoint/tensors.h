@@ -1,0 +1,67 @@
+// A checkpoint's tensors by the names in a description, whatever prefix or layout its files use,
+// and with its adapter merged in.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <set>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "encoder/architecture.h"
+#include "encoder/checkpoint/adapter.h"
+#include "encoder/checkpoint/safetensors.h"
+
+namespace ringattn::encoder {
+
+// One tensor, or the rows of one that a fused tensor holds.
+struct TensorView {
+  // Adds left * right to the rows.
+  struct Update {
+    int64_t rank = 0;
+    std::vector<float> left;   // [rows, rank]
+    std::vector<float> right;  // [rank, columns]
+  };
+
+  const StoredTensor* stored = nullptr;
+  int64_t first_row = 0;  // In `stored`.
+  int64_t columns = 1;
+  std::vector<Update> updates;
+
+  // Whole rows, from `row` on.
+  absl::Status Read(int64_t row, std::span<float> values) const;
+};
+
+class Tensors {
+ public:
+  // `file` is as for IndexTensors. The stored name of the tensor `sample` shows the prefix of all.
+  static absl::StatusOr<Tensors> Open(const std::filesystem::path& folder, const std::string& file,
+                                      const Naming& naming, const std::string& sample);
+
+  bool Has(const std::string& name) const;
+
+  // `tied` names the tensor that stands in if `name` is not stored.
+  absl::StatusOr<TensorView> Find(const std::string& name, const std::vector<int64_t>& shape,
+                                  const std::string& tied = "");
+
+  // After the last Find: refuses an adapter that was made for modules which the model lacks.
+  absl::Status CheckAdapterFits() const;
+
+ private:
+  // The name itself, and then what the aliases make of it.
+  std::vector<Alias> SpellingsOf(const std::string& name) const;
+  absl::StatusOr<std::string> FindPrefix(const TensorIndex& stored, const std::string& sample,
+                                         const std::filesystem::path& folder) const;
+
+  Naming naming_;
+  std::string prefix_;
+  // Both are without prefixes.
+  TensorIndex stored_;
+  std::map<std::string, LowRankUpdate> updates_;
+  std::set<std::string> merged_;
+};
+
+}  // namespace ringattn::encoder
