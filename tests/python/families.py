@@ -1,12 +1,16 @@
 """Small random models of each family, and transformers as the reference for any checkpoint."""
 
 import json
+import os
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 
 import ringattn
+
+# The reference is transformers' own code, and not kernels that it would fetch from the hub.
+os.environ.setdefault("USE_HUB_KERNELS", "0")
 
 VOCABULARY = 97
 
@@ -24,6 +28,8 @@ _MODERNBERT = _SIZES | {"model_type": "modernbert", "local_attention": 32, "num_
 _MODERNBERT |= {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "cls", "sep")}
 _T5 = {"model_type": "t5", "vocab_size": VOCABULARY, "d_model": 96, "d_ff": 200, "num_layers": 3}
 _QWEN3 = _DECODER | {"model_type": "qwen3", "head_dim": 64}
+_GEMMA3 = _DECODER | {"model_type": "gemma3_text", "head_dim": 64, "query_pre_attn_scalar": 48}
+_GEMMA3 |= {"sliding_window": 40, "sliding_window_pattern": 3}
 _TRAINED = {"original_max_position_embeddings": 64}
 
 # These get the config.json that transformers saves today.
@@ -31,6 +37,11 @@ FAMILIES = {
     "bert": _SIZES | {"model_type": "bert"},
     "roberta": _SIZES | {"model_type": "roberta"},
     "xlm-roberta": _SIZES | {"model_type": "xlm-roberta", "type_vocab_size": 1},
+    "mpnet": _SIZES | {"model_type": "mpnet"},
+    "distilbert": {"model_type": "distilbert", "vocab_size": VOCABULARY, "dim": 128}
+    | {"hidden_dim": 200, "n_layers": 3, "n_heads": 4, "max_position_embeddings": 2048},
+    "nomic_bert": _SIZES | {"model_type": "nomic_bert"},
+    "gte": _SIZES | {"model_type": "gte", "type_vocab_size": 2},
     "modernbert": _MODERNBERT,
     "t5": _T5 | {"num_heads": 4},
     "t5-gated": _T5 | {"num_heads": 3, "feed_forward_proj": "gated-gelu"},
@@ -38,6 +49,8 @@ FAMILIES = {
     "mistral": _DECODER | {"model_type": "mistral", "sliding_window": 50},
     "qwen2": _DECODER | {"model_type": "qwen2"},
     "qwen3": _QWEN3,
+    "gemma3": _GEMMA3,
+    "embeddinggemma": _GEMMA3 | {"use_bidirectional_attention": True},
 }
 
 # These keep their config.json as it stands here, in the forms that published checkpoints have.
@@ -68,27 +81,34 @@ VARIANTS = {
 
 
 def save_small(name: str, folder: Path) -> None:
-    """In shards, with weights so large that attention is far from uniform and every bias counts."""
+    """In shards."""
+    written = (FAMILIES | VARIANTS)[name]
+    build(written, folder).save_pretrained(folder, max_shard_size="1MB")
+    if name in VARIANTS:
+        (folder / "config.json").write_text(json.dumps(written))
+
+
+def build(fields: dict, folder: Path, loader=None):
+    """With weights so large that attention is far from uniform and every bias counts."""
     import torch
     from transformers import AutoConfig
 
-    written = json.dumps((FAMILIES | VARIANTS)[name])
-    (folder / "config.json").write_text(written)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(fields))
     config = AutoConfig.from_pretrained(folder)
     torch.manual_seed(0)
-    model = _class_for(config).from_config(config)
+    model = (loader or _class_for(config)).from_config(config)
+    centre = 0 if config.model_type == "gemma3_text" else 1  # Its norms add the 1 themselves.
     for key, weight in model.state_dict().items():
         if weight.ndim == 1:
-            weight.normal_(1 if key.endswith("weight") else 0, 0.2)
+            weight.normal_(centre if key.endswith("weight") else 0, 0.2)
         elif any(part in key for part in ("embed", "shared", "relative")):
-            weight.normal_(0, 0.5)
+            weight.normal_(0, 0.5 if centre else 0.5 / config.hidden_size**0.5)
         elif key.endswith("SelfAttention.q.weight"):  # T5 does not scale its scores.
             weight.normal_(0, 1.2 / (weight.shape[1] * config.d_kv) ** 0.5)
         else:
             weight.normal_(0, 1.2 / weight.shape[1] ** 0.5)
-    model.save_pretrained(folder, max_shard_size="1MB")
-    if name in VARIANTS:
-        (folder / "config.json").write_text(written)
+    return model.eval()
 
 
 def _class_for(config):
@@ -134,3 +154,41 @@ def relative_error(got, want) -> float:
     assert np.shape(got) == np.shape(want)
     want = np.asarray(want, np.float64)
     return float(np.linalg.norm(got - want) / np.linalg.norm(want))
+
+
+# Each family's head for sequence classification, and a language model's yes or no.
+HEADS = {name: FAMILIES[name] for name in FAMILIES if not name.startswith("t5")}
+HEADS |= {
+    "modernbert-mean": _MODERNBERT | {"classifier_pooling": "mean", "classifier_bias": True},
+    "qwen3": _QWEN3 | {"pad_token_id": 5},
+    "qwen3-answer": _QWEN3 | {"tie_word_embeddings": True},
+}
+_YES, _NO = 11, 12
+
+
+def save_head(name: str, folder: Path, longest: int = 300) -> list[list[int]]:
+    """Gives inputs for it. Some end in padding, which a decoder's head passes over."""
+    from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+
+    answers = name.endswith("answer")
+    loader = AutoModelForCausalLM if answers else AutoModelForSequenceClassification
+    build(HEADS[name] | {"num_labels": 5}, folder, loader).save_pretrained(folder)
+    if answers:
+        vocabulary = {"model": {"vocab": {"yes": _YES, "no": _NO}}}
+        (folder / "tokenizer.json").write_text(json.dumps(vocabulary))
+    sequences = random_ids(longest, 1, *range(20, 90, 3))
+    return [*sequences, sequences[2] + [5] * 60, [5, 5]]
+
+
+def reference_logits(folder, sequences, dtype="float32", device="cpu") -> np.ndarray:
+    import torch
+    import transformers
+
+    (name,) = transformers.AutoConfig.from_pretrained(folder).architectures
+    model = getattr(transformers, name).from_pretrained(folder, dtype=getattr(torch, dtype))
+    model.to(device)
+    with torch.inference_mode():
+        rows = [model(torch.tensor([ids], device=device)).logits[0].float() for ids in sequences]
+    if name.endswith("ForCausalLM"):
+        rows = [row[-1, [_YES]] - row[-1, [_NO]] for row in rows]
+    return torch.stack(rows).cpu().numpy()

@@ -1,4 +1,4 @@
-"""Every family in bf16 on eight ranks, against transformers' own bf16 error.
+"""Every family and head in bf16 on several ranks, against transformers' own bf16 error.
 
 The cases need no network, and are independent, so several processes may share them out. The last
 wants an 80 GB GPU to itself. `-m slow` runs small forms of them on the CPU.
@@ -16,6 +16,7 @@ import harness
 import ringattn
 
 RANKS = 8
+HEAD_RANKS = 2
 QWEN3_SHAPE = Path(__file__).parents[2] / "bench/shapes/qwen3-0.6b/config.json"
 
 pytestmark = pytest.mark.parametrize(
@@ -25,10 +26,10 @@ pytestmark = pytest.mark.parametrize(
 
 
 @contextlib.contextmanager
-def connect(folder, device, **settings):
+def connect(folder, device, ranks=RANKS, **settings):
     with (
         ringattn.LocalService(
-            model=folder, device=device, ranks=RANKS, dtype="bf16", restart=False, **settings
+            model=folder, device=device, ranks=ranks, dtype="bf16", restart=False, **settings
         ) as service,
         ringattn.Client(service.address) as client,
     ):
@@ -40,9 +41,18 @@ def assert_within_twice_their_error(name, folder, sequences, device, **settings)
     rounded = np.concatenate(families.reference(folder, sequences, "bfloat16", device))
     with connect(folder, device, **settings) as client:
         got = np.concatenate(families.hidden_states(client, sequences, RANKS))
+    compare(f"{name} on {device}", got, rounded, exact)
+
+
+def compare(name, got, rounded, exact):
     ours, theirs = (families.relative_error(values, exact) for values in (got, rounded))
-    print(f"\n{name} on {device}: bf16 error {ours:.2e}, transformers' {theirs:.2e}", flush=True)
+    print(f"\n{name}: bf16 error {ours:.2e}, transformers' {theirs:.2e}", flush=True)
     assert ours <= 2 * theirs
+
+
+def transport_on(device):
+    """Peer-copy would set aside a quarter of the GPU, and leave no room for cases side by side."""
+    return "nccl" if device == "cuda" else "auto"
 
 
 def write_qwen3_shape(folder, device, **changes):
@@ -55,9 +65,19 @@ def write_qwen3_shape(folder, device, **changes):
 def test_family(name, device, tmp_path):
     families.save_small(name, tmp_path)
     sequences = families.random_ids(2000 if device == "cuda" else 200, 1, 333, 37)
-    # Peer-copy would set aside a quarter of the GPU, and leave no room for cases side by side.
-    transport = "nccl" if device == "cuda" else "auto"
+    transport = transport_on(device)
     assert_within_twice_their_error(name, tmp_path, sequences, device, transport=transport)
+
+
+@pytest.mark.parametrize("name", families.HEADS)
+def test_head(name, device, tmp_path):
+    sequences = families.save_head(name, tmp_path, 2000 if device == "cuda" else 200)
+    exact = families.reference_logits(tmp_path, sequences, "float32", device)
+    rounded = families.reference_logits(tmp_path, sequences, "bfloat16", device)
+    with connect(tmp_path, device, HEAD_RANKS, transport=transport_on(device)) as client:
+        execution = ringattn.Execution(cp_size=HEAD_RANKS, strategy="ring")
+        got = client.encode(sequences, pooling="logits", execution=execution).values
+    compare(f"the head of {name} on {device}", got, rounded, exact)
 
 
 def test_qwen3_shape_at_its_limit(device, tmp_path):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict
 
 if TYPE_CHECKING:
@@ -13,7 +13,9 @@ if TYPE_CHECKING:
 Device = Literal["auto", "cpu", "cuda"]
 DType = Literal["f32", "f16", "bf16"]
 Kernel = Literal["auto", "hopper", "portable", "unfused", "cpu"]
-Pooling = Literal["auto", "cls", "mean", "last", "none"]
+Pooling = Literal[
+    "auto", "cls", "mean", "last", "none", "max", "weighted_mean", "sqrt_mean", "logits", "scores"
+]
 Route = Literal["auto", "coordinator", "direct", "shared-memory"]
 Sage = Literal["auto"] | tuple[int, int, int]
 Strategy = Literal["auto", "ring", "ulysses", "hybrid"]
@@ -23,8 +25,17 @@ Stage = Literal["read", "upload", "compute", "download"]
 OnProgress = Callable[[Stage, int, int], None]
 OnRows = Callable[[int, "NDArray[np.float32]"], None]
 
-Input = str | Sequence[int]
-"""A text, or token ids that are used as they are."""
+
+@dataclass(frozen=True)
+class Pair:
+    """Two texts that a model reads as one input, such as a query and a document."""
+
+    first: str
+    second: str
+
+
+Input = str | Pair | Sequence[int]
+"""A text, a pair of texts, or token ids that are used as they are."""
 Spans = Sequence[tuple[int, int]]
 """Each is (begin, end), as in a slice of its input: characters of a text, or else tokens."""
 
@@ -58,7 +69,10 @@ class EncodeOptions(TypedDict, total=False):
     """The keyword arguments of `encode`."""
 
     pooling: Pooling
-    """By default "auto", the checkpoint's own. Under "none", rows are tokens' hidden states."""
+    """By default "auto", the checkpoint's own. Under "none", rows are tokens' hidden states.
+
+    Under "scores" and "logits", a row has a classifier's value for each of its labels.
+    """
     dimensions: int | None
     """Keep this many leading values of each vector, before any normalisation."""
     spans: Sequence[Spans | None] | None
@@ -69,6 +83,8 @@ class EncodeOptions(TypedDict, total=False):
     """Use this one of the checkpoint's prompts."""
     truncate: bool
     """Cut an input at the model's limit, and do not refuse it."""
+    return_tokens: bool
+    """Fill the result's `token_ids` and `token_offsets`."""
     labels: Sequence[str] | None
     """What errors call the inputs."""
     execution: Execution | None
@@ -79,6 +95,20 @@ class EncodeOptions(TypedDict, total=False):
 
     Blocks come in any order. One that is computed again, after a rank is lost, comes again.
     """
+
+
+class RerankOptions(TypedDict, total=False):
+    """The keyword arguments of `rerank`. Those of `encode` mean the same here."""
+
+    raw_scores: bool
+    """Give the logits, without the checkpoint's activation."""
+    prompt: str | None
+    prompt_name: str | None
+    truncate: bool
+    labels: Sequence[str] | None
+    execution: Execution | None
+    timeout: float | None
+    on_progress: OnProgress
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,9 +175,24 @@ class EncodeResult:
     truncated: dict[int, int]
     """The index of each input that was cut, and the tokens that it had before."""
     report: Report
+    token_ids: list[list[int]] | None = None
+    """Of each sequence, under `return_tokens`. They line up with the rows of pooling "none"."""
+    token_offsets: list[list[tuple[int, int]] | None] | None = None
+    """Each token's (begin, end) in its text, or (0, 0) if it was added. None for input ids."""
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return self.values.astype(dtype or self.values.dtype, copy=bool(copy))
+
+
+@dataclass(frozen=True, kw_only=True)
+class RerankResult:
+    scores: NDArray[np.float32]
+    """One for each document, in their order. A row of them if the model has several labels."""
+    input_lengths: list[int]
+    """The tokens of each pair, after any truncation."""
+    truncated: dict[int, int]
+    """The index of each pair that was cut, and the tokens that it had before."""
+    report: Report
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -181,6 +226,14 @@ class Model:
     default_prompt_name: str
     fingerprint: str = ""
     """Changes with the weights, the configuration or the tokenizer."""
+    labels: list[str] = field(default_factory=list)
+    """What each score stands for. Empty if the checkpoint gives none."""
+    classifier: bool = False
+    """Whether it was trained for its scores, and not for embeddings."""
+    revision: str = ""
+    """The hub's commit that it was fetched at."""
+    warnings: list[str] = field(default_factory=list)
+    """Where results may differ from what its authors meant."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -209,4 +262,6 @@ class Status:
     queued_jobs: int
     running_jobs: int
     epoch: str
+    model_revision: str = ""
+    """The hub's commit that the model was fetched at."""
     model_fingerprint: str = ""

@@ -6,6 +6,8 @@ metadata:
 data:
   # A name on the Hugging Face hub, or a folder on a volume that you add to the worker pods.
   RINGATTN_MODEL_NAME: sentence-transformers/all-MiniLM-L6-v2
+  # Each pod fetches for itself, and a ring refuses ranks whose models differ. So for a branch that
+  # may move, add RINGATTN_REVISION with a commit.
   # Worker pods times RINGATTN_LOCAL_RANKS, which is also each pod's count of GPUs.
   RINGATTN_RANKS: "16"
   RINGATTN_LOCAL_RANKS: "8"

@@ -9,7 +9,7 @@ import typer
 
 from .. import __version__
 from .._errors import Error, InvalidInputError
-from . import attend, bench, console, doctor, encode, fetch, load, plan, serve, status
+from . import attend, bench, console, doctor, encode, fetch, load, plan, rerank, serve, status
 
 
 def _group(text: str) -> typer.Typer:
@@ -25,8 +25,10 @@ def _group(text: str) -> typer.Typer:
 
 app = _group("Encoders and attention over sequences that are too long for one GPU.")
 app.command(context_settings={"auto_envvar_prefix": "RINGATTN"})(serve.serve)
-for command in (status.status, encode.encode, attend.attend, plan.plan, fetch.fetch, doctor.doctor):
+for command in (status.status, encode.encode, rerank.rerank, attend.attend, plan.plan):
     app.command()(command)
+app.command(context_settings={"auto_envvar_prefix": "RINGATTN"})(fetch.fetch)
+app.command()(doctor.doctor)
 
 bench_app = _group("Time the service's own code on random inputs.")
 bench_app.command()(bench.attend)

@@ -104,7 +104,7 @@ def print_json(report: Report, **more: object) -> None:
 
 def print_notes(notes: Iterable[str]) -> None:
     for note in notes:
-        print(f"note: {note}", file=sys.stderr)
+        print(note if note.startswith("warning: ") else f"note: {note}", file=sys.stderr)
 
 
 def print_summary(work: str, report: Report) -> None:

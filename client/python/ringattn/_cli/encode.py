@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -14,27 +13,9 @@ from .._errors import InvalidInputError
 from .._files.corpus import read_corpus, read_ids
 from .._files.output import check_output
 from .._files.tensors import write_tensors
-from .._files.text import read_text
-from .._types import EncodeOptions, Item, OnProgress, Pooling
+from .._types import EncodeOptions, Pooling
 from . import console, options
-
-
-def _texts(files: list[Path], texts: list[str], encoding: str | None) -> Iterator[Item]:
-    for path in files:
-        if {".jsonl", ".ndjson"} & set(path.suffixes):
-            console.log.warning("%s is read as one text. For a text a line, give --jsonl", path)
-        if not (text := read_text(path, encoding)):
-            console.log.warning("%s is empty", path)
-        yield Item(str(path), text)
-    for number, text in enumerate(texts, 1):
-        yield Item(f"--text number {number}", text)
-
-
-def _counting(items: Iterable[Item], on_progress: OnProgress) -> Iterator[Item]:
-    for count, item in enumerate(items, 1):
-        if count % 1000 == 0:
-            on_progress("read", count, 0)
-        yield item
+from .inputs import counting, read_texts, warn_of_cuts
 
 
 def encode(
@@ -45,13 +26,8 @@ def encode(
     texts: Annotated[
         list[str] | None, Option("--text", metavar="TEXT", help="One sequence. May be repeated.")
     ] = None,
-    corpora: Annotated[
-        list[Path] | None,
-        Option("--jsonl", metavar="FILE.jsonl", help="One JSON record a line. May be repeated."),
-    ] = None,
-    field: Annotated[
-        str, Option(metavar="NAME", help="The field of each record that holds its text.")
-    ] = "text",
+    corpora: options.Corpora = None,
+    field: options.Field = "text",
     spans_field: Annotated[
         str | None,
         Option(metavar="NAME", help="The field with [begin, end] pairs, each pooled by itself."),
@@ -64,23 +40,19 @@ def encode(
         Path | None,
         Option("-o", "--output", metavar="OUT.safetensors", help="By default, print the vectors."),
     ] = None,
-    truncate: Annotated[
-        bool, Option("--truncate", help="Cut an input at the model's limit, and do not refuse it.")
-    ] = False,
+    truncate: options.Truncate = False,
     pooling: Annotated[
         Pooling, Option(help="auto follows the checkpoint. none gives every token's hidden state.")
     ] = "auto",
     dimensions: Annotated[
         int | None, Option(min=1, metavar="N", help="Keep each vector's first N values.")
     ] = None,
-    prompt: Annotated[str | None, Option(metavar="TEXT", help="Goes before each text.")] = None,
-    prompt_name: Annotated[
-        str | None, Option(metavar="NAME", help="Use this one of the checkpoint's prompts.")
-    ] = None,
-    encoding: Annotated[
-        str | None,
-        Option(metavar="NAME", help="Of the files and corpora. By default it is detected."),
-    ] = None,
+    prompt: options.Prompt = None,
+    prompt_name: options.PromptName = None,
+    return_tokens: Annotated[
+        bool, Option("--return-tokens", help="Add token ids and their offsets to -o or --json.")
+    ] = False,
+    encoding: options.Encoding = None,
     cp_size: options.CpSize = None,
     strategy: options.Strategy = "auto",
     kernel: options.Kernel = "auto",
@@ -93,13 +65,14 @@ def encode(
     tls_cert: options.TlsCert = None,
     tls_key: options.TlsKey = None,
     model: options.Model = None,
+    revision: options.Revision = None,
     ranks: options.Ranks = None,
     device: options.Device = "auto",
     transport: options.Transport = "auto",
     dtype: options.ModelDType = None,
     max_tokens: options.MaxTokens = None,
 ) -> None:
-    """Turn text or token ids into embeddings or hidden states.
+    """Turn text or token ids into embeddings, hidden states or a classifier's scores.
 
     Results come in this order: the files, each --text, the records of --jsonl, then --ids.
     """
@@ -115,16 +88,18 @@ def encode(
         raise InvalidInputError("there is nothing to encode: give a FILE, --text, --jsonl or --ids")
     if not corpora and (field != "text" or spans_field is not None):
         raise InvalidInputError("--field and --spans-field need --jsonl")
+    if return_tokens and output is None and not as_json:
+        raise InvalidInputError("--return-tokens needs -o or --json")
     if output is not None:
         check_output(output, [*files, *corpora, *ids])
     items = itertools.chain(
-        _texts(files, texts or [], encoding),
+        read_texts(files, texts or [], encoding),
         *(read_corpus(path, field, spans_field, encoding) for path in corpora),
         *map(read_ids, ids),
     )
     items = itertools.chain([next(items)], items)  # Most faults show before any rank starts.
     access = options.read_access(server, token_file, tls_ca, tls_cert, tls_key)
-    name = "hidden" if pooling == "none" else "embeddings"
+    name = {"none": "hidden", "logits": "logits", "scores": "scores"}.get(pooling, "embeddings")
 
     with tempfile.TemporaryFile() as id_file, tempfile.TemporaryFile() as row_file:
         spool = RowSpool(row_file)
@@ -134,6 +109,7 @@ def encode(
                 server,
                 cp_size,
                 model=model,
+                revision=revision,
                 ranks=ranks,
                 device=device,
                 transport=transport,
@@ -149,14 +125,13 @@ def encode(
                 prompt=prompt,
                 prompt_name=prompt_name,
                 truncate=truncate,
+                return_tokens=return_tokens,
                 execution=execution,
                 timeout=timeout,
                 on_progress=on_progress,
             )
-            job = client._prepare(_counting(items, on_progress), settings, id_file)
-            if job.truncated:
-                count = console.counted(len(job.truncated), "input")
-                console.log.warning("cut %s at the model's limit. %s", count, job.first_cut)
+            job = client._prepare(counting(items, on_progress), settings, id_file)
+            warn_of_cuts(job)
             result = client._run(job, save_rows(writer, name, job) if writer else spool.write)
 
         console.print_notes(result.report.notes)

@@ -30,6 +30,10 @@ Model = Annotated[
     str | None,
     Option(metavar="NAME_OR_DIR", help="A checkpoint: a folder, or a Hugging Face hub name."),
 ]
+Revision = Annotated[
+    str | None,
+    Option(metavar="REV", help="The hub's branch, tag or commit of the model. By default main."),
+]
 ModelDType = Annotated[
     _types.DType | None,
     Option(help="The model's precision. By default f32 on a CPU, and 16 bits on a GPU."),
@@ -64,6 +68,22 @@ Window = Annotated[
 ]
 Timeout = Annotated[
     float | None, Option(metavar="SECONDS", help="Give the job up after this long.")
+]
+Corpora = Annotated[
+    list[Path] | None,
+    Option("--jsonl", metavar="FILE.jsonl", help="One JSON record a line. May be repeated."),
+]
+Field = Annotated[str, Option(metavar="NAME", help="The field of each record that holds its text.")]
+Truncate = Annotated[
+    bool, Option("--truncate", help="Cut an input at the model's limit, and do not refuse it.")
+]
+Prompt = Annotated[str | None, Option(metavar="TEXT", help="Goes before each text.")]
+PromptName = Annotated[
+    str | None, Option(metavar="NAME", help="Use this one of the checkpoint's prompts.")
+]
+Encoding = Annotated[
+    str | None,
+    Option(metavar="NAME", help="Of the files and corpora. By default it is detected."),
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import sys
 from collections.abc import Iterator
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,12 +15,17 @@ from .._types import EncodeResult, OnRows
 
 
 def save_rows(writer: TensorWriter, name: str, job: EncodeJob) -> OnRows:
-    layouts = {name: Layout("F32", (job.rows, job.width))}
-    if name == "hidden":
-        layouts["input_lengths"] = Layout("I32", (len(job.lengths),))
-    writer.begin(layouts)
-    if name == "hidden":
-        writer.write("input_lengths", 0, np.array(job.lengths, "<i4").tobytes())
+    integers: dict[str, Any] = {}
+    if name == "hidden" or job.token_ids:
+        integers["input_lengths"] = job.lengths
+    if job.token_ids:
+        offsets = zip(job.token_offsets, job.lengths, strict=True)
+        integers["token_ids"] = np.concatenate(job.token_ids)
+        integers["token_offsets"] = np.concatenate([each or [(0, 0)] * n for each, n in offsets])
+    layouts = {key: Layout("I32", np.shape(values)) for key, values in integers.items()}
+    writer.begin({name: Layout("F32", (job.rows, job.width))} | layouts)
+    for key, values in integers.items():
+        writer.write(key, 0, np.asarray(values, "<i4").tobytes())
     return lambda first, rows: writer.write(name, first * rows[0].nbytes, rows.tobytes())
 
 
@@ -49,6 +54,8 @@ def print_json(result: EncodeResult, name: str, rows: Iterator[str]) -> None:
         "input_lengths": result.input_lengths,
         "truncated": result.truncated,
     }
+    if result.token_ids is not None:
+        fields |= {"token_ids": result.token_ids, "token_offsets": result.token_offsets}
     sys.stdout.write(json.dumps(fields).removesuffix("}"))
     if first := next(rows, None):
         sys.stdout.write(f', "{name}": [{first}')

@@ -13,6 +13,7 @@ from . import console, options
 
 def serve(
     model: options.Model = None,
+    revision: options.Revision = None,
     ranks: options.Ranks = None,
     device: options.Device = "auto",
     transport: options.Transport = "auto",
@@ -63,6 +64,7 @@ def serve(
         with (
             LocalService(
                 model=model,
+                revision=revision,
                 ranks=ranks,
                 device=device,
                 transport=transport,

@@ -15,6 +15,8 @@ def _print_table(server: str, service: Status) -> None:
     print(f"service    {server}, version {service.version}")
     print(f"ready      {'yes' if service.ready else 'no'}")
     print(f"model      {service.model or 'none'}")
+    if service.model_revision:
+        print(f"revision   {service.model_revision}")
     print(f"transport  {service.transport}")
     print(f"jobs       {service.running_jobs} running, {service.queued_jobs} queued")
     print(f"ranks      {len(service.ranks)} of {service.expected_ranks}\n")

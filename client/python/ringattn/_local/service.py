@@ -68,6 +68,7 @@ class LocalService:
         self,
         *,
         model: str | os.PathLike[str] | None = None,
+        revision: str | None = None,
         ranks: int | None = None,
         device: Device = "auto",
         transport: Transport = "auto",
@@ -96,9 +97,11 @@ class LocalService:
         worker = [find_program("ringattn-worker")]
         worker += _flags(local_ranks=ranks, device=device, transport=transport)
         if model is not None:
-            worker += _flags(model=find_checkpoint(model), model_name=os.fspath(model))
+            worker += _flags(model=find_checkpoint(model, revision), model_name=os.fspath(model))
             worker += _flags(dtype=dtype, max_tokens=max_tokens)
             worker += ["--random-weights"] * random_weights
+        elif revision is not None:
+            raise InvalidInputError("--revision describes a model, and none is given")
         elif dtype is not None or max_tokens is not None:
             raise InvalidInputError("--dtype and --max-tokens describe a model, and none is given")
 

@@ -9,11 +9,22 @@ from google.protobuf.message import Message
 
 from .._access import Tls
 from .._errors import InvalidInputError
-from .._types import EncodeOptions, EncodeResult, Input, Item, Model, Status
+from .._types import (
+    EncodeOptions,
+    EncodeResult,
+    Input,
+    Item,
+    Model,
+    Pair,
+    RerankOptions,
+    RerankResult,
+    Status,
+)
 from ..v1 import ringattn_pb2 as pb
 from .client import QUERY_SECONDS
 from .encode import EncodeJob, to_items
 from .messages import from_model, from_status
+from .rerank import to_encode_arguments, to_rerank_result
 from .rpc import SERVICE, Endpoint, M, deadline, serialize
 from .tokenizer import Tokenizer
 
@@ -63,20 +74,31 @@ class AsyncClient:
         return from_model(await self._get_model(timeout))
 
     async def encode(
-        self, inputs: str | Iterable[Input], **options: Unpack[EncodeOptions]
+        self, inputs: str | Pair | Iterable[Input], **options: Unpack[EncodeOptions]
     ) -> EncodeResult:
         async with self._turns:
-            items = to_items(inputs, options)
-            known = self._tokenizer
-            if known is not None and known.model.fingerprint:
-                try:
-                    return await self._run(known, items, options)
-                except InvalidInputError:
-                    if await self._current_tokenizer(options.get("timeout")) is known:
-                        raise
-            return await self._run(
-                await self._current_tokenizer(options.get("timeout")), items, options
-            )
+            return await self._encode(inputs, options)
+
+    async def _encode(
+        self, inputs: str | Pair | Iterable[Input], options: EncodeOptions
+    ) -> EncodeResult:
+        items = to_items(inputs, options)
+        known = self._tokenizer
+        if known is not None and known.model.fingerprint:
+            try:
+                return await self._run(known, items, options)
+            except InvalidInputError:
+                if await self._current_tokenizer(options.get("timeout")) is known:
+                    raise
+        return await self._run(
+            await self._current_tokenizer(options.get("timeout")), items, options
+        )
+
+    async def rerank(
+        self, query: str, documents: str | Iterable[str], **options: Unpack[RerankOptions]
+    ) -> RerankResult:
+        pairs, settings = to_encode_arguments(query, documents, options)
+        return to_rerank_result(await self.encode(pairs, **settings))
 
     async def _current_tokenizer(self, timeout: float | None) -> Tokenizer:
         model = await self._get_model(timeout)

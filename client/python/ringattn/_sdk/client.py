@@ -24,7 +24,10 @@ from .._types import (
     Model,
     OnProgress,
     OnRows,
+    Pair,
     Report,
+    RerankOptions,
+    RerankResult,
     Route,
     Stage,
     Status,
@@ -33,6 +36,7 @@ from ..v1 import ringattn_pb2 as pb
 from .attend import AttendJob
 from .context import Context
 from .messages import build, from_model, from_status, to_enum, to_execution
+from .rerank import to_encode_arguments, to_rerank_result
 from .rpc import SERVICE, Channel
 
 if TYPE_CHECKING:
@@ -82,7 +86,7 @@ class Client:
         return from_model(self._channel.call(f"{SERVICE}/GetModel", request, pb.Model, timeout))
 
     def encode(
-        self, inputs: str | Iterable[Input], **options: Unpack[EncodeOptions]
+        self, inputs: str | Pair | Iterable[Input], **options: Unpack[EncodeOptions]
     ) -> EncodeResult:
         """Embeddings of texts or of token ids. `EncodeOptions` describes the keyword arguments."""
         from .encode import EncodeJob, to_items
@@ -96,6 +100,13 @@ class Client:
                 if self._current_tokenizer(options.get("timeout")) is known:
                     raise
         return self._run(self._prepare(items, options), on_rows)
+
+    def rerank(
+        self, query: str, documents: str | Iterable[str], **options: Unpack[RerankOptions]
+    ) -> RerankResult:
+        """Each document's score for the query, as sentence-transformers' CrossEncoder gives it."""
+        pairs, settings = to_encode_arguments(query, documents, options)
+        return to_rerank_result(self.encode(pairs, **settings))
 
     def attend(
         self,

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._errors import Error, InvalidInputError, unknown_name
-from .._types import EncodeOptions, EncodeResult, Input, Item, OnRows, Report, Timings
+from .._types import EncodeOptions, EncodeResult, Input, Item, OnRows, Pair, Report, Timings
 from ..v1 import ringattn_pb2 as pb
 from .messages import build, from_report, to_enum, to_execution
 from .tokenizer import Tokenizer
@@ -23,13 +23,13 @@ _GROUP_ITEMS = 1 << 12
 _GROUP_SIZE = 1 << 20
 
 
-def to_items(inputs: str | Iterable[Input], options: EncodeOptions) -> list[Item]:
+def to_items(inputs: str | Pair | Iterable[Input], options: EncodeOptions) -> list[Item]:
     """Checks the arguments of `encode`."""
     for name in options.keys() - EncodeOptions.__optional_keys__:
         raise unknown_name("argument", name, sorted(EncodeOptions.__optional_keys__))
     if isinstance(inputs, Mapping):
         raise InvalidInputError("inputs is a mapping, not a text or a list of texts or token ids")
-    contents = [inputs] if isinstance(inputs, str) else list(inputs)
+    contents = [inputs] if isinstance(inputs, str | Pair) else list(inputs)
     if not contents:
         raise InvalidInputError("there are no sequences to encode")
     labels, spans = options.get("labels"), options.get("spans")
@@ -52,11 +52,21 @@ def _groups(items: Iterable[Item]) -> Iterator[list[Item]]:
     group, size = [], 0
     for item in items:
         group.append(item)
-        size += len(item.content) if isinstance(item.content, str | list) else 1
+        content = item.content
+        parts = (content.first, content.second) if isinstance(content, Pair) else (content,)
+        size += sum(len(part) if isinstance(part, str | list) else 1 for part in parts)
         if len(group) == _GROUP_ITEMS or size >= _GROUP_SIZE:
             yield group
             group, size = [], 0
     yield group
+
+
+def _width(model: pb.Model, pooling: str) -> int:
+    if pooling not in ("logits", "scores"):
+        return model.embedding_width if pooling == "auto" else model.width
+    if not model.labels:
+        raise InvalidInputError(f"{model.name} gives no scores: it is no reranker or classifier")
+    return len(model.labels)
 
 
 def _merge(reports: Sequence[Report]) -> Report:
@@ -108,7 +118,7 @@ class EncodeJob:
             execution=to_execution(options.get("execution")),
             model_fingerprint=tokenizer.model.fingerprint,
         )
-        self.width = tokenizer.model.embedding_width if pooling == "auto" else tokenizer.model.width
+        self.width = _width(tokenizer.model, pooling)
         if dimensions is not None:
             if not 1 <= dimensions <= self.width:
                 raise InvalidInputError(
@@ -118,12 +128,17 @@ class EncodeJob:
         self.lengths: list[int] = []
         self.truncated: dict[int, int] = {}
         self.first_cut = ""
+        self.token_ids: list[list[int]] = []
+        self.token_offsets: list[list[tuple[int, int]] | None] = []
         self._options = options
         self._spool = spool or io.BytesIO()
         self._calls = [_Call()]
         for group in _groups(items):
-            prepared = tokenizer.prepare(group, options)
-            for item, (sequence, uncut) in zip(group, prepared, strict=True):
+            for item, prepared in zip(group, tokenizer.prepare(group, options), strict=True):
+                sequence, uncut = prepared.sequence, prepared.uncut
+                if options.get("return_tokens"):
+                    self.token_ids.append(list(sequence.ids))
+                    self.token_offsets.append(prepared.offsets)
                 if uncut > len(sequence.ids):
                     self.truncated[len(self.lengths)] = uncut
                     self.first_cut = self.first_cut or (
@@ -187,6 +202,8 @@ class EncodeJob:
             input_lengths=self.lengths,
             truncated=self.truncated,
             report=_merge(self._reports),
+            token_ids=self.token_ids or None,
+            token_offsets=self.token_offsets or None,
         )
 
     def _show_progress(self, tokens: int) -> None:

@@ -1,24 +1,36 @@
 """Turns text or token ids into sequences that a model takes, from GetModel's reply alone."""
 
 import bisect
+import dataclasses
 import functools
 import operator
 import threading
 from collections.abc import Iterator, Sequence, Sized
 
-import tokenizers
-
-from .._errors import Error, InvalidInputError, unknown_name
-from .._types import EncodeOptions, Item
+from .._errors import InvalidInputError, unknown_name
+from .._types import EncodeOptions, Item, Pair
 from ..v1 import ringattn_pb2 as pb
+from .text import TextTokenizer, Tokens
+from .tokenizer_files import has_vocabulary
 
-# Tokenising takes a hundred times a text's size in memory, so a longer one is tried in part.
-_WHOLE_CHARACTERS = 1 << 18
-_UNSETTLED_TOKENS = 256  # At the end of such a part, which the rest might have changed.
+_PROMPTS_OF_ANY_MODEL = {"query": "", "document": ""}
+
+_NamedSpan = tuple[str, int, int]
 
 
-def _checked_spans(item: Item) -> Iterator[tuple[str, int, int]]:
+@dataclasses.dataclass
+class Prepared:
+    sequence: pb.Sequence
+    uncut: int
+    """Its tokens before any truncation."""
+    offsets: list[tuple[int, int]] | None = None
+    """Of each token in its text, if they were asked for."""
+
+
+def _checked_spans(item: Item) -> Iterator[_NamedSpan]:
     """Each span, after its name for errors."""
+    if isinstance(item.content, Pair):
+        raise InvalidInputError(f"{item.label} is a pair, which takes no spans")
     unit = "characters" if isinstance(item.content, str) else "tokens"
     if item.spans is not None and not isinstance(item.spans, Sized):
         raise InvalidInputError(f"{item.label}: spans is {item.spans!r:.40}, not a list of pairs")
@@ -37,150 +49,168 @@ def _checked_spans(item: Item) -> Iterator[tuple[str, int, int]]:
         yield name, begin, end
 
 
+def _checked_text(text: str, label: str) -> str:
+    if not isinstance(text, str):
+        raise InvalidInputError(f"{label} is {text!r:.40}, not a text")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidInputError(f"{label}: character {error.start + 1} is not UTF-8") from None
+    return text
+
+
+def _texts(item: Item) -> list[str]:
+    """None for token ids."""
+    if isinstance(item.content, Pair):
+        return [
+            _checked_text(item.content.first, f"the first text of {item.label}"),
+            _checked_text(item.content.second, item.label),
+        ]
+    return [_checked_text(item.content, item.label)] if isinstance(item.content, str) else []
+
+
+def _start(item: Item, tokens: Tokens) -> int:
+    if tokens.start is None:
+        raise InvalidInputError(
+            f"{item.label}: the model's template or a cut hides where its characters lie, "
+            "so it has neither spans nor offsets"
+        )
+    return tokens.start
+
+
+def _token_spans(item: Item, tokens: Tokens) -> Iterator[_NamedSpan]:
+    """A token belongs to the span with its last character, so adjoining spans share none."""
+    own = [index for index, added in enumerate(tokens.encoding.special_tokens_mask) if not added]
+    offsets = tokens.encoding.offsets
+
+    def tokens_up_to(character: int) -> int:
+        end = _start(item, tokens) + character
+        return bisect.bisect_right(own, end, key=lambda token: offsets[token][1])
+
+    for name, begin, end in _checked_spans(item):
+        first, last = tokens_up_to(begin), tokens_up_to(end) - 1
+        if last < first:
+            raise InvalidInputError(f"{name} holds no token: {_texts(item)[0][begin:end]!r:.40}")
+        yield name, own[first], own[last] + 1
+
+
+def _offsets(item: Item, tokens: Tokens) -> list[tuple[int, int]]:
+    """A token that holds no character of the input gets (0, 0)."""
+    starts, sizes = [_start(item, tokens), 0], [len(text) for text in _texts(item)]
+    offsets = []
+    for text, span in zip(tokens.encoding.sequence_ids, tokens.encoding.offsets, strict=True):
+        begin, end = (0, 0) if text is None else (edge - starts[text] for edge in span)
+        size = sizes[text or 0]
+        offsets.append((max(begin, 0), min(end, size)) if end > 0 and begin < size else (0, 0))
+    return offsets
+
+
 class Tokenizer:
     def __init__(self, model: pb.Model) -> None:
+        self._files = dict(model.tokenizer_files)
+        if model.tokenizer_json:
+            self._files["tokenizer.json"] = model.tokenizer_json.encode()
         self.model = pb.Model()
         self.model.CopyFrom(model)
         self.model.ClearField("tokenizer_json")
-        self._json = model.tokenizer_json
+        self.model.ClearField("tokenizer_files")
         self._lock = threading.Lock()
 
     def serves(self, model: pb.Model) -> bool:
         """`model` is without its tokenizer."""
         return model == self.model
 
-    def prepare(
-        self, items: Sequence[Item], options: EncodeOptions
-    ) -> Iterator[tuple[pb.Sequence, int]]:
-        """Each item's sequence, and its length before any truncation."""
+    def prepare(self, items: Sequence[Item], options: EncodeOptions) -> Iterator[Prepared]:
         prompt = self._prompt(options)
-        texts = [
-            self._text(i.content, prompt, i.label) for i in items if isinstance(i.content, str)
-        ]
-        heads = [self._head(text) for text in texts]
-        whole = (len(head) == len(text) for head, text in zip(heads, texts, strict=True))
-        encodings = iter(self._encode(heads, any(item.spans is not None for item in items)))
+        inputs = [texts for texts in map(_texts, items) if texts]
+        offsets = options.get("return_tokens") or any(item.spans is not None for item in items)
+        tokenized = iter(self._text.tokenize(inputs, prompt, offsets) if inputs else ())
         unpooled = 0  # The leading tokens that the checkpoint's pooling leaves out.
-        if (
-            texts
-            and prompt
-            and self.model.exclude_prompt
-            and options.get("pooling") in (None, "auto")
-        ):
-            alone = self._tokenizer.encode(self._text("", prompt, "the prompt"))
-            unpooled = len(alone.ids) - len(self._closing)
+        if inputs and self.model.exclude_prompt and options.get("pooling") in (None, "auto"):
+            unpooled = self._text.count_prompt(prompt)
 
         for item in items:
-            exact = True
-            if isinstance(item.content, str):
-                encoding, exact = next(encodings), next(whole)
-                ids, spans = encoding.ids, self._token_spans(item, prompt, encoding)
-            elif options.get("prompt") or options.get("prompt_name"):
-                raise InvalidInputError(f"{item.label} is token ids, which take no prompt")
-            else:
-                ids, spans = self._ids(item.content, item.label), _checked_spans(item)
-            kept, closing = self._fit(ids, item.label, options.get("truncate", False), exact)
-            sequence = pb.Sequence(ids=ids[:kept] + closing)
-            for name, begin, end in spans:
-                if options.get("pooling") == "none":
-                    raise InvalidInputError(f"{name} cannot be pooled under pooling none")
-                if end > kept:
-                    raise InvalidInputError(f"{name} passes the cut, after {kept} tokens")
-                sequence.spans.add(begin=begin, end=end)
-            if unpooled and isinstance(item.content, str) and not sequence.spans:
-                length = len(sequence.ids)
-                sequence.spans.add(begin=min(unpooled, length - 1), end=length)
-            yield sequence, len(ids)
+            if not isinstance(item.content, str | Pair):
+                yield self._from_ids(item, options)
+                continue
+            prepared = self._from_text(item, next(tokenized), prompt, options)
+            if unpooled and not prepared.sequence.spans:
+                length = len(prepared.sequence.ids)
+                prepared.sequence.spans.add(begin=min(unpooled, length - 1), end=length)
+            yield prepared
 
     @property
-    def _tokenizer(self) -> tokenizers.Tokenizer:
-        with self._lock:  # Parsing can take a second, so only one thread should.
-            return self._parsed
+    def _text(self) -> TextTokenizer:
+        with self._lock:  # Loading takes a while, so only one thread should.
+            return self._loaded
 
     @functools.cached_property
-    def _parsed(self) -> tokenizers.Tokenizer:
-        if not self._json:
+    def _loaded(self) -> TextTokenizer:
+        if not has_vocabulary(self._files):
             raise InvalidInputError(
-                f"{self.model.name} has no tokenizer.json, so it takes token ids and not text"
+                f"{self.model.name} has no tokenizer.json or other vocabulary, "
+                "so it takes token ids and not text"
             )
-        try:
-            tokenizer = tokenizers.Tokenizer.from_str(self._json)
-        except Exception as error:  # The library raises nothing narrower.
-            raise Error(f"the tokenizer.json of {self.model.name} is broken: {error}") from None
-        # The file keeps whatever its author's last script set. MiniLM's pads and cuts to 128.
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
-        return tokenizer
-
-    @functools.cached_property
-    def _closing(self) -> list[int]:
-        """The special tokens that the tokenizer puts after every text, such as [SEP]."""
-        if not self._json:
-            return []
-        probe = self._tokenizer.encode("a")
-        count = next((n for n, mask in enumerate(probe.special_tokens_mask[::-1]) if not mask), 0)
-        return list(probe.ids[len(probe.ids) - count :])
+        return TextTokenizer(self.model, self._files)
 
     def _prompt(self, options: EncodeOptions) -> str:
         prompt, name = options.get("prompt"), options.get("prompt_name")
-        prompts = self.model.prompts
-        if not isinstance(prompt, str | None):
-            raise InvalidInputError(f"prompt is {prompt!r:.40}, not a text")
         if name is None:
             if prompt is None:
-                return prompts.get(self.model.default_prompt_name, "")
-            return self._text(prompt, "", "the prompt")
+                return self.model.prompts.get(self.model.default_prompt_name, "")
+            return _checked_text(prompt, "the prompt")
         if prompt is not None:
             raise InvalidInputError("give a prompt or a prompt's name, and not both")
-        if not prompts:
-            raise InvalidInputError(f"{self.model.name} has no prompts, so none is named {name!r}")
+        prompts = _PROMPTS_OF_ANY_MODEL | dict(self.model.prompts)
         if name not in prompts:
             raise unknown_name("prompt", name, sorted(prompts))
         return prompts[name]
 
-    def _head(self, text: str) -> str:
-        """All of `text`, or a start of it that is already past the model's limit."""
-        size = max(_WHOLE_CHARACTERS, 8 * self.model.max_tokens)
-        enough = self.model.max_tokens + _UNSETTLED_TOKENS
-        while size < len(text) and len(self._encode([text[:size]], False)[0]) < enough:
-            size *= 2
-        return text[:size]
+    def _from_ids(self, item: Item, options: EncodeOptions) -> Prepared:
+        assert not isinstance(item.content, str | Pair)
+        if options.get("prompt") or options.get("prompt_name"):
+            raise InvalidInputError(f"{item.label} is token ids, which take no prompt")
+        ids = self._ids(item.content, item.label)
+        cut = range(len(ids), len(ids))
+        if self._is_too_long(item, len(ids), True, options):
+            cut = self._cut(ids, 1, "")
+        sequence = pb.Sequence(ids=ids[: cut.start] + ids[cut.stop :])
+        if item.spans is not None:
+            self._add_spans(sequence, _checked_spans(item), cut, options)
+        return Prepared(sequence, len(ids))
 
-    def _encode(self, texts: list[str], offsets: bool) -> list[tokenizers.Encoding]:
-        if not texts:
-            return []
-        encode = self._tokenizer.encode_batch if offsets else self._tokenizer.encode_batch_fast
-        return list(encode(texts))
+    def _from_text(
+        self, item: Item, tokens: Tokens, prompt: str, options: EncodeOptions
+    ) -> Prepared:
+        uncut = len(tokens.encoding)
+        cut = range(uncut, uncut)
+        paired = len(tokens.texts) == 2
+        if self._is_too_long(item, uncut, tokens.whole, options):
+            if paired:
+                tokens = dataclasses.replace(tokens, encoding=self._text.cut_pair(tokens))
+            else:
+                cut = self._cut(tokens.encoding.ids, len(_texts(item)), prompt)
+        ids = tokens.encoding.ids
+        prepared = Prepared(pb.Sequence(ids=ids[: cut.start] + ids[cut.stop :]), uncut)
+        if paired and self._text.rules.gives_token_types and self.model.token_types > 1:
+            prepared.sequence.token_types.extend(tokens.encoding.type_ids)
+        if item.spans is not None:
+            self._add_spans(prepared.sequence, _token_spans(item, tokens), cut, options)
+        if options.get("return_tokens"):
+            offsets = _offsets(item, tokens)
+            prepared.offsets = offsets[: cut.start] + offsets[cut.stop :]
+        return prepared
 
-    def _token_spans(
-        self, item: Item, prompt: str, encoding: tokenizers.Encoding
-    ) -> Iterator[tuple[str, int, int]]:
-        """A token belongs to the span with its last character, so adjoining spans share none."""
-        if item.spans is None:
-            return
-        assert isinstance(item.content, str)
-        tokens = [index for index, added in enumerate(encoding.special_tokens_mask) if not added]
-        offsets = encoding.offsets
-        text = prompt + item.content
-        stretched = self.model.lowercase and len(text.lower()) != len(text)  # As by a dotted I.
-
-        def tokens_up_to(character: int) -> int:
-            end = len(prompt) + character
-            end = len(text[:end].lower()) if stretched else end
-            return bisect.bisect_right(tokens, end, key=lambda token: offsets[token][1])
-
-        for name, begin, end in _checked_spans(item):
-            first, last = tokens_up_to(begin), tokens_up_to(end) - 1
-            if last < first:
-                raise InvalidInputError(f"{name} holds no token: {item.content[begin:end]!r:.40}")
-            yield name, tokens[first], tokens[last] + 1
-
-    def _text(self, text: str, prompt: str, label: str) -> str:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InvalidInputError(f"{label}: character {error.start + 1} is not UTF-8") from None
-        return (prompt + text).lower() if self.model.lowercase else prompt + text
+    def _add_spans(
+        self, sequence: pb.Sequence, spans: Iterator[_NamedSpan], cut: range, options: EncodeOptions
+    ) -> None:
+        for name, begin, end in spans:
+            if (pooling := options.get("pooling")) in ("none", "logits", "scores"):
+                raise InvalidInputError(f"{name} cannot be pooled under pooling {pooling}")
+            if begin < cut.stop and end > cut.start:
+                raise InvalidInputError(f"{name} passes the cut, after {cut.start} tokens")
+            moved = len(cut) if begin >= cut.stop else 0
+            sequence.spans.add(begin=begin - moved, end=end - moved)
 
     def _ids(self, item: Sequence[int], label: str) -> list[int]:
         if isinstance(item, bytes):  # Its bytes would pass for ids.
@@ -198,22 +228,28 @@ class Tokenizer:
             )
         return ids
 
-    def _fit(
-        self, ids: list[int], label: str, truncate: bool, exact: bool
-    ) -> tuple[int, list[int]]:
-        """How many of `ids` to keep, and what follows those."""
+    def _is_too_long(self, item: Item, tokens: int, exact: bool, options: EncodeOptions) -> bool:
+        """Refuses an input that is, unless it may be cut."""
         limit = self.model.max_tokens
-        if not ids:
-            raise InvalidInputError(f"{label} has no tokens")
-        if len(ids) <= limit:
-            return len(ids), []
-        if not truncate:
+        if not tokens:
+            raise InvalidInputError(f"{item.label} has no tokens")
+        if tokens > limit and not options.get("truncate"):
             raise InvalidInputError(
-                f"{label} has {'' if exact else 'at least '}{len(ids)} tokens, "
+                f"{item.label} has {'' if exact else 'at least '}{tokens} tokens, "
                 f"and the model's limit is {limit}. "
                 "Cut it with --truncate (in code, truncate), or raise the service's --max-tokens."
             )
-        closing = self._closing
-        if len(closing) >= limit or ids[len(ids) - len(closing) :] != closing:
-            closing = []
-        return limit - len(closing), closing
+        return tokens > limit
+
+    def _cut(self, ids: list[int], texts: int, prompt: str) -> range:
+        """The tokens to leave out, on the side that the checkpoint names."""
+        limit = self.model.max_tokens
+        if not has_vocabulary(self._files):
+            return range(limit, len(ids))
+        opening, closing = self._text.kept_ends(texts, prompt)
+        if self._text.rules.cuts_left:
+            first = len(opening) if ids[: len(opening)] == opening and len(opening) < limit else 0
+        else:
+            closed = ids[len(ids) - len(closing) :] == closing and len(closing) < limit
+            first = limit - len(closing) if closed else limit
+        return range(first, first + len(ids) - limit)

@@ -1,0 +1,109 @@
+"""A checkpoint's way from a text, or a pair of texts, to tokens."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+
+import tokenizers
+
+from .._errors import Error
+from ..v1 import ringattn_pb2 as pb
+from .chat import Chat
+from .tokenizer_files import load_rules
+
+# Tokenising takes a hundred times a text's size in memory, so a longer one is tried in part.
+_WHOLE_CHARACTERS = 1 << 18
+_UNSETTLED_TOKENS = 256  # At the edge of such a part, which the rest might have changed.
+_MARKER = "\ue000"  # Of private use, so no template holds it.
+
+
+@dataclasses.dataclass(frozen=True)
+class Tokens:
+    encoding: tokenizers.Encoding
+    texts: Sequence[str]
+    """As they were tokenised: in part if they are long, and with their prompt or template."""
+    whole: bool
+    start: int | None
+    """Where the first text's first character lies in `texts[0]`, if that is known."""
+
+
+class TextTokenizer:
+    def __init__(self, model: pb.Model, files: Mapping[str, bytes]) -> None:
+        self._model = model
+        self.rules = load_rules(files, model.name)
+        try:
+            self._backend = self.rules.parse(model.lowercase)
+        except Exception as error:  # The library raises nothing narrower.
+            raise Error(f"the tokenizer.json of {model.name} is broken: {error}") from None
+        self._chat = Chat.of(model, files, self.rules)
+
+    def tokenize(self, inputs: Sequence[Sequence[str]], prompt: str, offsets: bool) -> list[Tokens]:
+        """Each input is one text or two. Nothing is cut at the limit yet."""
+        framed = [self._frame(texts, prompt, offsets) for texts in inputs]
+        encodings = self._encode([texts for texts, _, _ in framed], offsets)
+        return [Tokens(each, *frame) for each, frame in zip(encodings, framed, strict=True)]
+
+    def cut_pair(self, tokens: Tokens) -> tokenizers.Encoding:
+        """As transformers does, it takes tokens from whichever text is the longer."""
+        return self._cutting_backend.encode(tokens.texts[0], tokens.texts[1])
+
+    def kept_ends(self, texts: int, prompt: str) -> tuple[list[int], list[int]]:
+        """The tokens that a cut leaves before and after a text, such as [CLS] and [SEP]."""
+        if self._chat is None:
+            return self._special_ends
+        inputs = [[self._chat.render([filler] * texts, prompt)] for filler in ("0", "1 2 3 4")]
+        one, other = (reversed(encoding.ids) for encoding in self._encode(inputs, False))
+        shared = itertools.takewhile(lambda ids: ids[0] == ids[1], zip(one, other, strict=False))
+        return [], [token for token, _ in shared][::-1]
+
+    def count_prompt(self, prompt: str) -> int:
+        """The leading tokens that sentence-transformers leaves out of pooling, if it is to."""
+        if self._chat is not None or not prompt:
+            return 0
+        ids = self._backend.encode(prompt).ids
+        return len(ids) - (bool(ids) and ids[-1] in self.rules.special_ids + self._special_ends[1])
+
+    @functools.cached_property
+    def _special_ends(self) -> tuple[list[int], list[int]]:
+        probe = self._backend.encode("a")
+        own = [index for index, added in enumerate(probe.special_tokens_mask) if not added]
+        return (probe.ids[: own[0]], probe.ids[own[-1] + 1 :]) if own else ([], [])
+
+    @functools.cached_property
+    def _cutting_backend(self) -> tokenizers.Tokenizer:
+        backend = self.rules.parse(self._model.lowercase)
+        side = "left" if self.rules.cuts_left else "right"
+        backend.enable_truncation(self._model.max_tokens, direction=side)
+        return backend
+
+    def _frame(
+        self, texts: Sequence[str], prompt: str, offsets: bool
+    ) -> tuple[list[str], bool, int | None]:
+        parts = [self._part(text) for text in texts]
+        whole = sum(map(len, parts)) == sum(map(len, texts))
+        skipped = len(texts[0]) - len(parts[0]) if self.rules.cuts_left else 0
+        if self._chat is None:
+            known = len(texts) == 1 or whole or not self.rules.cuts_left
+            return [prompt + parts[0], *parts[1:]], whole, len(prompt) - skipped if known else None
+        rendered, start = self._chat.render(parts, prompt), None
+        if offsets and len(texts) == 1:
+            before = self._chat.render([_MARKER], prompt).find(_MARKER)
+            if before >= 0 and rendered.startswith(parts[0], before):
+                start = before - skipped
+        return [rendered], whole, start
+
+    def _part(self, text: str) -> str:
+        """All of `text`, or the end that a cut keeps, if that is already past the model's limit."""
+        size = max(_WHOLE_CHARACTERS, 8 * self._model.max_tokens)
+        while size < len(text):
+            part = text[-size:] if self.rules.cuts_left else text[:size]
+            if len(self._encode([[part]], False)[0]) >= self._model.max_tokens + _UNSETTLED_TOKENS:
+                return part
+            size *= 2
+        return text
+
+    def _encode(self, inputs: Sequence[Sequence[str]], offsets: bool) -> list[tokenizers.Encoding]:
+        encode = self._backend.encode_batch if offsets else self._backend.encode_batch_fast
+        batch = [texts[0] if len(texts) == 1 else tuple(texts) for texts in inputs]
+        return list(encode(batch, add_special_tokens=self._chat is None))

@@ -1,0 +1,78 @@
+"""A script: loads the tokenizer in a folder as transformers does, and writes the outcome as JSON.
+
+    tokenizer_export.py FOLDER OUTPUT
+
+It runs in a process of its own, so that its caller never imports transformers' models or PyTorch.
+"""
+
+import inspect
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+# Of a checkpoint's arguments for its tokenizer, these say where to find files, or whom to trust.
+_IGNORED = {"cache_dir", "local_files_only", "revision", "subfolder", "token", "trust_remote_code"}
+
+
+def _read(file: Path) -> dict[str, Any]:
+    return dict(json.loads(file.read_bytes())) if file.exists() else {}
+
+
+def _end_token(tokenizer: Any, settings: dict[str, Any]) -> str | None:
+    """Some families get a generic class, without the default of the class that they name."""
+    import transformers
+
+    named = getattr(transformers, str(settings.get("tokenizer_class")).removesuffix("Fast"), object)
+    usual = inspect.signature(named).parameters.get("eos_token")
+    token = tokenizer.eos_token or (usual and usual.default)
+    return token if isinstance(token, str) else None
+
+
+def _keep_end_token(backend: Any, token: str | None) -> None:
+    """transformers 4 obeyed add_eos_token when the model was trained, and 5 drops it."""
+    from tokenizers.processors import TemplateProcessing
+
+    backend.no_padding()
+    probe = backend.encode("a")
+    if token is None or backend.token_to_id(token) in (None, *probe.ids[-1:]):
+        return
+    opening = probe.tokens[: probe.special_tokens_mask.index(0)]
+    first, second = ([*opening, text, token] for text in ("$A", "$B"))
+    backend.post_processor = TemplateProcessing(
+        single=first,
+        pair=first + [f"{piece}:1" for piece in second],
+        special_tokens=[(piece, backend.token_to_id(piece)) for piece in {*opening, token}],
+    )
+
+
+def export(folder: Path) -> dict[str, Any]:
+    sys.modules["torch"] = None  # type: ignore[assignment]  # It would take seconds to load.
+    from transformers import AutoTokenizer
+
+    module = _read(folder / "sentence_bert_config.json")
+    given = module.get("tokenizer_args") or module.get("processor_kwargs") or {}
+    arguments = {name: value for name, value in given.items() if name not in _IGNORED}
+    tokenizer = AutoTokenizer.from_pretrained(
+        folder, trust_remote_code=False, local_files_only=True, **arguments
+    )
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        sys.exit(f"its tokenizer_class, {type(tokenizer).__name__}, runs only in Python")
+    settings = _read(folder / "tokenizer_config.json") | arguments
+    if settings.get("add_eos_token"):
+        _keep_end_token(tokenizer.backend_tokenizer, _end_token(tokenizer, settings))
+    templates = tokenizer.chat_template
+    return {
+        "backend": tokenizer.backend_tokenizer.to_str(),
+        "cuts_left": tokenizer.truncation_side == "left",
+        "gives_token_types": "token_type_ids" in tokenizer.model_input_names,
+        "splits_special_tokens": bool(tokenizer.split_special_tokens),
+        "sanitizes_chats": bool(getattr(tokenizer, "sanitize_control_tokens", False)),
+        "special_tokens": tokenizer.special_tokens_map,
+        "special_ids": tokenizer.all_special_ids,
+        "chat_template": templates.get("default") if isinstance(templates, dict) else templates,
+    }
+
+
+if __name__ == "__main__":
+    Path(sys.argv[2]).write_text(json.dumps(export(Path(sys.argv[1]))))
