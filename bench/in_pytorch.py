@@ -88,7 +88,7 @@ def attention(rounds: int) -> None:
             print(f"{name}: {host_microseconds(call):.0f} us of the host's time for each call")
 
 
-def wan(rounds: int, sharpness: float) -> None:
+def wan(rounds: int) -> None:
     import diffusers
     from diffusers.models.attention_dispatch import AttentionBackendName
 
@@ -97,8 +97,8 @@ def wan(rounds: int, sharpness: float) -> None:
         model = model.eval().bfloat16()
         video = torch.randn(1, 16, 21, 60, 104).bfloat16()  # 32,760 tokens.
         text, step = torch.randn(1, 512, 4096).bfloat16(), torch.tensor([500])
-    for block in model.blocks:
-        block.attn1.norm_q.weight.mul_(sharpness)
+    first: list[torch.Tensor] = []  # The output of the first block's self-attention.
+    hook = model.blocks[0].attn1.register_forward_hook(lambda *given: first.append(given[-1]))
     want = model.float()(video.float(), step, text.float()).sample
     model.bfloat16()
 
@@ -121,36 +121,31 @@ def wan(rounds: int, sharpness: float) -> None:
     errors = {}
     for name, choose in choices.items():
         try:
-            errors[name] = error(run(choose), want)
+            errors[name] = f"{error(run(choose), want):.2e} | {error(first.pop(), first[0]):.2e}"
             calls[name] = functools.partial(run, choose)
         except RuntimeError as reason:
             if name.startswith("ringattn"):
                 raise
             print(f"{name} does not run here: {str(reason)[:80]}")
+    hook.remove()
     times = take_turns(calls, rounds)
     peers = [name for name in calls if not name.startswith("ringattn")]
     best = min(peers, key=lambda name: statistics.median(times[name]))
-    print(f"| Wan 1.3B, 32,760 tokens | ms | Lead over {best} | Error against fp32 |")
+    print(f"| Wan 1.3B, 32,760 tokens | ms | Lead over {best} | Error | Of one attention |")
     for name, own in times.items():
         ms = statistics.median(own)
-        print(f"| {name} | {ms:.0f} | {lead(times[best], own)} | {errors[name]:.2e} |")
+        print(f"| {name} | {ms:.0f} | {lead(times[best], own)} | {errors[name]} |")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["attention", "wan"])
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument(
-        "--sharpness", type=float, default=1, help="multiplies the scores of Wan's self-attention"
-    )
     options = parser.parse_args()
     torch.manual_seed(0)
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
     with torch.no_grad():
-        if options.part == "attention":
-            attention(options.rounds)
-        else:
-            wan(options.rounds, options.sharpness)
+        (attention if options.part == "attention" else wan)(options.rounds)
 
 
 if __name__ == "__main__":

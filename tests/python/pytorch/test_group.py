@@ -1,8 +1,11 @@
 """rt.attention over three ranks. Each `_function` runs on all of them."""
 
 import datetime
+import functools
+import gc
 import itertools
 import os
+import threading
 import time
 
 import pytest
@@ -118,13 +121,20 @@ def _subgroup(group, device):
     if group.rank() == 1:
         return
     q, k, v = random_qkv(device, 1, 91, 91)
-    own = [rt.shard(x, 1, pair) for x in (q, k, v)]
-    got = rt.attention(*own, group=pair, return_lse=True)
-    assert_matches([rt.unshard(x, 1, pair) for x in got], oracle.attention(q, k, v))
+    own = map(functools.partial(rt.shard, dim=1, group=pair), (q, k, v))
+    out = rt.unshard(rt.attention(*own, group=pair), 1, pair)
+    assert oracle.error(out, oracle.attention(q, k, v)[0]) <= oracle.TOLERANCES[out.dtype]
+    ring = _ring.ring_of(pair)
     dist.destroy_process_group(pair)
+    del pair, own
+    gc.collect()
+    for thread in threading.enumerate():
+        if thread.name == "ringattn-close":
+            thread.join()
+    assert ring.peers.failure == "it has been closed"
 
 
-def test_a_subgroup_has_a_ring_of_its_own(ranks):
+def test_a_subgroup_has_a_ring_of_its_own_which_ends_with_it(ranks):
     ranks.run(_subgroup)
 
 

@@ -221,7 +221,8 @@ def ring_of(group: "ProcessGroup") -> GroupRing:
     if ring is None:
         ring = _rings[group] = GroupRing(group)
         # Closing may wait for the peers, which need not drop the group at the same moment.
-        weakref.finalize(group, threading.Thread(target=ring.close).start).atexit = False
+        closer = threading.Thread(target=ring.close, name="ringattn-close")
+        weakref.finalize(group, closer.start).atexit = False
     return ring
 
 
