@@ -9,6 +9,8 @@ from safetensors.numpy import load_file
 from harness import assert_refused, run, run_json
 from ringattn import InvalidInputError
 from ringattn._sdk import encode
+from ringattn._sdk.tokenizer import Tokenizer
+from ringattn.v1 import ringattn_pb2 as pb
 
 CLS, SEP, HELLO, WORLD = 101, 102, 7592, 2088
 LIMIT = 256  # MiniLM's own, from its sentence-transformers files.
@@ -178,3 +180,14 @@ def test_every_file_of_ids_counts(service, tmp_path):
     (tmp_path / "b").write_text("[101, 7, 102]")
     report = service.run_json("encode", "--ids", tmp_path / "a", "--ids", tmp_path / "b")
     assert report["input_lengths"] == [2, 3]
+
+
+def test_ids_of_every_size_are_sent_as_they_are():
+    ids = [0, 1, 127, 128, 2**14 - 1, 2**14, 2**21 - 1, 2**21, 2**28 - 1]
+    tokenizer = Tokenizer(pb.Model(vocab_size=2**28, max_tokens=16, embedding_width=1))
+    items = encode.to_items([ids, np.array(ids[::-1])], {"spans": [[(1, 3)], None]})
+    request, _ = next(encode.EncodeJob(tokenizer, items, {}).calls(None))
+    assert list(pb.EncodeRequest.FromString(request).sequences) == [
+        pb.Sequence(ids=ids, spans=[pb.Span(begin=1, end=3)]),
+        pb.Sequence(ids=ids[::-1]),
+    ]

@@ -7,13 +7,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import IO
 
 import numpy as np
+from google.protobuf.wrappers_pb2 import BytesValue
 from numpy.typing import NDArray
 
 from .._errors import Error, InvalidInputError, unknown_name
 from .._types import EncodeOptions, EncodeResult, Input, Item, OnRows, Pair, Report, Timings
 from ..v1 import ringattn_pb2 as pb
 from .messages import build, from_report, to_enum, to_execution
-from .tokenizer import Tokenizer
+from .tokenizer import Prepared, Tokenizer
 
 # Of one request. They are well within the service's limits, and keep its ranks busy for seconds.
 _CALL_VECTORS = 1 << 18
@@ -59,6 +60,20 @@ def _groups(items: Iterable[Item]) -> Iterator[list[Item]]:
             yield group
             group, size = [], 0
     yield group
+
+
+def _serialize(prepared: Prepared) -> bytes:
+    """An EncodeRequest with this one sequence.
+
+    protobuf takes 4 ms over a full batch's ids, one by one. So NumPy spreads each into a varint of
+    four bytes, which holds any id of a model. Both `ids` and `sequences` are field 1, as is the
+    value of a BytesValue, and all three are framed alike.
+    """
+    varints = prepared.ids.astype("<u4")
+    for higher_bits in 0x0FFFFF80, 0x1FFF8000, 0x3F800000:
+        varints += varints & higher_bits
+    ids = BytesValue(value=(varints | 0x00808080).tobytes()).SerializeToString()
+    return BytesValue(value=ids + prepared.sequence.SerializeToString()).SerializeToString()
 
 
 def _width(model: pb.Model, pooling: str) -> int:
@@ -135,23 +150,23 @@ class EncodeJob:
         self._calls = [_Call()]
         for group in _groups(items):
             for item, prepared in zip(group, tokenizer.prepare(group, options), strict=True):
-                sequence, uncut = prepared.sequence, prepared.uncut
+                ids, uncut = prepared.ids, prepared.uncut
                 if options.get("return_tokens"):
-                    self.token_ids.append(list(sequence.ids))
+                    self.token_ids.append(ids.tolist())
                     self.token_offsets.append(prepared.offsets)
-                if uncut > len(sequence.ids):
+                if uncut > len(ids):
                     self.truncated[len(self.lengths)] = uncut
                     self.first_cut = self.first_cut or (
-                        f"The first is {item.label}: {uncut} tokens to {len(sequence.ids)}."
+                        f"The first is {item.label}: {uncut} tokens to {len(ids)}."
                     )
-                self._add(sequence)
+                self._add(prepared)
         self.rows = sum(call.rows for call in self._calls)
         self._tokens = sum(self.lengths)
         self._values = np.empty((0, self.width), np.float32)
         self._reports: list[Report] = []
 
-    def _add(self, sequence: pb.Sequence) -> None:
-        tokens, vectors = len(sequence.ids), max(len(sequence.spans), 1)
+    def _add(self, prepared: Prepared) -> None:
+        tokens, vectors = len(prepared.ids), max(len(prepared.sequence.spans), 1)
         self.lengths.append(tokens)
         call = self._calls[-1]
         if call.tokens and (
@@ -159,7 +174,7 @@ class EncodeJob:
         ):
             self._calls.append(call := _Call())
         # Serialised messages that stand end to end are read as one.
-        call.bytes += self._spool.write(pb.EncodeRequest(sequences=[sequence]).SerializeToString())
+        call.bytes += self._spool.write(_serialize(prepared))
         call.tokens += tokens
         call.vectors += vectors
         call.rows += tokens if self._settings.pooling == pb.POOLING_NONE else vectors

@@ -1,11 +1,16 @@
 """Turns text or token ids into sequences that a model takes, from GetModel's reply alone."""
 
+import array
 import bisect
+import contextlib
 import dataclasses
 import functools
 import operator
 import threading
 from collections.abc import Iterator, Sequence, Sized
+
+import numpy as np
+from numpy.typing import NDArray
 
 from .._errors import InvalidInputError, unknown_name
 from .._types import EncodeOptions, Item, Pair
@@ -20,7 +25,9 @@ _NamedSpan = tuple[str, int, int]
 
 @dataclasses.dataclass
 class Prepared:
+    ids: NDArray[np.uint32]
     sequence: pb.Sequence
+    """All but its ids."""
     uncut: int
     """Its tokens before any truncation."""
     offsets: list[tuple[int, int]] | None = None
@@ -57,6 +64,11 @@ def _checked_text(text: str, label: str) -> str:
     except UnicodeEncodeError as error:
         raise InvalidInputError(f"{label}: character {error.start + 1} is not UTF-8") from None
     return text
+
+
+def _as_array(ids: Sequence[int]) -> NDArray[np.uint32]:
+    """Unlike NumPy's own conversion, it takes nothing but whole numbers from 0."""
+    return np.frombuffer(array.array("I", ids), np.uint32)
 
 
 def _texts(item: Item) -> list[str]:
@@ -135,7 +147,7 @@ class Tokenizer:
                 continue
             prepared = self._from_text(item, next(tokenized), prompt, options)
             if unpooled and not prepared.sequence.spans:
-                length = len(prepared.sequence.ids)
+                length = len(prepared.ids)
                 prepared.sequence.spans.add(begin=min(unpooled, length - 1), end=length)
             yield prepared
 
@@ -173,11 +185,11 @@ class Tokenizer:
         ids = self._ids(item.content, item.label)
         cut = range(len(ids), len(ids))
         if self._is_too_long(item, len(ids), True, options):
-            cut = self._cut(ids, 1, "")
-        sequence = pb.Sequence(ids=ids[: cut.start] + ids[cut.stop :])
+            cut = self._cut(ids.tolist(), 1, "")
+        sequence = pb.Sequence()
         if item.spans is not None:
             self._add_spans(sequence, _checked_spans(item), cut, options)
-        return Prepared(sequence, len(ids))
+        return Prepared(np.delete(ids, cut) if cut else ids, sequence, len(ids))
 
     def _from_text(
         self, item: Item, tokens: Tokens, prompt: str, options: EncodeOptions
@@ -191,7 +203,7 @@ class Tokenizer:
             else:
                 cut = self._cut(tokens.encoding.ids, len(_texts(item)), prompt)
         ids = tokens.encoding.ids
-        prepared = Prepared(pb.Sequence(ids=ids[: cut.start] + ids[cut.stop :]), uncut)
+        prepared = Prepared(_as_array(ids[: cut.start] + ids[cut.stop :]), pb.Sequence(), uncut)
         if paired and self._text.rules.gives_token_types and self.model.token_types > 1:
             prepared.sequence.token_types.extend(tokens.encoding.type_ids)
         if item.spans is not None:
@@ -212,21 +224,22 @@ class Tokenizer:
             moved = len(cut) if begin >= cut.stop else 0
             sequence.spans.add(begin=begin - moved, end=end - moved)
 
-    def _ids(self, item: Sequence[int], label: str) -> list[int]:
+    def _ids(self, item: Sequence[int], label: str) -> NDArray[np.uint32]:
         if isinstance(item, bytes):  # Its bytes would pass for ids.
             raise InvalidInputError(f"{label} is bytes, not text or token ids")
+        size = self.model.vocab_size
         try:
-            ids = list(map(operator.index, item))
+            values = item if isinstance(item, list) else list(map(operator.index, item))
+            with contextlib.suppress(OverflowError):
+                if (ids := _as_array(values)).max(initial=0) < size:
+                    return ids
+            position, bad = next((i, n) for i, n in enumerate(values) if not 0 <= n < size)
         except TypeError:
             raise InvalidInputError(f"{label} is {item!r:.40}, not text or token ids") from None
-        size = self.model.vocab_size
-        if ids and not 0 <= min(ids) <= max(ids) < size:
-            position, bad = next((i, n) for i, n in enumerate(ids) if not 0 <= n < size)
-            raise InvalidInputError(
-                f"{label}: token id {bad} at position {position} is outside the vocabulary, "
-                f"which has {size} ids"
-            )
-        return ids
+        raise InvalidInputError(
+            f"{label}: token id {bad} at position {position} is outside the vocabulary, "
+            f"which has {size} ids"
+        )
 
     def _is_too_long(self, item: Item, tokens: int, exact: bool, options: EncodeOptions) -> bool:
         """Refuses an input that is, unless it may be cut."""
