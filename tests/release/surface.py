@@ -57,7 +57,8 @@ def _proto_types(scope, messages, enums):
 def commands(command=None, name="ringattn"):
     command = command or typer.main.get_command(app)
     prefix = command.context_settings.get("auto_envvar_prefix")
-    hints = typing.get_type_hints(inspect.unwrap(command.callback)) if command.callback else {}
+    parameters = inspect.signature(command.callback).parameters if command.callback else {}
+    hints = {name: parameter.annotation for name, parameter in parameters.items()}
     arguments = [one for one in command.params if one.param_type_name == "argument"]
     spellings = {one: one.opts + one.secondary_opts for one in command.params}
     spellings |= {one: [f"ARGUMENT{place}"] for place, one in enumerate(arguments, 1)}

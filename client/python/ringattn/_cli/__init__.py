@@ -10,6 +10,7 @@ import typer
 from .. import __version__
 from .._errors import Error, InvalidInputError
 from . import attend, bench, console, doctor, encode, fetch, load, plan, rerank, serve, status
+from .options import with_groups
 
 
 def _group(text: str) -> typer.Typer:
@@ -26,14 +27,13 @@ def _group(text: str) -> typer.Typer:
 app = _group("Encoders and attention over sequences that are too long for one GPU.")
 app.command(context_settings={"auto_envvar_prefix": "RINGATTN"})(serve.serve)
 for command in (status.status, encode.encode, rerank.rerank, attend.attend, plan.plan):
-    app.command()(command)
+    app.command()(with_groups(command))
 app.command(context_settings={"auto_envvar_prefix": "RINGATTN"})(fetch.fetch)
 app.command()(doctor.doctor)
 
 bench_app = _group("Time the service's own code on random inputs.")
-bench_app.command()(bench.attend)
-bench_app.command()(bench.encode)
-bench_app.command()(load.load)
+for benchmark in (bench.attend, bench.encode, load.load):
+    bench_app.command()(with_groups(benchmark))
 app.add_typer(bench_app, name="bench")
 
 

@@ -13,6 +13,7 @@ from . import console, options
 
 
 def attend(
+    *,
     source: Annotated[
         Path, Argument(metavar="IN.safetensors", help="Holds q, k and v, or a fused qkv.")
     ],
@@ -34,21 +35,11 @@ def attend(
     plugin_config: Annotated[
         Path | None, Option(metavar="FILE.json", help="TensorRT-LLM's BertAttention fields.")
     ] = None,
-    cp_size: options.CpSize = None,
-    strategy: options.Strategy = "auto",
-    kernel: options.Kernel = "auto",
-    sage: options.Sage = None,
+    execution: options.Execution,
     route: Annotated[Route, Option(help="How the tensors travel.")] = "auto",
     timeout: options.Timeout = None,
     as_json: options.Json = False,
-    server: options.Server = None,
-    token_file: options.TokenFile = None,
-    tls_ca: options.TlsCa = None,
-    tls_cert: options.TlsCert = None,
-    tls_key: options.TlsKey = None,
-    ranks: options.Ranks = None,
-    device: options.Device = "auto",
-    transport: options.Transport = "auto",
+    service: options.Service,
 ) -> None:
     """Compute attention over the tensors in a safetensors file.
 
@@ -69,15 +60,11 @@ def attend(
         max_distance=max_distance,
         plugin_config=read_plugin_config(plugin_config) if plugin_config else None,
     )
-    execution = options.read_execution(cp_size, strategy, kernel, sage)
-    access = options.read_access(server, token_file, tls_ca, tls_cert, tls_key)
-    job = AttendJob(read_tensors(source), attention, execution, route)
+    job = AttendJob(read_tensors(source), attention, execution.read(), route)
 
     with (
         write_tensors(output) as writer,
-        options.service_address(
-            server, job.ranks_needed, ranks=ranks, device=device, transport=transport
-        ) as address,
+        service.open(job.ranks_needed) as (address, access),
         contextlib.closing(Channel(address, **access)) as channel,
         console.progress_bars() as on_progress,
     ):

@@ -19,6 +19,7 @@ from .inputs import counting, read_texts, warn_of_cuts
 
 
 def encode(
+    *,
     files: Annotated[
         list[Path] | None,
         Argument(metavar="[FILE]...", help="Text files, one sequence each. - is standard input."),
@@ -53,24 +54,10 @@ def encode(
         bool, Option("--return-tokens", help="Add token ids and their offsets to -o or --json.")
     ] = False,
     encoding: options.Encoding = None,
-    cp_size: options.CpSize = None,
-    strategy: options.Strategy = "auto",
-    kernel: options.Kernel = "auto",
-    sage: options.Sage = None,
+    execution: options.Execution,
     timeout: options.Timeout = None,
     as_json: options.Json = False,
-    server: options.Server = None,
-    token_file: options.TokenFile = None,
-    tls_ca: options.TlsCa = None,
-    tls_cert: options.TlsCert = None,
-    tls_key: options.TlsKey = None,
-    model: options.Model = None,
-    revision: options.Revision = None,
-    ranks: options.Ranks = None,
-    device: options.Device = "auto",
-    transport: options.Transport = "auto",
-    dtype: options.ModelDType = None,
-    max_tokens: options.MaxTokens = None,
+    service: options.ModelService,
 ) -> None:
     """Turn text or token ids into embeddings, hidden states or a classifier's scores.
 
@@ -80,9 +67,7 @@ def encode(
     from .rows import RowSpool, print_json, save_rows
 
     options.check_seconds("--timeout", timeout)
-    execution = options.read_execution(cp_size, strategy, kernel, sage)
-    if server is None and model is None:
-        raise InvalidInputError("give --model to start ranks, or --server to call a service")
+    how = execution.read()
     files, corpora, ids = files or [], corpora or [], ids or []
     if not (files or texts or corpora or ids):
         raise InvalidInputError("there is nothing to encode: give a FILE, --text, --jsonl or --ids")
@@ -98,24 +83,13 @@ def encode(
         *map(read_ids, ids),
     )
     items = itertools.chain([next(items)], items)  # Most faults show before any rank starts.
-    access = options.read_access(server, token_file, tls_ca, tls_cert, tls_key)
     name = {"none": "hidden", "logits": "logits", "scores": "scores"}.get(pooling, "embeddings")
 
     with tempfile.TemporaryFile() as id_file, tempfile.TemporaryFile() as row_file:
         spool = RowSpool(row_file)
         with (
             write_tensors(output) if output else contextlib.nullcontext() as writer,
-            options.service_address(
-                server,
-                cp_size,
-                model=model,
-                revision=revision,
-                ranks=ranks,
-                device=device,
-                transport=transport,
-                dtype=dtype,
-                max_tokens=max_tokens,
-            ) as address,
+            service.open(how.cp_size) as (address, access),
             Client(address, **access) as client,
             console.progress_bars() as on_progress,
         ):
@@ -126,7 +100,7 @@ def encode(
                 prompt_name=prompt_name,
                 truncate=truncate,
                 return_tokens=return_tokens,
-                execution=execution,
+                execution=how,
                 timeout=timeout,
                 on_progress=on_progress,
             )

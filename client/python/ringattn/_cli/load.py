@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from .._errors import InvalidInputError
-from . import bench, console, options
+from . import console, options
 
 
 def _describe(part: dict[str, Any]) -> str:
@@ -19,6 +19,7 @@ def _describe(part: dict[str, Any]) -> str:
 
 
 def load(
+    *,
     clients: Annotated[
         int, Option(min=1, metavar="N", help="Connections, each with one request in flight.")
     ] = 256,
@@ -35,16 +36,7 @@ def load(
     ] = None,
     seconds: Annotated[float, Option(metavar="S", help="How long to time each of the two.")] = 4,
     as_json: options.Json = False,
-    server: options.Server = None,
-    token_file: options.TokenFile = None,
-    tls_ca: options.TlsCa = None,
-    tls_cert: options.TlsCert = None,
-    tls_key: options.TlsKey = None,
-    model: options.Model = None,
-    ranks: options.Ranks = None,
-    device: options.Device = "auto",
-    dtype: options.ModelDType = None,
-    max_tokens: options.MaxTokens = None,
+    service: options.ModelService,
 ) -> None:
     """Compare many clients that send single texts with one call that holds them all.
 
@@ -53,22 +45,10 @@ def load(
     from .load_generator import measure
 
     options.check_seconds("--seconds", seconds)
-    if server is None and model is None:
-        raise InvalidInputError("give --model to start ranks, or --server to call a service")
     if min_tokens > tokens:
         raise InvalidInputError(f"--min-tokens is {min_tokens}, which is above --tokens, {tokens}")
-    access = options.read_access(server, token_file, tls_ca, tls_cert, tls_key)
     with (
-        options.service_address(
-            server,
-            None,
-            model=model,
-            ranks=ranks,
-            device=device,
-            dtype=dtype,
-            max_tokens=max_tokens,
-            random_weights=server is None and bench.is_weightless(model),
-        ) as address,
+        service.open(random_weights=service.is_weightless()) as (address, access),
         console.progress_bars(),
     ):
         report, figures = measure(

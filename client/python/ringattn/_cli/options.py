@@ -1,9 +1,12 @@
-"""Flags that several subcommands share, and the service that they describe."""
+"""Flags that several subcommands share, alone or in groups."""
 
 import contextlib
+import dataclasses
+import functools
+import inspect
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,10 +19,6 @@ from .._sage import parse_sage
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 
-Server = Annotated[
-    str | None,
-    Option(metavar="HOST:PORT", help="Call a running service, instead of starting ranks."),
-]
 Ranks = Annotated[
     int | None,
     Option(min=1, metavar="N", help="Ranks to start. By default one a GPU, or one on the CPU."),
@@ -42,22 +41,12 @@ MaxTokens = Annotated[
     int | None,
     Option(min=1, metavar="N", help="The longest sequence. By default the checkpoint's own limit."),
 ]
-TokenFile = Annotated[
-    Path | None, Option(metavar="PATH", help="Holds the service's bearer token, if it has one.")
-]
-TlsCa = Annotated[
-    Path | None, Option(metavar="PATH", help="Connect with TLS, trusting this authority.")
-]
-TlsCert = Annotated[
-    Path | None, Option(metavar="PATH", help="This client's certificate, for mutual TLS.")
-]
 TlsKey = Annotated[Path | None, Option(metavar="PATH", help="The private key of --tls-cert.")]
 CpSize = Annotated[
     int | None,
     Option(min=1, metavar="N", help="Use exactly N ranks. By default the coordinator chooses."),
 ]
 Strategy = Annotated[_types.Strategy, Option(help="How the ranks exchange data.")]
-Kernel = Annotated[_types.Kernel, Option(help="The first kernel to try.")]
 Sage = Annotated[
     str | None,
     Option(metavar="auto|Q,K,V", help="Attend in 8 bits where it can, with these block sizes."),
@@ -97,58 +86,122 @@ def parse_window(text: str | None) -> tuple[int, int] | None:
     return int(match[1]), int(match[2])
 
 
-def read_execution(
-    cp_size: int | None, strategy: _types.Strategy, kernel: _types.Kernel, sage: str | None
-) -> _types.Execution:
-    blocks = None if sage is None else parse_sage("--sage", sage)
-    return _types.Execution(cp_size=cp_size, strategy=strategy, kernel=kernel, sage=blocks)
-
-
-def read_access(
-    server: str | None,
-    token_file: Path | None,
-    tls_ca: Path | None,
-    tls_cert: Path | None,
-    tls_key: Path | None,
-) -> Access:
-    if tls_ca is None and (tls_cert or tls_key):
-        raise InvalidInputError("--tls-cert and --tls-key need --tls-ca")
-    if tls_ca and server is None:
-        raise InvalidInputError("--tls-ca needs --server")
-    tls = None if tls_ca is None else Tls(tls_ca, tls_cert, tls_key)
-    return Access(token=read_token(token_file), tls=tls)
-
-
 def check_seconds(flag: str, seconds: float | None) -> None:
     if seconds is not None and not (math.isfinite(seconds) and 0 < seconds <= 1e8):
         raise InvalidInputError(f"{flag} is {seconds:g}, and must be above 0 and at most 1e8")
 
 
-@contextlib.contextmanager
-def service_address(server: str | None, ranks_needed: int | None, **launch: Any) -> Iterator[str]:
-    """`server`, or else the address of ranks that last as long as the block.
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Lets a command's parameter be a dataclass, each of whose fields is a flag."""
+    groups, flags = {}, list[inspect.Parameter]()
+    for name, parameter in inspect.signature(command).parameters.items():
+        if isinstance(group := parameter.annotation, type) and dataclasses.is_dataclass(group):
+            groups[name] = group
+        flags += inspect.signature(group).parameters.values() if name in groups else [parameter]
 
-    `launch` holds LocalService's arguments. Without --ranks, it starts as many as the job names.
-    """
-    given = {name: value for name, value in launch.items() if value not in (None, False, "auto")}
-    if server is not None:
-        if given:
-            flags = ", ".join(f"--{name.replace('_', '-')}" for name in given)
-            raise InvalidInputError(
-                f"{flags} cannot be used with --server: a running service has its own settings"
-            )
-        yield server
-        return
+    @functools.wraps(command)
+    def run(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{f.name: values.pop(f.name) for f in dataclasses.fields(group)})
+        command(**values)
 
-    from .._local.service import LocalService
+    signature = inspect.Signature([flag.replace(kind=flag.KEYWORD_ONLY) for flag in flags])
+    run.__dict__["__signature__"] = signature
+    run.__annotations__ = {flag.name: flag.annotation for flag in flags}
+    return run
 
-    if ranks_needed and given.setdefault("ranks", ranks_needed) < ranks_needed:
-        raise InvalidInputError(
-            f"the job's cp_size or cp_group needs {ranks_needed} ranks, "
-            f"and --ranks is {given['ranks']}"
+
+@dataclasses.dataclass
+class Execution:
+    cp_size: CpSize = None
+    strategy: Strategy = "auto"
+    kernel: Annotated[_types.Kernel, Option(help="The first kernel to try.")] = "auto"
+    sage: Sage = None
+
+    def read(self) -> _types.Execution:
+        blocks = None if self.sage is None else parse_sage("--sage", self.sage)
+        return _types.Execution(
+            cp_size=self.cp_size, strategy=self.strategy, kernel=self.kernel, sage=blocks
         )
-    with LocalService(**given, restart=False) as service:
-        try:
-            yield service.address
-        finally:
-            service.stop(drain=False)  # Its one caller has finished or given up.
+
+
+@dataclasses.dataclass
+class Credentials:
+    token_file: Annotated[
+        Path | None, Option(metavar="PATH", help="Holds the service's bearer token, if it has one.")
+    ] = None
+    tls_ca: Annotated[
+        Path | None, Option(metavar="PATH", help="Connect with TLS, trusting this authority.")
+    ] = None
+    tls_cert: Annotated[
+        Path | None, Option(metavar="PATH", help="This client's certificate, for mutual TLS.")
+    ] = None
+    tls_key: TlsKey = None
+
+    def access(self, server: str | None) -> Access:
+        if self.tls_ca is None and (self.tls_cert or self.tls_key):
+            raise InvalidInputError("--tls-cert and --tls-key need --tls-ca")
+        if self.tls_ca and server is None:
+            raise InvalidInputError("--tls-ca needs --server")
+        tls = None if self.tls_ca is None else Tls(self.tls_ca, self.tls_cert, self.tls_key)
+        return Access(token=read_token(self.token_file), tls=tls)
+
+
+@dataclasses.dataclass
+class Service(Credentials):
+    """A running service, or the arguments of a LocalService."""
+
+    server: Annotated[
+        str | None,
+        Option(metavar="HOST:PORT", help="Call a running service, instead of starting ranks."),
+    ] = None
+    ranks: Ranks = None
+    device: Device = "auto"
+    transport: Transport = "auto"
+
+    @contextlib.contextmanager
+    def open(self, ranks_needed: int | None = None, **more: Any) -> Iterator[tuple[str, Access]]:
+        """Ranks that it starts last as long as the block. By default there are `ranks_needed`."""
+        access = self.access(self.server)
+        given = {
+            name: value
+            for name, value in (vars(self) | more).items()
+            if name not in ("server", *vars(Credentials())) and value not in (None, False, "auto")
+        }
+        if self.server is not None:
+            if given:
+                flags = ", ".join(f"--{name.replace('_', '-')}" for name in given)
+                raise InvalidInputError(
+                    f"{flags} cannot be used with --server: a running service has its own settings"
+                )
+            yield self.server, access
+            return
+
+        from .._local.service import LocalService
+
+        if ranks_needed and given.setdefault("ranks", ranks_needed) < ranks_needed:
+            raise InvalidInputError(
+                f"the job's cp_size or cp_group needs {ranks_needed} ranks, "
+                f"and --ranks is {given['ranks']}"
+            )
+        with LocalService(**given, restart=False) as service:
+            try:
+                yield service.address, access
+            finally:
+                service.stop(drain=False)  # Its one caller has finished or given up.
+
+
+@dataclasses.dataclass
+class ModelService(Service):
+    model: Model = None
+    revision: Revision = None
+    dtype: ModelDType = None
+    max_tokens: MaxTokens = None
+
+    def __post_init__(self) -> None:
+        if self.server is None and self.model is None:
+            raise InvalidInputError("give --model to start ranks, or --server to call a service")
+
+    def is_weightless(self) -> bool:
+        folder = Path(self.model).expanduser() if self.model and not self.server else None
+        return folder is not None and folder.is_dir() and not any(folder.glob("*.safetensors"))

@@ -78,14 +78,8 @@ def _as_json(result: "PlanResult") -> str:
 
 
 def plan(
-    tokens: shape.Tokens,
-    heads: shape.Heads,
-    head_size: shape.HeadSize,
-    kv_heads: shape.KvHeads = None,
-    v_head_size: shape.VHeadSize = None,
-    dtype: shape.DType = "bf16",
-    causal: options.Causal = False,
-    window: options.Window = None,
+    *,
+    sequence: shape.Sequence,
     strategy: options.Strategy = "auto",
     sage: options.Sage = None,
     cp_size: options.CpSize = None,
@@ -103,10 +97,7 @@ def plan(
     server: Annotated[
         str | None, Option(metavar="HOST:PORT", help="Use this service's ranks and measured rates.")
     ] = None,
-    token_file: options.TokenFile = None,
-    tls_ca: options.TlsCa = None,
-    tls_cert: options.TlsCert = None,
-    tls_key: options.TlsKey = None,
+    credentials: options.Credentials,
 ) -> None:
     """Show how attention would be spread over a cluster, and predict its time.
 
@@ -117,7 +108,7 @@ def plan(
     from ..internal import bench_pb2, rates_pb2
 
     given = {
-        "f32_flops" if dtype == "f32" else "flops": _scaled("--tflops", tflops, 1e12),
+        "f32_flops" if sequence.dtype == "f32" else "flops": _scaled("--tflops", tflops, 1e12),
         "node_bytes": _scaled("--node-gb-s", node_gb_s, 1e9),
         "network_bytes": _scaled("--network-gb-s", network_gb_s, 1e9),
         "latency_seconds": _scaled("--latency-us", latency_us, 1e-6),
@@ -127,15 +118,17 @@ def plan(
     imagined = server is None or nodes is not None or gpus_per_node is not None
     request = build(
         bench_pb2.PlanRequest,
-        job=shape.describe(tokens, heads, head_size, kv_heads, v_head_size, dtype, causal, window),
-        execution=to_execution(options.read_execution(cp_size, strategy, "auto", sage)),
+        job=sequence.describe(),
+        execution=to_execution(options.Execution(cp_size, strategy, "auto", sage).read()),
         nodes=(nodes or 1) if imagined else None,
         ranks_per_node=(gpus_per_node or 8) if imagined else None,
         rates=build(rates_pb2.Rates, **rates),
     )
-    access = options.read_access(server, token_file, tls_ca, tls_cert, tls_key)
+    service = options.Service(
+        **vars(credentials), server=server, device="auto" if server else "cpu"
+    )
     with (
-        options.service_address(server, None, device=None if server else "cpu") as address,
+        service.open() as (address, access),
         contextlib.closing(Channel(address, **access)) as channel,
     ):
         result = channel.call("/ringattn.internal.Bench/Plan", request, bench_pb2.PlanResult, None)
@@ -143,4 +136,4 @@ def plan(
     if as_json:
         print(_as_json(result))
     else:
-        _print_plan(result, dtype == "f32")
+        _print_plan(result, sequence.dtype == "f32")

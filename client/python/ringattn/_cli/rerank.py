@@ -26,6 +26,7 @@ def _pairs(query: str, documents: Iterable[Item], names: list[str]) -> Iterator[
 
 
 def rerank(
+    *,
     query: Annotated[str, Option(metavar="TEXT", help="What the documents are scored against.")],
     files: Annotated[
         list[Path] | None,
@@ -43,24 +44,10 @@ def rerank(
     prompt: options.Prompt = None,
     prompt_name: options.PromptName = None,
     encoding: options.Encoding = None,
-    cp_size: options.CpSize = None,
-    strategy: options.Strategy = "auto",
-    kernel: options.Kernel = "auto",
-    sage: options.Sage = None,
+    execution: options.Execution,
     timeout: options.Timeout = None,
     as_json: options.Json = False,
-    server: options.Server = None,
-    token_file: options.TokenFile = None,
-    tls_ca: options.TlsCa = None,
-    tls_cert: options.TlsCert = None,
-    tls_key: options.TlsKey = None,
-    model: options.Model = None,
-    revision: options.Revision = None,
-    ranks: options.Ranks = None,
-    device: options.Device = "auto",
-    transport: options.Transport = "auto",
-    dtype: options.ModelDType = None,
-    max_tokens: options.MaxTokens = None,
+    service: options.ModelService,
 ) -> None:
     """Score documents against a query, and list them with the best first.
 
@@ -70,9 +57,7 @@ def rerank(
     from .._sdk.rerank import to_rerank_result
 
     options.check_seconds("--timeout", timeout)
-    execution = options.read_execution(cp_size, strategy, kernel, sage)
-    if server is None and model is None:
-        raise InvalidInputError("give --model to start ranks, or --server to call a service")
+    how = execution.read()
     if not (files or texts or corpora):
         raise InvalidInputError("there is nothing to rerank: give a FILE, --text or --jsonl")
     if not corpora and field != "text":
@@ -84,13 +69,10 @@ def rerank(
     names: list[str] = []
     pairs = _pairs(query, documents, names)
     pairs = itertools.chain([next(pairs)], pairs)  # Most faults show before any rank starts.
-    access = options.read_access(server, token_file, tls_ca, tls_cert, tls_key)
-    launch = {"model": model, "revision": revision, "ranks": ranks, "device": device}
-    launch |= {"transport": transport, "dtype": dtype, "max_tokens": max_tokens}
 
     with (
         tempfile.TemporaryFile() as id_file,
-        options.service_address(server, cp_size, **launch) as address,
+        service.open(how.cp_size) as (address, access),
         Client(address, **access) as client,
         console.progress_bars() as on_progress,
     ):
@@ -99,7 +81,7 @@ def rerank(
             prompt=prompt,
             prompt_name=prompt_name,
             truncate=truncate,
-            execution=execution,
+            execution=how,
             timeout=timeout,
             on_progress=on_progress,
         )

@@ -32,21 +32,19 @@ def _print_table(server: str, service: Status) -> None:
 
 
 def status(
+    *,
     server: Annotated[
         str, Option(metavar="HOST:PORT", help="The service to ask.")
     ] = options.DEFAULT_ADDRESS,
     timeout: Annotated[float, Option(metavar="SECONDS", help="How long to wait.")] = 10,
-    token_file: options.TokenFile = None,
-    tls_ca: options.TlsCa = None,
-    tls_cert: options.TlsCert = None,
-    tls_key: options.TlsKey = None,
+    credentials: options.Credentials,
     as_json: options.Json = False,
 ) -> None:
     """Show a service's ranks, and exit 0 if it is ready."""
     from .._sdk.client import Client
 
     options.check_seconds("--timeout", timeout)
-    access = options.read_access(server, token_file, tls_ca, tls_cert, tls_key)
+    access = credentials.access(server)
     with Client(server, **access) as client:
         service = client.status(timeout=timeout)
     if as_json:
