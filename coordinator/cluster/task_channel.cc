@@ -1,8 +1,10 @@
 #include "coordinator/cluster/task_channel.h"
 
+#include <thread>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 #include "base/status_macros.h"
 #include "daemon/wire.h"
 
@@ -61,6 +63,13 @@ absl::StatusOr<internal::TaskReply> TaskChannel::Receive(int index, absl::Time d
   internal::TaskReply reply = std::move(replies.front());
   replies.pop_front();
   return reply;
+}
+
+void TaskChannel::SpinForReply(int index, absl::Time until) const {
+  for (bool replied = false; !replied && absl::Now() < until; std::this_thread::yield()) {
+    const absl::MutexLock lock(&mutex_);
+    replied = !ends_[index].replies.empty();
+  }
 }
 
 void TaskChannel::Fail(const absl::Status& status) {

@@ -16,6 +16,11 @@ using internal::TaskReply;
 
 constexpr absl::Duration kOpenTimeout = absl::Seconds(30);
 
+// A GPU does so little in about a millisecond, and waking a core that has gone idle can add a fifth
+// of that. Under load batches are larger, so only a service with cores to spare spins.
+constexpr double kMostFlopsToSpin = 2e11;
+constexpr absl::Duration kLongestSpin = absl::Milliseconds(2);
+
 // Whether a turn that failed so leaves no rank in an exchange. A result that is not finite is found
 // after the last one.
 bool LeavesTransportSound(const absl::Status& failure, int ranks) {
@@ -126,6 +131,10 @@ absl::Status Attempt::RunTurn(int slices) {
   internal::TaskCommand command;
   command.set_compute(slices);
   for (int rank = 0; rank < size() && !at_once_; ++rank) RETURN_IF_ERROR(Send(rank, command));
+  if (at_once_ && reservation_.epoch->device == DeviceKind::kCuda &&
+      reservation_.placement->cost.flops < kMostFlopsToSpin) {
+    channel_->SpinForReply(0, absl::Now() + kLongestSpin);
+  }
   double waited_ms = 0;
   for (int rank = 0; rank < size(); ++rank) {
     ASSIGN_OR_RETURN(TaskReply* const reply, Expect(rank, &TaskReply::has_computed));

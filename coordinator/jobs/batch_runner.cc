@@ -18,6 +18,7 @@ internal::Task TaskOf(const EncodeBatch& batch, std::span<const TokenRange> shar
   encode.set_model_fingerprint(batch.model->description().fingerprint());
   encode.set_pooling(batch.options.pooling());
   encode.set_dimensions(batch.options.dimensions());
+  encode.mutable_ids()->Reserve(static_cast<int>(internal::CountRows(shard)));
   for (const TokenRange& range : shard) {
     const v1::Sequence& sequence = *batch.sequences[range.sequence];
     if (!sequence.token_types().empty()) {

@@ -200,8 +200,18 @@ absl::StatusOr<std::unique_ptr<BlockKernel>> PrepareAttention(Device& device,
   TileSchedule tiles = CutIntoTiles(schedule, problem.mask, kTileRows);
   ASSIGN_OR_RETURN(Buffer states, device.AllocateWorkspace(State::Floats(problem) * tiles.slots *
                                                            problem.heads * SizeOf(DType::kF32)));
+  // So little work is done before another thread could wake.
+  constexpr int64_t kLeastSharedProducts = 1 << 18;
+  int64_t pairs = 0;
+  for (const Tile& tile : tiles.tiles) {
+    for (const KeySegment& keys :
+         std::span(tiles.spans).subspan(tile.first_span, tile.span_count)) {
+      pairs += int64_t{tile.queries.length} * keys.length;
+    }
+  }
+  const bool tiny = pairs < kLeastSharedProducts / problem.heads / problem.head_size;
   return std::make_unique<CpuAttention>(problem, std::move(tiles), std::move(states),
-                                        device.info().processors);
+                                        tiny ? 1 : device.info().processors);
 }
 
 }  // namespace ringattn::kernels::cpu

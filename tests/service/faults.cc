@@ -61,6 +61,9 @@ class FaultTest {
           Load([&](auto& client) { return attend.IsRight(attend.Run(client)); });
       for (int round = 0; round < rounds && !testing::Test::HasFailure(); ++round) {
         SCOPED_TRACE(absl::StrCat("round ", round));
+        // A call makes only so many attempts, so each must end before the next fault.
+        finished_loads_ = 0;
+        ASSERT_TRUE(Eventually([&] { return finished_loads_ == (1 << loads_) - 1; }));
         RunRound();
       }
     }
@@ -75,9 +78,10 @@ class FaultTest {
   int ranks() const { return service_.options().ranks; }
 
   std::jthread Load(const std::function<testing::AssertionResult(const client::Client&)>& call) {
-    return std::jthread([this, call](const std::stop_token& stop) {
+    return std::jthread([this, call, bit = 1 << loads_++](const std::stop_token& stop) {
       for (const client::Client client = service_.client(); !stop.stop_requested(); ++calls_) {
         ASSERT_TRUE(call(client));
+        finished_loads_ |= bit;
       }
     });
   }
@@ -129,6 +133,8 @@ class FaultTest {
   const double tolerance_;
   std::mt19937 random_{5};
   std::atomic<int> calls_ = 0;
+  int loads_ = 0;
+  std::atomic<int> finished_loads_ = 0;  // A bit for each that has finished a call.
   int stops_ = 0;
   int hits_ = 0;
   int wakes_ = 0;

@@ -119,7 +119,9 @@ def receive_into(connection: socket.socket, view: memoryview) -> None:
         view = view[count:]
 
 
-def handshake(connection: socket.socket, hello: pb.RankHello, descriptors: Sequence[int] = ()) -> None:
+def handshake(
+    connection: socket.socket, hello: pb.RankHello, descriptors: Sequence[int] = ()
+) -> None:
     """Presents a ticket, and raises ConnectionError if the rank refuses it."""
     message = _LENGTH.pack(hello.ByteSize()) + hello.SerializeToString()
     sent = socket.send_fds(connection, [message], descriptors) if descriptors else 0

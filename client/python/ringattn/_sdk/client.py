@@ -200,4 +200,6 @@ class Client:
             with self._channel.encode(request, timeout) as replies:
                 for reply in replies:
                     job.accept(reply)
+                    if reply.HasField("report"):  # Only the status follows, and it is OK.
+                        break
         return job.result()

@@ -59,21 +59,24 @@ def _groups(items: Iterable[Item]) -> Iterator[list[Item]]:
         if len(group) == _GROUP_ITEMS or size >= _GROUP_SIZE:
             yield group
             group, size = [], 0
-    yield group
+    if group:
+        yield group
 
 
-def _serialize(prepared: Prepared) -> bytes:
-    """An EncodeRequest with this one sequence.
+def _serialize(group: Sequence[Prepared]) -> Iterator[bytes]:
+    """For each sequence, an EncodeRequest with that one alone.
 
     protobuf takes 4 ms over a full batch's ids, one by one. So NumPy spreads each into a varint of
     four bytes, which holds any id of a model. Both `ids` and `sequences` are field 1, as is the
     value of a BytesValue, and all three are framed alike.
     """
-    varints = prepared.ids.astype("<u4")
+    varints = np.concatenate([prepared.ids for prepared in group], dtype="<u4")
     for higher_bits in 0x0FFFFF80, 0x1FFF8000, 0x3F800000:
         varints += varints & higher_bits
-    ids = BytesValue(value=(varints | 0x00808080).tobytes()).SerializeToString()
-    return BytesValue(value=ids + prepared.sequence.SerializeToString()).SerializeToString()
+    unread = io.BytesIO((varints | 0x00808080).tobytes())
+    for prepared in group:
+        ids = BytesValue(value=unread.read(prepared.ids.nbytes)).SerializeToString()
+        yield BytesValue(value=ids + prepared.sequence.SerializeToString()).SerializeToString()
 
 
 def _width(model: pb.Model, pooling: str) -> int:
@@ -149,7 +152,8 @@ class EncodeJob:
         self._spool = spool or io.BytesIO()
         self._calls = [_Call()]
         for group in _groups(items):
-            for item, prepared in zip(group, tokenizer.prepare(group, options), strict=True):
+            ready = list(tokenizer.prepare(group, options))
+            for item, prepared, request in zip(group, ready, _serialize(ready), strict=True):
                 ids, uncut = prepared.ids, prepared.uncut
                 if options.get("return_tokens"):
                     self.token_ids.append(ids.tolist())
@@ -159,13 +163,13 @@ class EncodeJob:
                     self.first_cut = self.first_cut or (
                         f"The first is {item.label}: {uncut} tokens to {len(ids)}."
                     )
-                self._add(prepared)
+                self._add(prepared, request)
         self.rows = sum(call.rows for call in self._calls)
         self._tokens = sum(self.lengths)
         self._values = np.empty((0, self.width), np.float32)
         self._reports: list[Report] = []
 
-    def _add(self, prepared: Prepared) -> None:
+    def _add(self, prepared: Prepared, request: bytes) -> None:
         tokens, vectors = len(prepared.ids), max(len(prepared.sequence.spans), 1)
         self.lengths.append(tokens)
         call = self._calls[-1]
@@ -174,7 +178,7 @@ class EncodeJob:
         ):
             self._calls.append(call := _Call())
         # Serialised messages that stand end to end are read as one.
-        call.bytes += self._spool.write(_serialize(prepared))
+        call.bytes += self._spool.write(request)
         call.tokens += tokens
         call.vectors += vectors
         call.rows += tokens if self._settings.pooling == pb.POOLING_NONE else vectors

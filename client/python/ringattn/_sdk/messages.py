@@ -1,6 +1,5 @@
 """Converts between the package's types and the messages of ringattn.v1."""
 
-import dataclasses
 import functools
 from typing import Any, TypeVar
 
@@ -80,11 +79,10 @@ def to_window(window: tuple[int, int] | None) -> pb.Window | None:
 
 def _copy(kind: type[T], message: Message, **converted: object) -> T:
     """Fills a dataclass from the message's fields of the same names."""
-    assert dataclasses.is_dataclass(kind)
-    for field in dataclasses.fields(kind):
-        if field.name not in converted:
-            value = getattr(message, field.name)
-            converted[field.name] = value if isinstance(value, str | int | float) else list(value)
+    for name in kind.__annotations__:
+        if name not in converted:
+            value = getattr(message, name)
+            converted[name] = value if isinstance(value, (str, int, float)) else list(value)
     return kind(**converted)
 
 

@@ -229,9 +229,10 @@ class Tokenizer:
             raise InvalidInputError(f"{label} is bytes, not text or token ids")
         size = self.model.vocab_size
         try:
-            values = item if isinstance(item, list) else list(map(operator.index, item))
+            values = item.tolist() if isinstance(item, np.ndarray) else item
+            values = values if isinstance(values, list) else list(map(operator.index, values))
             with contextlib.suppress(OverflowError):
-                if (ids := _as_array(values)).max(initial=0) < size:
+                if not (ids := _as_array(values)).size or ids.max() < size:
                     return ids
             position, bad = next((i, n) for i, n in enumerate(values) if not 0 <= n < size)
         except TypeError:
