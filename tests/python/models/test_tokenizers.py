@@ -72,6 +72,13 @@ def test_a_vocabulary_alone_is_a_tokenizer(bert):
     tiny.assert_same_embeddings(bert)
 
 
+def test_an_empty_vocabulary_is_named(bert):
+    (bert / "tokenizer.json").unlink()
+    (bert / "vocab.txt").write_text("")
+    with tiny.serve(bert) as client, pytest.raises(ringattn.Error, match=r"broken.*UNK"):
+        client.encode("a")
+
+
 def test_a_sentencepiece_model_alone_is_a_tokenizer(tmp_path):
     import sentencepiece
 

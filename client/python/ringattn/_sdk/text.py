@@ -106,4 +106,7 @@ class TextTokenizer:
     def _encode(self, inputs: Sequence[Sequence[str]], offsets: bool) -> list[tokenizers.Encoding]:
         encode = self._backend.encode_batch if offsets else self._backend.encode_batch_fast
         batch = [texts[0] if len(texts) == 1 else tuple(texts) for texts in inputs]
-        return list(encode(batch, add_special_tokens=self._chat is None))
+        try:
+            return list(encode(batch, add_special_tokens=self._chat is None))
+        except Exception as error:  # As from a vocabulary without its unknown token.
+            raise Error(f"the tokenizer of {self._model.name} is broken: {error}") from None
