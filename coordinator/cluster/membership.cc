@@ -25,9 +25,11 @@ DeviceKind DeviceOf(const internal::Hello& hello) {
   return hello.rank().device() == "cpu" ? DeviceKind::kCpu : DeviceKind::kCuda;
 }
 
-// Workspace figures may differ between devices, and a folder's name between hosts.
+// Workspace figures may differ between devices, and between hosts a folder's name, with the
+// revision that its path tells.
 bool SameModel(const v1::Model& a, v1::Model b) {
   b.set_name(a.name());
+  b.set_revision(a.revision());
   return google::protobuf::util::MessageDifferencer::Equals(a, b);
 }
 

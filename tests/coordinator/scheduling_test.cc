@@ -414,6 +414,17 @@ TEST_F(MembershipTest, ARankThatRejoinsLetsRunningJobsFinish) {
   EXPECT_OK(scheduler_.Reserve(JobOf(3), Briefly()));
 }
 
+TEST_F(MembershipTest, TakesACopyOfTheModelFromAnotherFolder) {
+  for (const int rank : {0, 1}) {
+    internal::Hello hello = Hello(rank);
+    v1::Model& model = *hello.mutable_model()->mutable_description();
+    model.set_fingerprint("the same");
+    model.set_name(rank == 0 ? "from/the-hub" : "a-copy");
+    model.set_revision(rank == 0 ? "a commit" : "");
+    EXPECT_OK(Join(hello));
+  }
+}
+
 TEST_F(MembershipTest, RefusesAWorkerThatDoesNotBelong) {
   ASSERT_OK(Join(Hello(0)));
   EXPECT_TRUE(FailsWith(Join(Hello(0)), StatusCode::kAlreadyExists, "rank 0"));

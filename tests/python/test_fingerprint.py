@@ -1,6 +1,7 @@
 """A client keeps a model's description, and follows the service to another model."""
 
 import asyncio
+import contextlib
 import json
 import shutil
 
@@ -9,6 +10,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import ringattn
+from harness import wait_for
+from ringattn._sdk import encode
 from ringattn._sdk.rpc import Channel
 from ringattn.v1 import ringattn_pb2 as pb
 
@@ -74,14 +77,14 @@ def test_a_repeated_encode_asks_for_nothing_else(client, monkeypatch):
 
 
 def test_a_call_is_served_with_the_fingerprint_or_with_none(client):
-    def encode(made_for):
+    def vector(made_for):
         request = pb.EncodeRequest(sequences=[{"ids": [101, 102]}], model_fingerprint=made_for)
         with client._channel.encode(request.SerializeToString(), 60) as replies:
             return next(replies).embeddings.values
 
-    assert encode("") == encode(client.model().fingerprint)
+    assert vector("") == vector(client.model().fingerprint)
     with pytest.raises(ringattn.InvalidInputError, match=r"model_fingerprint is .stale.*GetModel"):
-        encode("stale")
+        vector("stale")
 
 
 @pytest.mark.parametrize("kind", [ringattn.Client, ringattn.AsyncClient])
@@ -117,3 +120,32 @@ def test_a_client_follows_a_restart_with_another_model(folder, kind):
         await answer(client.close())
 
     asyncio.run(main())
+
+
+def test_a_call_that_has_given_rows_does_not_go_on_with_another_model(folder, monkeypatch):
+    monkeypatch.setattr(encode, "_CALL_VECTORS", 1)
+    with contextlib.ExitStack() as stack:
+        service = stack.enter_context(ringattn.LocalService(model=folder, device="cpu"))
+        client = stack.enter_context(service.client())
+        client.encode(TEXT)
+        firsts = []
+
+        def is_back():
+            with contextlib.suppress(ringattn.UnavailableError):
+                return client.status().ready
+
+        def restart_between_requests(stage, done, total):
+            service.stop()
+            swap_two_words(folder)
+            stack.enter_context(
+                ringattn.LocalService(model=folder, device="cpu", listen=service.address)
+            )
+            wait_for(is_back, "the new service")
+
+        with pytest.raises(ringattn.InvalidInputError, match="model_fingerprint"):
+            client.encode(
+                [TEXT, TEXT],
+                on_rows=lambda first, rows: firsts.append(first),
+                on_progress=restart_between_requests,
+            )
+        assert firsts == [0]

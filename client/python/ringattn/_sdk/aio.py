@@ -13,8 +13,8 @@ from .._types import (
     EncodeOptions,
     EncodeResult,
     Input,
-    Item,
     Model,
+    OnRows,
     Pair,
     RerankOptions,
     RerankResult,
@@ -83,16 +83,17 @@ class AsyncClient:
         self, inputs: str | Pair | Iterable[Input], options: EncodeOptions
     ) -> EncodeResult:
         items = to_items(inputs, options)
-        known = self._tokenizer
+        known, job, timeout = self._tokenizer, None, options.get("timeout")
         if known is not None and known.model.fingerprint:
             try:
-                return await self._run(known, items, options)
+                job = await asyncio.to_thread(EncodeJob, known, items, options)
+                return await self._run(job, options.get("on_rows"))
             except InvalidInputError:
-                if await self._current_tokenizer(options.get("timeout")) is known:
+                if (job and job.has_rows) or await self._current_tokenizer(timeout) is known:
                     raise
-        return await self._run(
-            await self._current_tokenizer(options.get("timeout")), items, options
-        )
+        tokenizer = await self._current_tokenizer(timeout)
+        job = await asyncio.to_thread(EncodeJob, tokenizer, items, options)
+        return await self._run(job, options.get("on_rows"))
 
     async def rerank(
         self, query: str, documents: str | Iterable[str], **options: Unpack[RerankOptions]
@@ -107,11 +108,8 @@ class AsyncClient:
                 self._tokenizer = Tokenizer(await self._get_model(timeout, omit_tokenizer=False))
             return self._tokenizer
 
-    async def _run(
-        self, tokenizer: Tokenizer, items: list[Item], options: EncodeOptions
-    ) -> EncodeResult:
-        job = await asyncio.to_thread(EncodeJob, tokenizer, items, options)
-        for request, timeout in job.calls(options.get("on_rows")):
+    async def _run(self, job: EncodeJob, on_rows: OnRows | None) -> EncodeResult:
+        for request, timeout in job.calls(on_rows):
             with self._channel.encode(request, timeout) as replies:
                 async for reply in replies:
                     job.accept(reply)

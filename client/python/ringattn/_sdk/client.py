@@ -92,12 +92,12 @@ class Client:
         from .encode import EncodeJob, to_items
 
         items, on_rows = to_items(inputs, options), options.get("on_rows")
-        known = self._tokenizer
+        known, job, timeout = self._tokenizer, None, options.get("timeout")
         if known is not None and known.model.fingerprint:
             try:
-                return self._run(EncodeJob(known, items, options), on_rows)
+                return self._run(job := EncodeJob(known, items, options), on_rows)
             except InvalidInputError:  # Either end may have refused for a model that is gone.
-                if self._current_tokenizer(options.get("timeout")) is known:
+                if (job and job.has_rows) or self._current_tokenizer(timeout) is known:
                     raise
         return self._run(self._prepare(items, options), on_rows)
 
@@ -197,9 +197,14 @@ class Client:
 
     def _run(self, job: EncodeJob, on_rows: OnRows | None) -> EncodeResult:
         for request, timeout in job.calls(on_rows):
-            with self._channel.encode(request, timeout) as replies:
+            # gRPC never frees a call that is read on this thread and left early, as by a callback.
+            with (
+                self._channel.stream(
+                    f"{SERVICE}/Encode", iter([request]), pb.EncodeResponse, timeout
+                )
+                if on_rows or job.shows_progress
+                else self._channel.encode(request, timeout)
+            ) as replies:
                 for reply in replies:
                     job.accept(reply)
-                    if reply.HasField("report"):  # Only the status follows, and it is OK.
-                        break
         return job.result()

@@ -146,8 +146,10 @@ class EncodeJob:
         self.lengths: list[int] = []
         self.truncated: dict[int, int] = {}
         self.first_cut = ""
+        self.has_rows = False  # From then on, another model's must not follow.
         self.token_ids: list[list[int]] = []
         self.token_offsets: list[list[tuple[int, int]] | None] = []
+        self.shows_progress = options.get("on_progress") is not None
         self._options = options
         self._spool = spool or io.BytesIO()
         self._calls = [_Call()]
@@ -233,7 +235,7 @@ class EncodeJob:
         count, rest = divmod(len(flat), self.width)
         if width != self.width or rest or not 0 <= first <= len(self._filled) - count:
             raise Error(f"the service sent rows outside the result, from row {first}")
-        self._filled[first : first + count] = True
+        self._filled[first : first + count] = self.has_rows = True
         self._on_rows(self._first_row + first, flat.reshape(count, width))
 
     def _keep(self, first: int, rows: NDArray[np.float32]) -> None:

@@ -124,7 +124,11 @@ class Channel(Endpoint):
 
     @contextlib.contextmanager
     def stream(
-        self, method: str, requests: Iterator[Message], reply: type[M], timeout: float | None
+        self,
+        method: str,
+        requests: Iterator[Message | bytes],
+        reply: type[M],
+        timeout: float | None,
     ) -> Iterator[Iterator[M]]:
         """Gives the replies. Leaving the block early cancels the job.
 
@@ -133,7 +137,7 @@ class Channel(Endpoint):
         raised: list[BaseException] = []
         begun = threading.Event()
 
-        def guarded() -> Iterator[Message]:
+        def guarded() -> Iterator[Message | bytes]:
             try:
                 yield from requests
             except GeneratorExit:
@@ -164,5 +168,5 @@ def deadline(timeout: float | None) -> float | None:
     return None if timeout is None or timeout > 1e8 else timeout
 
 
-def serialize(message: Message) -> bytes:
-    return message.SerializeToString()
+def serialize(message: Message | bytes) -> bytes:
+    return message if isinstance(message, bytes) else message.SerializeToString()
