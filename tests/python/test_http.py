@@ -42,6 +42,13 @@ def vectors(reply):
     return np.array([item.embedding for item in reply.data])
 
 
+def test_the_listed_model_can_be_retrieved_and_no_other(api):
+    (listed,) = api.models.list().data
+    assert api.models.retrieve(listed.id) == listed
+    with pytest.raises(openai.NotFoundError, match="there is no model 'other'"):
+        api.models.retrieve("other")
+
+
 # The client asks for base64, and decodes it, unless it is told otherwise.
 @pytest.mark.parametrize("options", [{}, {"encoding_format": "float"}])
 def test_the_openai_client_gets_the_sdks_vectors(api, client, options):

@@ -61,6 +61,7 @@ class _Routes:
         application = web.Application(middlewares=[self._guard])
         application.router.add_post("/v1/embeddings", self._embeddings)
         application.router.add_get("/v1/models", self._models)
+        application.router.add_get("/v1/models/{name:.+}", self._models)
         return application
 
     def _admits(self, request: web.Request) -> bool:
@@ -103,7 +104,12 @@ class _Routes:
 
     async def _models(self, request: web.Request) -> web.Response:
         model = {"id": self._model, "object": "model", "created": 0, "owned_by": "ringattn"}
-        return web.json_response({"object": "list", "data": [model]})
+        name = request.match_info.get("name")
+        if name is None:
+            return web.json_response({"object": "list", "data": [model]})
+        if name != self._model:
+            return _refusal(404, f"there is no model {name!r:.80}, but {self._model!r}", "model")
+        return web.json_response(model)
 
 
 class HttpFront:
