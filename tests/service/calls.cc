@@ -149,9 +149,16 @@ EncodeCall::EncodeCall(const TinyBert& model, const std::vector<int64_t>& length
     const int64_t first = pooling == v1::POOLING_LAST ? end - 1 : start;
     const int64_t last = pooling == v1::POOLING_CLS ? start + 1 : end;
     for (int column = 0; pooling != v1::POOLING_NONE && column < model.width(); ++column) {
-      double sum = 0;
-      for (int64_t row = first; row < last; ++row) sum += hidden[row * model.width() + column];
-      expected_.push_back(sum / (last - first));
+      double sum = 0, weights = 0, most = hidden[first * model.width() + column];
+      for (int64_t row = first; row < last; ++row) {
+        const double value = hidden[row * model.width() + column];
+        const double weight = pooling == v1::POOLING_WEIGHTED_MEAN ? row - start + 1 : 1;
+        sum += weight * value;
+        weights += weight;
+        most = std::max(most, value);
+      }
+      if (pooling == v1::POOLING_SQRT_MEAN) weights = std::sqrt(weights);
+      expected_.push_back(pooling == v1::POOLING_MAX ? most : sum / weights);
     }
     start = end;
   }

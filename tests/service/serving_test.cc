@@ -110,6 +110,10 @@ TEST_F(ServingTest, EncodesWithEveryPoolingOnAnyRanks) {
     for (int pooling = 0; pooling <= v1::Pooling_MAX; ++pooling) {
       const EncodeCall call({}, {60, 1, 2, 17}, cp_size, static_cast<v1::Pooling>(pooling));
       const auto result = call.Run(service_.client());
+      if (pooling == v1::POOLING_LOGITS || pooling == v1::POOLING_SCORES) {  // It has no head.
+        EXPECT_TRUE(FailsWith(result, StatusCode::kInvalidArgument, "gives no scores"));
+        continue;
+      }
       ASSERT_TRUE(call.IsRight(result)) << cp_size << " ranks, pooling " << pooling;
       EXPECT_EQ(result->report.cp_size(), std::max(cp_size, 1));
     }
