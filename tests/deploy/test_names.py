@@ -8,8 +8,16 @@ from hosts import check
 from ringattn._local.daemon import find_program
 
 DAEMONS = ["ringattn-coordinator", "ringattn-worker"]
-# Read by ringattn-node, the bundle's command and the build.
-OTHER_VARIABLES = {"NODE", "FIRST_NODE", "BIN_DIR", "PYTHON", "CLIENT_ONLY", "WITH_CUDA"}
+# Read by ringattn-node, `ringattn fetch`, the bundle's command and the build.
+OTHER_VARIABLES = {
+    "NODE",
+    "FIRST_NODE",
+    "REVISION",
+    "BIN_DIR",
+    "PYTHON",
+    "CLIENT_ONLY",
+    "WITH_CUDA",
+}
 
 
 @pytest.fixture(scope="module")

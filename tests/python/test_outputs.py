@@ -69,7 +69,7 @@ def test_rows_may_be_streamed_in_place_of_being_kept(client):
         ("a", {"spans": [[]]}, "empty list of spans"),
         ("a", {"spans": []}, "spans has 0 entries"),
         ("a " * 300, {"spans": [[(0, 600)]], "truncate": True}, "passes the cut"),
-        ("a", {"prompt_name": "query"}, "'query'"),
+        ("a", {"prompt_name": "question"}, "'question'"),
         ([CLS], {"prompt": "query: "}, "take no prompt"),
         ("a", {"dimension": 3}, "Did you mean 'dimensions'?"),
     ],

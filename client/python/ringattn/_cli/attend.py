@@ -60,7 +60,8 @@ def attend(
         max_distance=max_distance,
         plugin_config=read_plugin_config(plugin_config) if plugin_config else None,
     )
-    job = AttendJob(read_tensors(source), attention, execution.read(), route)
+    how = execution.read()  # A bad flag is named before any file is read.
+    job = AttendJob(read_tensors(source), attention, how, route)
 
     with (
         write_tensors(output) as writer,
