@@ -17,6 +17,7 @@
 
 namespace ringattn::internal {
 
+class Pacer;
 class Timeline;
 
 // Between two ranks, sends match receives in order and in size. A rank may send to itself.
@@ -109,6 +110,7 @@ struct Group {
   Transport* transport = nullptr;  // May be null if there is one member.
   std::vector<int> members = {0};  // The transport's rank for each of the job's ranks.
   int rank = 0;                    // This process's index in `members`.
+  Pacer* pacer = nullptr;          // Null if the job has the device to itself.
 
   int size() const { return static_cast<int>(members.size()); }
 };
