@@ -6,6 +6,8 @@ import json
 import os
 import re
 import struct
+import subprocess
+import sys
 import tracemalloc
 from pathlib import Path
 
@@ -254,6 +256,16 @@ def test_a_failed_write_keeps_the_old_file_and_leaves_no_draft(file, tmp_path):
         fail_midway()
     assert list(tmp_path.iterdir()) == [file]
     assert file.read_text() == "old"
+
+
+def test_a_killed_writer_leaves_no_draft(file, tmp_path):
+    script = f"""
+import os, pathlib, signal, ringattn._files.output as output
+with output.write_whole(pathlib.Path("{file}")):
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
+    assert subprocess.run([sys.executable, "-P", "-c", script]).returncode == -9
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_a_mark_within_a_line_is_kept_and_a_text_may_begin_like_an_archive(file):

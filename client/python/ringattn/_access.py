@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from ._errors import InvalidInputError
 from ._files.text import read_text
@@ -24,6 +24,7 @@ class Access(TypedDict):
 
     token: str | None
     tls: Tls | None
+    retry_seconds: NotRequired[float | None]
 
 
 def read_token(path: str | os.PathLike[str] | None) -> str | None:

@@ -16,8 +16,15 @@ class UnavailableError(Error):
     """The service cannot be reached, or is not ready. The same call may be made again."""
 
 
+class RouteError(UnavailableError):
+    """A client's own connection to a rank failed, while the coordinator may be well."""
+
+
 class ExhaustedError(Error):
-    """The service's queue is full, or the job does not fit its memory."""
+    """The service is too busy, or the job does not fit its memory."""
+
+    retry_after: float | None = None
+    """In how many seconds the same call may succeed. None if waiting will not help."""
 
 
 class ContextLostError(Error):

@@ -16,6 +16,7 @@ Kernel = Literal["auto", "hopper", "portable", "unfused", "cpu"]
 Pooling = Literal[
     "auto", "cls", "mean", "last", "none", "max", "weighted_mean", "sqrt_mean", "logits", "scores"
 ]
+Priority = Literal["low", "normal", "high"]
 Route = Literal["auto", "coordinator", "direct", "shared-memory"]
 Sage = Literal["auto"] | tuple[int, int, int]
 Strategy = Literal["auto", "ring", "ulysses", "hybrid"]
@@ -54,6 +55,8 @@ class Execution:
 
     Where that cannot run, the report's `precision` is "exact", and a note says why.
     """
+    priority: Priority = "normal"
+    """While calls wait for each other, each step up gets four times as much of the ranks' time."""
 
 
 class Item(NamedTuple):
@@ -93,7 +96,7 @@ class EncodeOptions(TypedDict, total=False):
     on_rows: OnRows | None
     """Gets each block of the result with its first row's index, and `values` is left empty.
 
-    Blocks come in any order. One that is computed again, after a rank is lost, comes again.
+    Blocks come in any order, and each row comes once.
     """
 
 
@@ -247,6 +250,8 @@ class Rank:
     """In the order of dispatch."""
     memory_budget_bytes: int
     memory_used_bytes: int
+    device_uuid: str = ""
+    """As nvidia-smi prints it. Empty for a CPU."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -265,3 +270,7 @@ class Status:
     model_revision: str = ""
     """The hub's commit that the model was fetched at."""
     model_fingerprint: str = ""
+    warnings: list[str] = field(default_factory=list)
+    """What makes the service slower or smaller than it could be, with the remedies."""
+    queued_seconds: float = 0.0
+    """How long the ranks will take over the work that they have accepted."""

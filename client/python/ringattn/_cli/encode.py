@@ -63,7 +63,9 @@ def encode(
 
     Results come in this order: the files, each --text, the records of --jsonl, then --ids.
     """
+    from .._sdk.callbacks import UnwrapErrors
     from .._sdk.client import Client
+    from .._sdk.retry import Retry
     from .rows import RowSpool, print_json, save_rows
 
     options.check_seconds("--timeout", timeout)
@@ -92,6 +94,7 @@ def encode(
             service.open(how.cp_size) as (address, access),
             Client(address, **access) as client,
             console.progress_bars() as on_progress,
+            UnwrapErrors(),
         ):
             settings = EncodeOptions(
                 pooling=pooling,
@@ -106,7 +109,8 @@ def encode(
             )
             job = client._prepare(counting(items, on_progress), settings, id_file)
             warn_of_cuts(job)
-            result = client._run(job, save_rows(writer, name, job) if writer else spool.write)
+            on_rows = save_rows(writer, name, job) if writer else spool.write
+            result = client._run(job, on_rows, Retry(client._channel, timeout))
 
         console.print_notes(result.report.notes)
         if as_json:

@@ -117,11 +117,18 @@ class Execution:
     strategy: Strategy = "auto"
     kernel: Annotated[_types.Kernel, Option(help="The first kernel to try.")] = "auto"
     sage: Sage = None
+    priority: Annotated[
+        _types.Priority, Option(help="The job's claim on a busy service's time.")
+    ] = "normal"
 
     def read(self) -> _types.Execution:
         blocks = None if self.sage is None else parse_sage("--sage", self.sage)
         return _types.Execution(
-            cp_size=self.cp_size, strategy=self.strategy, kernel=self.kernel, sage=blocks
+            cp_size=self.cp_size,
+            strategy=self.strategy,
+            kernel=self.kernel,
+            sage=blocks,
+            priority=self.priority,
         )
 
 
@@ -185,6 +192,7 @@ class Service(Credentials):
                 f"and --ranks is {given['ranks']}"
             )
         with LocalService(**given, restart=False) as service:
+            access["retry_seconds"] = 1  # Nothing restarts these daemons.
             try:
                 yield service.address, access
             finally:

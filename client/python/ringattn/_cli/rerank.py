@@ -53,8 +53,10 @@ def rerank(
 
     With --json the scores come in this order: the files, each --text, then the records of --jsonl.
     """
+    from .._sdk.callbacks import UnwrapErrors
     from .._sdk.client import Client
     from .._sdk.rerank import to_rerank_result
+    from .._sdk.retry import Retry
 
     options.check_seconds("--timeout", timeout)
     how = execution.read()
@@ -75,6 +77,7 @@ def rerank(
         service.open(how.cp_size) as (address, access),
         Client(address, **access) as client,
         console.progress_bars() as on_progress,
+        UnwrapErrors(),
     ):
         settings = EncodeOptions(
             pooling="logits" if raw_scores else "scores",
@@ -87,7 +90,7 @@ def rerank(
         )
         job = client._prepare(counting(pairs, on_progress), settings, id_file)
         warn_of_cuts(job)
-        result = to_rerank_result(client._run(job, None))
+        result = to_rerank_result(client._run(job, None, Retry(client._channel, timeout)))
 
     console.print_notes(result.report.notes)
     lengths = result.input_lengths

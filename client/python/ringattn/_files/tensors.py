@@ -84,6 +84,7 @@ class TensorWriter:
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._starts: dict[str, int] = {}
+        self._layouts: Mapping[str, Layout] = {}
 
     def begin(self, layouts: Mapping[str, Layout]) -> None:
         header, starts, end = {}, {}, 0
@@ -94,6 +95,7 @@ class TensorWriter:
             header[name] = {"dtype": layout.dtype, "shape": layout.shape, "data_offsets": offsets}
         text = json.dumps(header).encode()
         text += b" " * (-len(text) % 8)
+        self._layouts = layouts
         self._file.seek(0)
         self._file.write(_PREFIX.pack(len(text)) + text)
         self._starts = {name: self._file.tell() + start for name, start in starts.items()}
@@ -101,6 +103,15 @@ class TensorWriter:
     def write(self, name: str, offset: int, data: bytes | memoryview) -> None:
         self._file.seek(self._starts[name] + offset)
         self._file.write(data)
+
+    def tensors(self) -> dict[str, RawTensor]:
+        """Maps what has been written."""
+        self._file.flush()
+        data = memoryview(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ))
+        return {
+            name: RawTensor(layout, data[self._starts[name] :][: layout.bytes])
+            for name, layout in self._layouts.items()
+        }
 
     def write_all(self, tensors: Mapping[str, RawTensor]) -> None:
         self.begin({name: tensor.layout for name, tensor in tensors.items()})

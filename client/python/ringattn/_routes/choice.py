@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Iterable
 
-from .._errors import InvalidInputError, UnavailableError
+from .._errors import InvalidInputError, RouteError
 from .._files.tensors import RawTensor
 from .._types import Route
 from ..v1 import ringattn_pb2 as pb
@@ -52,7 +52,7 @@ class Router:
             except OSError as error:
                 cause = f"the route {route!r} is closed: {error}"
                 if asked != "auto":
-                    raise UnavailableError(cause) from None
+                    raise RouteError(cause) from None
                 _log.debug("%s", cause)
                 if route == "direct" and isinstance(error, TimeoutError) and not cargo.is_late:
                     self._shun_direct_until = time.monotonic() + _SHUN_SECONDS

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from .._errors import UnavailableError
+from .._errors import RouteError
 from ..v1 import ringattn_pb2 as pb
 from .link import (
     BLOCK_BYTES,
@@ -45,7 +45,7 @@ def _on_the_wire() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise UnavailableError(f"the stream to a rank broke: {error}") from None
+        raise RouteError(f"the stream to a rank broke: {error}") from None
 
 
 class DirectTransfer:
@@ -84,7 +84,7 @@ class DirectTransfer:
             connection.close()
         # A fault on this side is the cause of whatever the service has made of it.
         for stream in self._streams:
-            if not isinstance(stream.exception(), UnavailableError):
+            if not isinstance(stream.exception(), RouteError):
                 stream.result()
 
     def _connect(self, rank: pb.RankPlan, host: str) -> socket.socket:

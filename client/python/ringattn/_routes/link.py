@@ -25,6 +25,8 @@ class Sink(Protocol):
 
     def begin(self, layouts: Mapping[str, Layout]) -> None: ...
     def write(self, name: str, offset: int, data: bytes | memoryview) -> None: ...
+    def tensors(self) -> Mapping[str, RawTensor]:
+        """Once they are whole."""
 
 
 @runtime_checkable
@@ -64,7 +66,7 @@ class Cargo:
         plan: pb.TransferPlan,
         inputs: Mapping[str, RawTensor],
         sink: Sink,
-        deadline: float | None,
+        deadline: float,
         on_progress: OnProgress,
     ) -> None:
         self.plan = plan
@@ -74,7 +76,7 @@ class Cargo:
         self.on_progress = on_progress
         self.lock = threading.Lock()
         """For the sink and the progress, which need not expect several threads."""
-        self._deadline = math.inf if deadline is None else deadline
+        self._deadline = deadline
         self._done: dict[Stage, int] = {"upload": 0, "download": 0}
 
     def seconds(self, limit: float) -> float:

@@ -8,11 +8,12 @@ import grpc
 from google.protobuf.message import Message
 
 from .._access import Tls
-from .._errors import InvalidInputError
+from .._errors import Error, InvalidInputError
 from .._types import (
     EncodeOptions,
     EncodeResult,
     Input,
+    Item,
     Model,
     OnRows,
     Pair,
@@ -21,10 +22,12 @@ from .._types import (
     Status,
 )
 from ..v1 import ringattn_pb2 as pb
+from .callbacks import UnwrapErrors
 from .client import QUERY_SECONDS
 from .encode import EncodeJob, to_items
 from .messages import from_model, from_status
 from .rerank import to_encode_arguments, to_rerank_result
+from .retry import Retry
 from .rpc import SERVICE, Endpoint, M, deadline, serialize
 from .tokenizer import Tokenizer
 
@@ -32,8 +35,14 @@ _CONCURRENT_CALLS = 512  # Enough to fill batches, and half of a default queue.
 
 
 class AsyncChannel(Endpoint):
-    def __init__(self, address: str, token: str | None = None, tls: Tls | None = None) -> None:
-        super().__init__(address, token, tls)
+    def __init__(
+        self,
+        address: str,
+        token: str | None = None,
+        tls: Tls | None = None,
+        retry_seconds: float | None = None,
+    ) -> None:
+        super().__init__(address, token, tls, retry_seconds)
         self._channel: grpc.aio.Channel = self._connect(grpc.aio)
 
     async def close(self) -> None:
@@ -51,8 +60,15 @@ class AsyncClient:
     It belongs to the event loop that makes it, and tokenises on other threads.
     """
 
-    def __init__(self, address: str, *, token: str | None = None, tls: Tls | None = None) -> None:
-        self._channel = AsyncChannel(address, token, tls)
+    def __init__(
+        self,
+        address: str,
+        *,
+        token: str | None = None,
+        tls: Tls | None = None,
+        retry_seconds: float | None = None,
+    ) -> None:
+        self._channel = AsyncChannel(address, token, tls, retry_seconds)
         self._tokenizer: Tokenizer | None = None
         self._fetching = asyncio.Lock()
         self._turns = asyncio.Semaphore(_CONCURRENT_CALLS)
@@ -71,29 +87,41 @@ class AsyncClient:
         return from_status(await self._channel.call(method, request, pb.ServiceStatus, timeout))
 
     async def model(self, *, timeout: float | None = QUERY_SECONDS) -> Model:
-        return from_model(await self._get_model(timeout))
+        return from_model(await self._get_model(Retry(self._channel, timeout)))
 
     async def encode(
         self, inputs: str | Pair | Iterable[Input], **options: Unpack[EncodeOptions]
     ) -> EncodeResult:
-        async with self._turns:
-            return await self._encode(inputs, options)
+        items, retry = to_items(inputs, options), Retry(self._channel, options.get("timeout"))
+        try:
+            async with asyncio.timeout(deadline(options.get("timeout"))):
+                await self._turns.acquire()
+        except TimeoutError:
+            raise Error("the call timed out behind this client's other calls") from None
+        try:
+            with UnwrapErrors():
+                return await self._encode(items, options, retry)
+        finally:
+            self._turns.release()
 
     async def _encode(
-        self, inputs: str | Pair | Iterable[Input], options: EncodeOptions
+        self, items: list[Item], options: EncodeOptions, retry: Retry
     ) -> EncodeResult:
-        items = to_items(inputs, options)
-        known, job, timeout = self._tokenizer, None, options.get("timeout")
-        if known is not None and known.model.fingerprint:
+        tokenizer = self._tokenizer
+        if tokenizer is None or not tokenizer.model.fingerprint:
+            tokenizer = await self._current_tokenizer(retry)
+        while True:
+            job = None
             try:
-                job = await asyncio.to_thread(EncodeJob, known, items, options)
-                return await self._run(job, options.get("on_rows"))
-            except InvalidInputError:
-                if (job and job.has_rows) or await self._current_tokenizer(timeout) is known:
+                job = await asyncio.to_thread(EncodeJob, tokenizer, items, options)
+                retry.deadline += job.tokenizing_seconds
+                return await self._run(job, options.get("on_rows"), retry)
+            except InvalidInputError:  # Either end may have refused for a model that is gone.
+                if job and job.has_given_rows:
                     raise
-        tokenizer = await self._current_tokenizer(timeout)
-        job = await asyncio.to_thread(EncodeJob, tokenizer, items, options)
-        return await self._run(job, options.get("on_rows"))
+                known, tokenizer = tokenizer, await self._current_tokenizer(retry)
+                if known.serves(tokenizer.model):
+                    raise
 
     async def rerank(
         self, query: str, documents: str | Iterable[str], **options: Unpack[RerankOptions]
@@ -101,20 +129,25 @@ class AsyncClient:
         pairs, settings = to_encode_arguments(query, documents, options)
         return to_rerank_result(await self.encode(pairs, **settings))
 
-    async def _current_tokenizer(self, timeout: float | None) -> Tokenizer:
-        model = await self._get_model(timeout)
+    async def _current_tokenizer(self, retry: Retry) -> Tokenizer:
+        model = await self._get_model(retry)
         async with self._fetching:
             if self._tokenizer is None or not self._tokenizer.serves(model):
-                self._tokenizer = Tokenizer(await self._get_model(timeout, omit_tokenizer=False))
+                self._tokenizer = Tokenizer(await self._get_model(retry, omit_tokenizer=False))
             return self._tokenizer
 
-    async def _run(self, job: EncodeJob, on_rows: OnRows | None) -> EncodeResult:
-        for request, timeout in job.calls(on_rows):
-            with self._channel.encode(request, timeout) as replies:
-                async for reply in replies:
-                    job.accept(reply)
+    async def _run(self, job: EncodeJob, on_rows: OnRows | None, retry: Retry) -> EncodeResult:
+        for request, timeout in job.calls(on_rows, retry):
+            try:
+                with self._channel.encode(request, timeout) as replies:
+                    async for reply in replies:
+                        job.accept(reply)
+            except Error as error:
+                await asyncio.sleep(job.recover(error))
         return job.result()
 
-    async def _get_model(self, timeout: float | None, omit_tokenizer: bool = True) -> pb.Model:
-        request = pb.GetModelRequest(omit_tokenizer=omit_tokenizer)
-        return await self._channel.call(f"{SERVICE}/GetModel", request, pb.Model, timeout)
+    async def _get_model(self, retry: Retry, omit_tokenizer: bool = True) -> pb.Model:
+        method, request = f"{SERVICE}/GetModel", pb.GetModelRequest(omit_tokenizer=omit_tokenizer)
+        return await retry.run_async(
+            lambda left: self._channel.call(method, request, pb.Model, left)
+        )

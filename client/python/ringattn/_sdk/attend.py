@@ -1,30 +1,26 @@
 """The Attend call, on raw bytes: a header and chunks go up, and the same come down."""
 
 import contextlib
-import logging
 import queue
 import struct
-import time
 from collections.abc import Iterator, Mapping
 from typing import TypeVar, get_args
 
-from .._errors import Error, InvalidInputError, UnavailableError, unknown_name
+from .._errors import Error, InvalidInputError, unknown_name
 from .._files.tensors import Layout, RawTensor
 from .._routes.choice import Router, wants_plan
 from .._routes.link import Cargo, Sink, layouts_of
-from .._types import AttentionOptions, Execution, OnProgress, Report, Route, Stage
+from .._types import AttentionOptions, Execution, OnProgress, Report, Route
 from ..v1 import ringattn_pb2 as pb
+from .callbacks import UnwrapErrors, wrap_errors
 from .messages import build, from_report, to_enum, to_execution, to_window
 from .plugin import to_plugin_config
+from .retry import Retry
 from .rpc import SERVICE, Channel
 
 R = TypeVar("R", pb.AttendRequest, pb.ContextRequest)
 
-_log = logging.getLogger("ringattn")
-
 _CHUNK_BYTES = 2 << 20
-_MAX_ATTEMPTS = 3
-_REPLAY_DELAY_SECONDS = 0.1  # For the coordinator to learn of the loss, too.
 _STREAMED = ("q", "k", "v", "qkv", "relative_attention_bias", "alibi_slopes")
 _LENGTHS = ("input_lengths", "kv_lengths")
 
@@ -56,10 +52,6 @@ def to_options(options: AttentionOptions) -> pb.AttentionOptions:
         window=to_window(options.window),
         max_distance=options.max_distance,
     )
-
-
-class _CallbackError(Exception):
-    """Carries what `on_progress` raised past the code that handles the service's own errors."""
 
 
 class AttendJob:
@@ -102,45 +94,27 @@ class AttendJob:
         on_progress: OnProgress,
         router: Router | None = None,
     ) -> Report:
-        def tell(stage: Stage, done: int, total: int) -> None:
-            try:
-                on_progress(stage, done, total)
-            except Exception as error:
-                raise _CallbackError(error) from None
+        """The service keeps no copy of the input, so a job that it loses is sent again."""
+        from .non_finite import note_non_finite
 
-        deadline = None if timeout is None else time.monotonic() + timeout
-        try:
-            return self._persist(channel, router or Router(channel.address), sink, deadline, tell)
-        except _CallbackError as carrier:
-            (error,) = carrier.args
-        raise error
-
-    def _persist(
-        self,
-        channel: Channel,
-        router: Router,
-        sink: Sink,
-        deadline: float | None,
-        on_progress: OnProgress,
-    ) -> Report:
-        """The service keeps no copy of the input, so a job that loses a rank is sent again."""
-        for _ in range(_MAX_ATTEMPTS - 1):
-            try:
-                return self._attempt(channel, router, sink, deadline, on_progress)
-            except UnavailableError as error:
-                _log.info("%s. Sending the job again.", error)
-            time.sleep(_REPLAY_DELAY_SECONDS)
-        return self._attempt(channel, router, sink, deadline, on_progress)
+        retry, tell = Retry(channel, timeout), wrap_errors(on_progress)
+        routes = router or Router(channel.address)
+        with UnwrapErrors():
+            report = retry.run(
+                lambda left: self._attempt(channel, routes, sink, left, retry.deadline, tell)
+            )
+        header = self._header
+        return note_non_finite(report, sink.tensors(), header.options, header.input_lengths.values)
 
     def _attempt(
         self,
         channel: Channel,
         router: Router,
         sink: Sink,
-        deadline: float | None,
+        timeout: float | None,
+        deadline: float,
         on_progress: OnProgress,
     ) -> Report:
-        timeout = None if deadline is None else max(0, deadline - time.monotonic())
         choice: queue.SimpleQueue[pb.Route] = queue.SimpleQueue()
         requests = self._requests(choice, on_progress)
         with contextlib.ExitStack() as stack:

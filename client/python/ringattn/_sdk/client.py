@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Self, Unpack
 
 from .._access import Tls
-from .._errors import InvalidInputError
+from .._errors import Error, InvalidInputError
 from .._files.output import check_output
 from .._files.tensors import read_tensors, write_tensors
 from .._routes.choice import Router
@@ -34,9 +35,11 @@ from .._types import (
 )
 from ..v1 import ringattn_pb2 as pb
 from .attend import AttendJob
+from .callbacks import UnwrapErrors
 from .context import Context
 from .messages import build, from_model, from_status, to_enum, to_execution
 from .rerank import to_encode_arguments, to_rerank_result
+from .retry import Retry
 from .rpc import SERVICE, Channel
 
 if TYPE_CHECKING:
@@ -55,14 +58,24 @@ def _no_progress(stage: Stage, done: int, total: int) -> None:
 class Client:
     """A connection to a service at HOST:PORT. `token` and `tls` are for one that asks for them.
 
-    Threads may share a client.
+    Threads may share a client. The service gives each client an equal share of its time.
+
+    If a service that it has reached is lost, calls that are safe to repeat wait for its return:
+    until their timeout, or for a minute if they have none. `retry_seconds` sets another limit.
 
     Jobs take a `timeout` in seconds, and an `on_progress(stage, done, total)` that may be called
     from another thread. The stages are "upload" and "download", in bytes, and "compute".
     """
 
-    def __init__(self, address: str, *, token: str | None = None, tls: Tls | None = None) -> None:
-        self._channel = Channel(address, token, tls)
+    def __init__(
+        self,
+        address: str,
+        *,
+        token: str | None = None,
+        tls: Tls | None = None,
+        retry_seconds: float | None = None,
+    ) -> None:
+        self._channel = Channel(address, token, tls, retry_seconds)
         self._router = Router(address)
         self._tokenizer: Tokenizer | None = None
 
@@ -77,13 +90,13 @@ class Client:
         self.close()
 
     def status(self, *, timeout: float | None = QUERY_SECONDS) -> Status:
+        """The present state. Unlike other calls, it does not wait for a lost service."""
         request = pb.GetStatusRequest()
         reply = self._channel.call(f"{SERVICE}/GetStatus", request, pb.ServiceStatus, timeout)
         return from_status(reply)
 
     def model(self, *, timeout: float | None = QUERY_SECONDS) -> Model:
-        request = pb.GetModelRequest(omit_tokenizer=True)
-        return from_model(self._channel.call(f"{SERVICE}/GetModel", request, pb.Model, timeout))
+        return from_model(self._get_model(Retry(self._channel, timeout)))
 
     def encode(
         self, inputs: str | Pair | Iterable[Input], **options: Unpack[EncodeOptions]
@@ -92,14 +105,22 @@ class Client:
         from .encode import EncodeJob, to_items
 
         items, on_rows = to_items(inputs, options), options.get("on_rows")
-        known, job, timeout = self._tokenizer, None, options.get("timeout")
-        if known is not None and known.model.fingerprint:
-            try:
-                return self._run(job := EncodeJob(known, items, options), on_rows)
-            except InvalidInputError:  # Either end may have refused for a model that is gone.
-                if (job and job.has_rows) or self._current_tokenizer(timeout) is known:
-                    raise
-        return self._run(self._prepare(items, options), on_rows)
+        retry, tokenizer = Retry(self._channel, options.get("timeout")), self._tokenizer
+        if tokenizer is None or not tokenizer.model.fingerprint:
+            tokenizer = self._current_tokenizer(retry)
+        with UnwrapErrors():
+            while True:
+                job = None
+                try:
+                    job = EncodeJob(tokenizer, items, options)
+                    retry.deadline += job.tokenizing_seconds
+                    return self._run(job, on_rows, retry)
+                except InvalidInputError:  # Either end may have refused for a model that is gone.
+                    if job and job.has_given_rows:
+                        raise
+                    known, tokenizer = tokenizer, self._current_tokenizer(retry)
+                    if known.serves(tokenizer.model):
+                        raise
 
     def rerank(
         self, query: str, documents: str | Iterable[str], **options: Unpack[RerankOptions]
@@ -173,38 +194,46 @@ class Client:
             idle_seconds=idle_seconds,
         )
         method = f"{SERVICE}/CreateContext"
-        return Context(self, self._channel.call(method, request, pb.Context, timeout).id)
+        reply = Retry(self._channel, timeout).run(
+            lambda left: self._channel.call(method, request, pb.Context, left)
+        )
+        return Context(self, reply.id)
 
     def _prepare(
         self, items: Iterable[Item], options: EncodeOptions, spool: IO[bytes] | None = None
     ) -> EncodeJob:
         from .encode import EncodeJob
 
-        return EncodeJob(self._current_tokenizer(options.get("timeout")), items, options, spool)
+        tokenizer = self._current_tokenizer(Retry(self._channel, options.get("timeout")))
+        return EncodeJob(tokenizer, items, options, spool)
 
-    def _current_tokenizer(self, timeout: float | None) -> Tokenizer:
+    def _get_model(self, retry: Retry, omit_tokenizer: bool = True) -> pb.Model:
+        method, request = f"{SERVICE}/GetModel", pb.GetModelRequest(omit_tokenizer=omit_tokenizer)
+        return retry.run(lambda left: self._channel.call(method, request, pb.Model, left))
+
+    def _current_tokenizer(self, retry: Retry) -> Tokenizer:
         """Asks for the model, as a service may restart with another one."""
         from .tokenizer import Tokenizer
 
-        def get_model(omit_tokenizer: bool) -> pb.Model:
-            request = pb.GetModelRequest(omit_tokenizer=omit_tokenizer)
-            return self._channel.call(f"{SERVICE}/GetModel", request, pb.Model, timeout)
-
         tokenizer = self._tokenizer
-        if tokenizer is None or not tokenizer.serves(get_model(omit_tokenizer=True)):
-            tokenizer = self._tokenizer = Tokenizer(get_model(omit_tokenizer=False))
+        if tokenizer is None or not tokenizer.serves(self._get_model(retry)):
+            tokenizer = self._tokenizer = Tokenizer(self._get_model(retry, omit_tokenizer=False))
         return tokenizer
 
-    def _run(self, job: EncodeJob, on_rows: OnRows | None) -> EncodeResult:
-        for request, timeout in job.calls(on_rows):
-            # gRPC never frees a call that is read on this thread and left early, as by a callback.
-            with (
-                self._channel.stream(
-                    f"{SERVICE}/Encode", iter([request]), pb.EncodeResponse, timeout
-                )
-                if on_rows or job.shows_progress
-                else self._channel.encode(request, timeout)
-            ) as replies:
-                for reply in replies:
-                    job.accept(reply)
+    def _run(self, job: EncodeJob, on_rows: OnRows | None, retry: Retry) -> EncodeResult:
+        """Within `UnwrapErrors`."""
+        for request, timeout in job.calls(on_rows, retry):
+            try:
+                # gRPC never frees a call that is read on this thread and left early by a callback.
+                with (
+                    self._channel.stream(
+                        f"{SERVICE}/Encode", iter([request]), pb.EncodeResponse, timeout
+                    )
+                    if on_rows or job.shows_progress
+                    else self._channel.encode(request, timeout)
+                ) as replies:
+                    for reply in replies:
+                        job.accept(reply)
+            except Error as error:
+                time.sleep(job.recover(error))
         return job.result()

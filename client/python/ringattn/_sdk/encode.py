@@ -13,7 +13,9 @@ from numpy.typing import NDArray
 from .._errors import Error, InvalidInputError, unknown_name
 from .._types import EncodeOptions, EncodeResult, Input, Item, OnRows, Pair, Report, Timings
 from ..v1 import ringattn_pb2 as pb
+from .callbacks import wrap_errors
 from .messages import build, from_report, to_enum, to_execution
+from .retry import Retry
 from .tokenizer import Prepared, Tokenizer
 
 # Of one request. They are well within the service's limits, and keep its ranks busy for seconds.
@@ -109,6 +111,7 @@ def _merge(reports: Sequence[Report]) -> Report:
 class _Call:
     """The size of one request, and of its part of the result."""
 
+    sequences: int = 0
     bytes: int = 0
     tokens: int = 0
     vectors: int = 0
@@ -128,6 +131,7 @@ class EncodeJob:
         options: EncodeOptions,
         spool: IO[bytes] | None = None,
     ) -> None:
+        start = time.monotonic()
         pooling, dimensions = options.get("pooling", "auto"), options.get("dimensions")
         self._settings = build(
             pb.EncodeRequest,
@@ -146,11 +150,13 @@ class EncodeJob:
         self.lengths: list[int] = []
         self.truncated: dict[int, int] = {}
         self.first_cut = ""
-        self.has_rows = False  # From then on, another model's must not follow.
+        self.has_given_rows = False  # From then on, another model's must not follow.
         self.token_ids: list[list[int]] = []
         self.token_offsets: list[list[tuple[int, int]] | None] = []
         self.shows_progress = options.get("on_progress") is not None
         self._options = options
+        self._sizes: list[int] = []  # Of each sequence, in a request.
+        self.row_counts: list[int] = []
         self._spool = spool or io.BytesIO()
         self._calls = [_Call()]
         for group in _groups(items):
@@ -170,6 +176,7 @@ class EncodeJob:
         self._tokens = sum(self.lengths)
         self._values = np.empty((0, self.width), np.float32)
         self._reports: list[Report] = []
+        self.tokenizing_seconds = time.monotonic() - start
 
     def _add(self, prepared: Prepared, request: bytes) -> None:
         tokens, vectors = len(prepared.ids), max(len(prepared.sequence.spans), 1)
@@ -180,29 +187,62 @@ class EncodeJob:
         ):
             self._calls.append(call := _Call())
         # Serialised messages that stand end to end are read as one.
-        call.bytes += self._spool.write(request)
+        self._sizes.append(self._spool.write(request))
+        self.row_counts.append(tokens if self._settings.pooling == pb.POOLING_NONE else vectors)
+        call.sequences += 1
+        call.bytes += len(request)
         call.tokens += tokens
         call.vectors += vectors
-        call.rows += tokens if self._settings.pooling == pb.POOLING_NONE else vectors
+        call.rows += self.row_counts[-1]
 
-    def calls(self, on_rows: OnRows | None) -> Iterator[tuple[bytes, float | None]]:
-        """Each request's bytes and timeout. `accept` must get all its replies before the next."""
+    def calls(
+        self, on_rows: OnRows | None, retry: Retry | None = None
+    ) -> Iterator[tuple[bytes, float | None]]:
+        """Each request's bytes and timeout.
+
+        Before the next, `accept` must get all its replies, or `recover` the error that ended them.
+        """
         if on_rows is None:
             self._values = np.empty((self.rows, self.width), np.float32)
-        self._on_rows = on_rows or self._keep
-        timeout = self._options.get("timeout")
-        start = time.monotonic()
-        self._first_row = self._first_token = 0
+        self._on_rows, self._retry = on_rows and wrap_errors(on_rows), retry
+        self._first_row = self._first_token = self._tokens_shown = sequence = 0
         self._spool.seek(0)
         for number, call in enumerate(self._calls, 1):
             request = self._spool.read(call.bytes) + self._settings.SerializeToString()
             self._filled = np.zeros(call.rows, bool)
-            yield request, None if timeout is None else timeout - (time.monotonic() - start)
+            end, end_token = sequence + call.sequences, self._first_token + call.tokens
+            while True:
+                self._is_interrupted = False
+                yield request, retry.begin() if retry else self._options.get("timeout")
+                if not self._is_interrupted or len(self._reports) == number:
+                    break
+                request, sequence = self._drop_finished(request, sequence, end)
             if len(self._reports) != number or not self._filled.all():
                 raise Error("the service ended the call before the result was whole")
-            self._show_progress(call.tokens)
-            self._first_row += call.rows
-            self._first_token += call.tokens
+            self._first_row += len(self._filled)
+            self._first_token, sequence = end_token, end
+            self._show_progress(0)
+
+    def recover(self, error: Error) -> float:
+        """How long to wait before the next request. It raises `error` if there is to be none."""
+        if self._retry is None:
+            raise error
+        self._is_interrupted = True
+        return self._retry.delay(error)
+
+    def _drop_finished(self, request: bytes, first: int, end: int) -> tuple[bytes, int]:
+        """The request without its leading sequences that have all their rows, and its new first.
+
+        The last one always stays, to bring a report.
+        """
+        whole = len(self._filled) if self._filled.all() else self._filled.argmin()
+        ends = np.cumsum(self.row_counts[first : end - 1])
+        dropped = slice(first, first + int(np.searchsorted(ends, whole, "right")))
+        rows = sum(self.row_counts[dropped])
+        self._filled = self._filled[rows:]
+        self._first_row += rows
+        self._first_token += sum(self.lengths[dropped])
+        return request[sum(self._sizes[dropped]) :], dropped.stop
 
     def accept(self, reply: pb.EncodeResponse) -> None:
         match reply.WhichOneof("kind"):
@@ -229,14 +269,25 @@ class EncodeJob:
 
     def _show_progress(self, tokens: int) -> None:
         if on_progress := self._options.get("on_progress"):
-            on_progress("compute", self._first_token + tokens, self._tokens)
+            self._tokens_shown = max(self._tokens_shown, self._first_token + tokens)
+            wrap_errors(on_progress)("compute", self._tokens_shown, self._tokens)
 
     def _place(self, first: int, width: int, flat: NDArray[np.float32]) -> None:
         count, rest = divmod(len(flat), self.width)
         if width != self.width or rest or not 0 <= first <= len(self._filled) - count:
             raise Error(f"the service sent rows outside the result, from row {first}")
-        self._filled[first : first + count] = self.has_rows = True
-        self._on_rows(self._first_row + first, flat.reshape(count, width))
-
-    def _keep(self, first: int, rows: NDArray[np.float32]) -> None:
-        self._values[first : first + len(rows)] = rows
+        filled, rows = self._filled[first : first + count], flat.reshape(count, width)
+        runs = [(0, count)]
+        if filled.any():  # A part of a job that is run again sends its rows again.
+            edges = np.flatnonzero(np.diff(~filled, prepend=False, append=False)).tolist()
+            runs = list(zip(edges[::2], edges[1::2], strict=True))
+        filled[:] = True
+        first += self._first_row
+        for begin, end in runs:
+            if self._retry:
+                self._retry.advance()
+            if self._on_rows is None:
+                self._values[first + begin : first + end] = rows[begin:end]
+            else:
+                self.has_given_rows = True
+                self._on_rows(first + begin, rows[begin:end])

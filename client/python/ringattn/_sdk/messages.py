@@ -66,6 +66,7 @@ def to_execution(execution: Execution | None) -> pb.Execution:
         strategy=to_enum(pb.Strategy, execution.strategy),
         kernel=to_enum(pb.Kernel, execution.kernel),
         sage=_to_sage(execution.sage),
+        priority=to_enum(pb.Priority, execution.priority),
     )
 
 

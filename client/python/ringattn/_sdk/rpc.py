@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import secrets
 import threading
 from collections.abc import Iterator
 from typing import Any, TypeVar, cast
@@ -11,7 +12,14 @@ import grpc.experimental
 from google.protobuf.message import Message
 
 from .._access import Tls, read_tls
-from .._errors import ContextLostError, Error, ExhaustedError, InvalidInputError, UnavailableError
+from .._errors import (
+    ContextLostError,
+    Error,
+    ExhaustedError,
+    InvalidInputError,
+    RouteError,
+    UnavailableError,
+)
 from ..v1 import ringattn_pb2 as pb
 
 M = TypeVar("M", bound=Message)
@@ -22,10 +30,19 @@ _OPTIONS = [
     ("grpc.max_receive_message_length", -1),  # A tokenizer can pass the default of 4 MiB.
     ("grpc.enable_http_proxy", 0),
     ("grpc.use_local_subchannel_pool", 1),  # Each channel has a connection of its own.
-    # Find a service that is still starting soon after it listens.
+    # Find a service soon after it listens, perhaps on another host of the same name.
     ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 2000),
+    ("grpc.max_reconnect_backoff_ms", 500),
+    ("grpc.dns_min_time_between_resolutions_ms", 1000),
+    # Notice within 20 s of a call that the coordinator's host, or the link to it, is gone.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
 ]
+_UNREACHABLE = re.compile(r"failed to connect|errors resolving|DNS resolution failed")
+# What gRPC says, with other codes than UNAVAILABLE, of a call that a stopping server drops.
+_DROPPED = re.compile(r"Stream removed|Received RST_STREAM|CANCELLED$")
 
 
 def check_address(address: str, lowest_port: int = 1) -> None:
@@ -39,14 +56,30 @@ class Endpoint:
 
     _channel: Any
 
-    def __init__(self, address: str, token: str | None = None, tls: Tls | None = None) -> None:
+    def __init__(
+        self,
+        address: str,
+        token: str | None = None,
+        tls: Tls | None = None,
+        retry_seconds: float | None = None,
+    ) -> None:
         if not address.startswith("unix:/"):
             check_address(address)
         if token is not None and not re.fullmatch(r"[!-~]+", token):
             raise InvalidInputError("the token must be one word of printable ASCII characters")
-        self._metadata = () if token is None else (("authorization", f"Bearer {token}"),)
-        self.address = address
+        if retry_seconds is not None and not retry_seconds >= 0:
+            raise InvalidInputError(f"retry_seconds is {retry_seconds}, and must be at least 0")
+        self._metadata: tuple[tuple[str, str], ...] = (("ringattn-client", secrets.token_hex(16)),)
+        if token is not None:
+            self._metadata += (("authorization", f"Bearer {token}"),)
+        self._has_token = token is not None
         self._tls = tls
+        self.address = address
+        self.retry_seconds = retry_seconds
+        self.was_reached = False
+        """Whether any call has found a service. If none has, the address may well be wrong."""
+        self.is_unreachable = False
+        """Whether the call that ended last found none."""
 
     @contextlib.contextmanager
     def encode(self, request: bytes, timeout: float | None) -> Iterator[Any]:
@@ -72,18 +105,31 @@ class Endpoint:
             yield
         except grpc.RpcError as error:
             call = cast(Any, error)
-            raise self._error(call.code(), call.details() or "") from None
+            code, details = call.code(), call.details() or ""
+            unreachable = code == grpc.StatusCode.UNAVAILABLE and bool(_UNREACHABLE.match(details))
+            self.is_unreachable = unreachable
+            if unreachable:
+                raise UnavailableError(self._why_unreachable(details)) from None
+            self.was_reached |= code != grpc.StatusCode.DEADLINE_EXCEEDED
+            if code != grpc.StatusCode.DEADLINE_EXCEEDED and _DROPPED.match(details):
+                code = grpc.StatusCode.UNAVAILABLE
+            failure = self._error(code, details)
+            if isinstance(failure, ExhaustedError):
+                failure.retry_after = _retry_after(call)
+            raise failure from None
+        except RouteError:
+            self.was_reached, self.is_unreachable = True, False
+            raise
+        self.was_reached, self.is_unreachable = True, False
 
     def _error(self, code: grpc.StatusCode, details: str) -> Error:
         match code:
             case grpc.StatusCode.INVALID_ARGUMENT | grpc.StatusCode.FAILED_PRECONDITION:
                 return InvalidInputError(details)
-            case grpc.StatusCode.UNAVAILABLE if details.startswith("failed to connect"):
-                return UnavailableError(self._why_unreachable(details))
             case grpc.StatusCode.UNAVAILABLE:
                 return UnavailableError(f"the service at {self.address} is unavailable: {details}")
             case grpc.StatusCode.UNAUTHENTICATED:
-                fault = "refused the token" if self._metadata else "needs a token (--token-file)"
+                fault = "refused the token" if self._has_token else "needs a token (--token-file)"
                 return InvalidInputError(f"the service at {self.address} {fault}")
             case grpc.StatusCode.DEADLINE_EXCEEDED:
                 return Error(f"the call to {self.address} timed out: {details}")
@@ -108,8 +154,14 @@ class Endpoint:
 
 
 class Channel(Endpoint):
-    def __init__(self, address: str, token: str | None = None, tls: Tls | None = None) -> None:
-        super().__init__(address, token, tls)
+    def __init__(
+        self,
+        address: str,
+        token: str | None = None,
+        tls: Tls | None = None,
+        retry_seconds: float | None = None,
+    ) -> None:
+        super().__init__(address, token, tls, retry_seconds)
         # Replies are then read on the caller's thread, and no other is started for each call.
         in_caller = grpc.experimental.ChannelOptions.SingleThreadedUnaryStream
         self._channel: grpc.Channel = self._connect(grpc, (in_caller, 1))
@@ -161,6 +213,13 @@ class Channel(Endpoint):
                 raise
         if raised:
             raise raised[0]
+
+
+def _retry_after(call: Any) -> float | None:
+    for key, value in call.trailing_metadata() or ():
+        if key == "grpc-retry-pushback-ms" and value.isdecimal():  # A negative one means never.
+            return int(value) / 1000
+    return None
 
 
 def deadline(timeout: float | None) -> float | None:

@@ -1,0 +1,45 @@
+"""A NaN that may have spread past the mask is reported."""
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from ringattn import AttentionOptions
+
+CAUSAL = AttentionOptions(causal=True)
+
+
+def ones(*shape, dtype=np.float32):
+    return {name: np.ones((*shape, 2, 8), dtype) for name in "qkv"}
+
+
+def is_noted(report):
+    return any("NaN" in note for note in report.notes)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("window", [None, (5, 0)])
+@pytest.mark.parametrize("row", [0, 77, 99, 199])
+def test_a_bad_value_is_noted_wherever_it_lies(client, row, window, dtype):
+    tensors = ones(200, dtype=dtype) | {"input_lengths": np.array([100, 0, 100])}
+    options = AttentionOptions(causal=True, window=window)
+    assert not is_noted(client.attend(tensors, options).report)
+    tensors["v"][row, 1, 3] = np.nan
+    assert is_noted(client.attend(tensors, options).report)
+
+
+def test_padding_may_hold_anything(client, tmp_path):
+    source, target = tmp_path / "in.safetensors", tmp_path / "out.safetensors"
+    tensors = ones(2, 50) | {"input_lengths": np.array([30, 40])}
+    for row, noted in (30, False), (29, True):
+        tensors["v"][0, row] = np.inf
+        save_file(tensors, source)
+        assert is_noted(client.attend_file(source, target, CAUSAL)) == noted
+
+
+def test_a_context_notes_it_too(client):
+    q, k, v = ones(40).values()
+    v[35] = np.nan
+    with client.create_context(max_tokens=40, kv_heads=2, head_size=8, dtype="f32") as context:
+        context.append(k, v, priority="low")
+        assert is_noted(context.attend({"q": q}, CAUSAL, priority="high").report)
