@@ -1,6 +1,8 @@
 """The life of `ringattn serve` and of its daemons."""
 
 import os
+import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -68,8 +70,9 @@ def test_no_daemon_outlives_serve(tmp_path, number):
         wait_for(lambda: not any(map(is_running, daemons)), "the daemons to end", 10)
 
 
-def test_a_killed_worker_is_replaced_and_a_killed_coordinator_ends_the_service(tmp_path):
-    with serve(tmp_path, "--ranks", 2) as service, ringattn.Client(service.address) as client:
+def test_a_killed_worker_and_a_killed_coordinator_are_replaced(tmp_path):
+    flags = ["--ranks", 2, "--metrics", "127.0.0.1:0"]
+    with serve(tmp_path, *flags) as service, ringattn.Client(service.address) as client:
         victim = service.pids()[1]
         os.kill(victim, signal.SIGKILL)
         wait_for(lambda: service.pids().get(1, victim) != victim, "a new rank 1")
@@ -79,12 +82,30 @@ def test_a_killed_worker_is_replaced_and_a_killed_coordinator_ends_the_service(t
         with pytest.raises(ringattn.InvalidInputError, match="model"):
             client.encode("This service has none.")
 
-        workers = set(service.pids().values())
-        (coordinator,) = set(children_of(service.process.pid)) - workers
+        workers = service.pids()
+        (coordinator,) = set(children_of(service.process.pid)) - set(workers.values())
         os.kill(coordinator, signal.SIGKILL)
-        assert service.process.wait(30) == 1
-        assert "coordinator was ended by signal 9" in service.log.read_text()
-        assert not any(map(is_running, workers))
+        wait_for(
+            lambda: re.search(r"(?s)coordinator was ended.*is up: 2 of 2", service.log.read_text()),
+            "a new coordinator",
+        )
+        assert service.pids() == workers
+        with ringattn.Client(service.address) as later:
+            result = later.attend(ones, execution=ringattn.Execution(cp_size=2), timeout=60)
+        np.testing.assert_allclose(result.lse, 2 + np.log(8), rtol=1e-6)
+        first, second = re.findall(r"metrics at (\S+)", service.log.read_text())
+        assert first == second
+
+
+def test_without_restarts_a_killed_coordinator_ends_the_service():
+    before = set(children_of(os.getpid()))
+    with ringattn.LocalService(device="cpu", restart=False) as service, service.client() as client:
+        worker = client.status().ranks[0].pid
+        (coordinator,) = set(children_of(os.getpid())) - before - {worker}
+        os.kill(coordinator, signal.SIGKILL)
+        with pytest.raises(ringattn.Error, match="coordinator was ended by signal 9"):
+            service.wait()
+    assert not is_running(worker)
 
 
 def test_a_stalled_worker_is_replaced_and_its_attend_is_sent_again(tmp_path, monkeypatch, caplog):
@@ -133,7 +154,9 @@ def test_a_job_that_is_cut_short_leaves_no_file_and_no_daemon(tmp_path, victim):
     assert not any(map(is_running, daemons))
 
 
-def test_a_token_guards_the_service(tmp_path):
+def test_a_token_guards_the_service_and_none_is_left_behind(tmp_path, monkeypatch):
+    (tmp_path / "tmp").mkdir()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
     right, wrong = tmp_path / "right", tmp_path / "wrong"
     right.write_text("made-up-for-this-test\r\n", encoding="utf-16")
     wrong.write_text("another")
@@ -141,24 +164,27 @@ def test_a_token_guards_the_service(tmp_path):
         assert service.run_json("status", "--token-file", right)["ready"]
         assert_refused(service.run("status", "--token-file", wrong), "refused the token")
         assert_refused(service.run("status"), "needs a token")
+        service.process.kill()
+    assert not list((tmp_path / "tmp").iterdir())
 
 
-def test_restarts_are_bounded(tmp_path, monkeypatch, caplog):
-    """The worker runs once, and fails at every later start."""
-    (tmp_path / "ringattn-coordinator").symlink_to(find_program("ringattn-coordinator"))
-    worker, starts = tmp_path / "ringattn-worker", tmp_path / "starts"
-    worker.write_text(
-        f'#!/bin/sh\necho >>"{starts}"\n[ "$(wc -l <"{starts}")" = 1 ] || exit 1\n'
-        f'exec "{find_program("ringattn-worker")}" "$@"\n'
-    )
-    worker.chmod(0o755)
-    monkeypatch.setenv("RINGATTN_BIN_DIR", str(tmp_path))
-    with ringattn.LocalService(device="cpu") as service, ringattn.Client(service.address) as client:
+def test_a_rank_returns_when_its_model_does(minilm, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("ringattn._local.daemon._FIRST_DELAY_SECONDS", 0.05)
+    monkeypatch.setattr("ringattn._local.daemon._LONGEST_DELAY_SECONDS", 0.2)
+    model = shutil.copytree(minilm, tmp_path / "model")
+    with ringattn.LocalService(model=model, device="cpu") as service, service.client() as client:
+        before = client.encode([[101, 7592, 102]]).values
+        model.rename(tmp_path / "away")
         os.kill(client.status().ranks[0].pid, signal.SIGKILL)
-        with pytest.raises(ringattn.Error, match="every rank has died"):
-            service.wait()
-    assert len(starts.read_text().splitlines()) == 1 + 5
-    assert "Giving up on rank 0" in caplog.text
+
+        def delays():
+            return re.findall(r"Restarting rank 0 in (\S+) s", caplog.text)
+
+        wait_for(lambda: len(delays()) >= 7, "seven restarts")
+        assert delays()[1:7] == ["0.1", *["0.2"] * 5]
+        (tmp_path / "away").rename(model)
+        wait_for(lambda: client.status().ready, "the rank's return")
+        np.testing.assert_array_equal(client.encode([[101, 7592, 102]], timeout=60).values, before)
 
 
 def test_the_command_starts_without_its_heavy_libraries():

@@ -47,7 +47,7 @@ def serve(
 ) -> None:
     """Run a service on this host until SIGTERM or Ctrl-C.
 
-    Without --model it serves attention alone. A worker that dies or hangs is started again.
+    Without --model it serves attention alone. A daemon that dies is started again.
     A flag --some-name can also come from the environment, as RINGATTN_SOME_NAME.
     """
     console.log.setLevel(logging.INFO)

@@ -16,6 +16,11 @@ from .._errors import Error, InvalidInputError
 
 _log = logging.getLogger("ringattn")
 
+# The delay before a restart doubles each time, until the daemon has had a steady life.
+_FIRST_DELAY_SECONDS = 0.1
+_LONGEST_DELAY_SECONDS = 10.0
+_STEADY_SECONDS = 60
+
 # Sets PR_SET_PDEATHSIG, then becomes the daemon. Popen's preexec_fn is unsafe beside threads.
 _EXEC_TIED_TO_PARENT = """
 import ctypes, os, sys
@@ -44,22 +49,48 @@ def find_program(name: str) -> str:
 class Daemon:
     """Its output goes to the "ringattn" logger: warnings as such, and the rest as information.
 
-    Daemons that share a `warned` set give each warning once between them.
+    Daemons that share a `warned` set give each warning once between them. The process inherits
+    `descriptors`.
     """
 
-    def __init__(self, label: str, command: Sequence[str], warned: set[str]) -> None:
+    def __init__(
+        self, label: str, command: Sequence[str], warned: set[str], descriptors: Sequence[int] = ()
+    ) -> None:
         self._warned = warned
+        self._descriptors = descriptors
         self.label = label
         self.command = command
+        self._delay = _FIRST_DELAY_SECONDS
+        self._restart_at: float | None = None
+        self._start()
+
+    def keep_running(self) -> bool:
+        """Starts it again if it has ended and its delay is over. Says whether it did."""
+        now = time.monotonic()
+        if self._restart_at is None and (failure := self.failure()):
+            if now - self._started_at > _STEADY_SECONDS:
+                self._delay = _FIRST_DELAY_SECONDS
+            _log.warning("%s. Restarting %s in %.1f s.", failure, self.label, self._delay)
+            self._restart_at = now + self._delay
+            self._delay = min(2 * self._delay, _LONGEST_DELAY_SECONDS)
+        if self._restart_at is None or now < self._restart_at:
+            return False
+        self._restart_at = None
+        self._start()
+        return True
+
+    def _start(self) -> None:
+        self._started_at = time.monotonic()
         self._tail: collections.deque[str] = collections.deque(maxlen=10)
         self.process = subprocess.Popen(
-            [sys.executable, "-IS", "-c", _EXEC_TIED_TO_PARENT, str(os.getpid()), *command],
+            [sys.executable, "-IS", "-c", _EXEC_TIED_TO_PARENT, str(os.getpid()), *self.command],
             env={
                 name: value for name, value in os.environ.items() if not _WITHHELD.fullmatch(name)
             },
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
+            pass_fds=self._descriptors,
             encoding="utf-8",
             errors="replace",
             start_new_session=True,  # Ctrl-C reaches the parent alone, which stops all in order.

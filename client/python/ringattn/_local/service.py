@@ -1,14 +1,14 @@
 """A coordinator and its workers on this host, started and watched from Python."""
 
+import contextlib
 import logging
-import math
 import os
 import secrets
 import tempfile
 import threading
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, NoReturn, Self
 
 from .._access import read_token
 from .._errors import Error, InvalidInputError
@@ -28,11 +28,10 @@ _MAX_RANKS = 256
 _POLL_SECONDS = 0.05
 _DRAIN_SECONDS = 30
 _EXIT_SECONDS = 2
-# A rank is given up after this many restarts in a row. A life this long ends the run.
-_MAX_RESTARTS = 5
-_STEADY_SECONDS = 60
 # A worker that the coordinator has dropped is killed, unless it is back within this time.
 _ABSENCE_SECONDS = 5
+# It has longer to find a new coordinator, as it first waits for the kernel that it is running.
+_REJOIN_SECONDS = 90
 _ROLL_CALL_SECONDS = 0.5
 
 
@@ -41,21 +40,13 @@ def _flags(**values: object) -> list[str]:
     return [word for name, value in given.items() for word in (f"--{name}", str(value))]
 
 
-def _ask_status(client: Client) -> Status | None:
-    try:
-        return client.status(timeout=1)
-    except Error as error:
-        _log.debug("no status: %s", error)
-        return None
-
-
 class LocalService:
     """Starts a service and waits until it is ready. Its processes end with this one, if not before.
 
     The arguments are the flags of `ringattn serve`. There is one rank for each GPU by default, or
-    one on the CPU. `model` is a folder or a name on the Hugging Face hub. A worker that dies or
-    hangs is started again if `restart` is set, and otherwise ends the service. `random_weights`
-    reads only the model's config.json, for benchmarks.
+    one on the CPU. `model` is a folder or a name on the Hugging Face hub. A coordinator that
+    dies, or a worker that dies or hangs, is started again if `restart` is set, and otherwise ends
+    the service. `random_weights` reads only the model's config.json, for benchmarks.
     """
 
     address: str
@@ -105,24 +96,28 @@ class LocalService:
         elif dtype is not None or max_tokens is not None:
             raise InvalidInputError("--dtype and --max-tokens describe a model, and none is given")
 
+        self._token_file = token_file
         self._token = read_token(token_file)
-        # Only this user may enter it. With credentials it keeps clients from posing as workers.
-        self._private: tempfile.TemporaryDirectory[str] | None = None
-        self._socket: str | None = None
+        self._descriptors: list[int] = []
         if token_file or tls_cert:
+            # It keeps clients from posing as workers. Having no name, it cannot be left behind.
+            worker_token = os.memfd_create("token")
+            self._descriptors.append(worker_token)
+            os.write(worker_token, secrets.token_hex().encode())
+            coordinator += _flags(worker_token_file=f"/proc/self/fd/{worker_token}")
+            worker += _flags(token_file=f"/proc/self/fd/{worker_token}")
+        self._private: tempfile.TemporaryDirectory[str] | None = None  # For this user alone.
+        self._socket: str | None = None
+        if tls_cert:  # The certificate need not name this host, nor suit a client.
             self._private = tempfile.TemporaryDirectory(prefix="ringattn-")
-            worker_token = Path(self._private.name, "token")
-            worker_token.write_text(secrets.token_hex())
-            coordinator += _flags(worker_token_file=worker_token)
-            worker += _flags(token_file=worker_token)
-            if tls_cert:  # The certificate need not name this host, nor suit a client.
-                self._socket = os.path.join(self._private.name, "socket")
-                coordinator += _flags(socket=self._socket)
+            self._socket = os.path.join(self._private.name, "socket")
+            coordinator += _flags(socket=self._socket)
         self._restart = restart
         self._drain = False
         self._warned: set[str] = set()
         self._coordinator: Daemon | None = None
-        self._workers: dict[int, Daemon] = {}
+        self._workers: list[Daemon] = []
+        self._status_client: Client | None = None
         self._failure: Exception | None = None
         self._started = threading.Event()
         self._stopping = threading.Event()
@@ -139,13 +134,19 @@ class LocalService:
 
     def client(self) -> Client:
         """A new connection, which has whatever credentials the service asks for."""
-        return Client(self._own_address(), token=self._token)
+        return Client(self._own_address(), token=self._current_token())
 
     def async_client(self) -> "AsyncClient":
         """As `client`, for the running event loop."""
         from .._sdk.aio import AsyncClient
 
-        return AsyncClient(self._own_address(), token=self._token)
+        return AsyncClient(self._own_address(), token=self._current_token())
+
+    def _current_token(self) -> str | None:
+        """Like the coordinator, it keeps the last one while the file is away or empty."""
+        with contextlib.suppress(Error, OSError):
+            self._token = read_token(self._token_file) or self._token
+        return self._token
 
     def _own_address(self) -> str:
         return f"unix:{self._socket}" if self._socket else self.address
@@ -177,96 +178,96 @@ class LocalService:
             inner_address = self._start_coordinator(coordinator)
             for rank in range(ranks):
                 place = _flags(coordinator=inner_address, rank=rank, local_rank=rank)
-                self._workers[rank] = Daemon(f"rank {rank}", worker + place, self._warned)
-            with self.client() as client:
-                self._await_ready(client)
-                self._started.set()
-                self._supervise(client)
+                self._workers.append(self._start(f"rank {rank}", worker + place))
+            while not ((status := self._ask_status()) and status.ready):
+                self._tick(restart=False)
+            self._started.set()
+            self._supervise()
         except _StopRequestedError:
             pass
         except Exception as error:
             self._failure = error
         finally:
+            self._close_status_client()
             # The coordinator goes first, as the calls that it lets finish need the workers.
             if self._coordinator is not None:
                 stop_all([self._coordinator], _DRAIN_SECONDS if self._drain else 0)
-            stop_all(self._workers.values(), _EXIT_SECONDS)
+            stop_all(self._workers, _EXIT_SECONDS)
+            for descriptor in self._descriptors:
+                os.close(descriptor)
             if self._private is not None:
                 self._private.cleanup()
             self._started.set()
             self._stopped.set()
 
-    def _tick(self, *, watch_workers: bool) -> None:
-        """Pauses, then raises if the service should end."""
+    def _start(self, label: str, command: list[str]) -> Daemon:
+        return Daemon(label, command, self._warned, self._descriptors)
+
+    def _tick(self, *, restart: bool) -> list[Daemon]:
+        """Pauses, then raises if the service should end. Gives the daemons that it restarted."""
         stopping = self._stopping.wait(_POLL_SECONDS)
-        for daemon in [self._coordinator, *(self._workers.values() if watch_workers else ())]:
-            if daemon is not None and (failure := daemon.failure()):
+        daemons = list(filter(None, [self._coordinator, *self._workers]))
+        for daemon in daemons:
+            if not restart and (failure := daemon.failure()):
                 raise failure
         if stopping:
             raise _StopRequestedError
+        return [daemon for daemon in daemons if restart and daemon.keep_running()]
 
     def _start_coordinator(self, command: list[str]) -> str:
         """Returns the address for workers."""
         with tempfile.TemporaryDirectory(prefix="ringattn-") as folder:
             file = Path(folder, "address")
-            self._coordinator = Daemon(
-                "coordinator", command + _flags(address_file=file), self._warned
-            )
+            self._coordinator = self._start("coordinator", command + _flags(address_file=file))
             while not file.exists():
-                self._tick(watch_workers=True)
+                self._tick(restart=False)
             self.address, inner, *metrics = file.read_text().splitlines()
         self.metrics_address = metrics[0] if metrics else None
+        # The next one takes the same ports, even if this one picked them.
+        same_ports = _flags(listen=self.address, metrics=self.metrics_address)
+        self._coordinator.command = command + same_ports
         return f"unix:{self._socket}" if self._socket else inner
 
-    def _await_ready(self, client: Client) -> None:
-        while not ((status := _ask_status(client)) and status.ready):
-            self._tick(watch_workers=True)
+    def _ask_status(self) -> Status | None:
+        try:
+            self._status_client = self._status_client or self.client()
+            return self._status_client.status(timeout=1)
+        except Error as error:
+            _log.debug("no status: %s", error)
+            self._close_status_client()  # The token may have been replaced.
+            return None
 
-    def _kill_absentees(self, client: Client, absent: dict[Daemon, float]) -> None:
-        """`absent` says since when each worker that has joined is missing, or holds infinity."""
-        if (status := _ask_status(client)) is None:
+    def _close_status_client(self) -> None:
+        if self._status_client is not None:
+            self._status_client.close()
+            self._status_client = None
+
+    def _kill_absentees(self, deadlines: dict[Daemon, float | None]) -> None:
+        """`deadlines` has each worker that has joined, and if it is missing, its time to return."""
+        if (status := self._ask_status()) is None:
             return
         live, now = {rank.pid for rank in status.ranks}, time.monotonic()
-        for worker in self._workers.values():
+        for worker in self._workers:
             if worker.process.pid in live:
-                absent[worker] = math.inf
-            elif worker in absent:
-                absent[worker] = min(absent[worker], now)
-                if now - absent[worker] > _ABSENCE_SECONDS and worker.process.poll() is None:
+                deadlines[worker] = None
+            elif worker in deadlines:
+                deadline = deadlines[worker] = deadlines[worker] or now + _ABSENCE_SECONDS
+                if now > deadline and worker.process.poll() is None:
                     _log.warning("%s has stalled. Killing it.", worker.label)
                     worker.process.kill()
-                    del absent[worker]
+                    del deadlines[worker]
 
-    def _supervise(self, client: Client) -> None:
-        absent = dict.fromkeys(self._workers.values(), math.inf)
+    def _supervise(self) -> NoReturn:
+        deadlines: dict[Daemon, float | None] = dict.fromkeys(self._workers)
         roll_call = 0.0
-        restarts = dict.fromkeys(self._workers, 0)
-        born = dict.fromkeys(self._workers, time.monotonic())
-        due: dict[int, float] = {}
-        while self._workers:
-            self._tick(watch_workers=not self._restart)
-            now = time.monotonic()
-            if now >= roll_call:
-                self._kill_absentees(client, absent)
-                roll_call = now + _ROLL_CALL_SECONDS
-            for rank, worker in list(self._workers.items() if self._restart else ()):
-                if rank in due:
-                    if now >= due[rank]:
-                        self._workers[rank] = Daemon(worker.label, worker.command, self._warned)
-                        born[rank] = now
-                        del due[rank]
-                elif failure := worker.failure():
-                    absent.pop(worker, None)
-                    if now - born[rank] > _STEADY_SECONDS:
-                        restarts[rank] = 0
-                    if restarts[rank] == _MAX_RESTARTS:
-                        _log.warning("%s. Giving up on rank %d.", failure, rank)
-                        del self._workers[rank]
-                    else:
-                        _log.warning("%s. Restarting rank %d.", failure, rank)
-                        due[rank] = now + 0.1 * 2 ** restarts[rank]
-                        restarts[rank] += 1
-        raise Error(f"every rank has died after {_MAX_RESTARTS} restarts")
+        while True:
+            for daemon in self._tick(restart=self._restart):
+                if daemon is self._coordinator:
+                    deadlines = dict.fromkeys(deadlines, time.monotonic() + _REJOIN_SECONDS)
+                deadlines.pop(daemon, None)
+            if time.monotonic() >= roll_call:
+                self._kill_absentees(deadlines)
+                roll_call = time.monotonic() + _ROLL_CALL_SECONDS
 
 
 class _StopRequestedError(Exception):
