@@ -187,3 +187,9 @@ def test_a_client_loads_neither_pytorch_nor_transformers_and_keeps_the_outcome(
         monkeypatch.setattr(subprocess, "run", None)
         with service.client() as client:
             assert client.encode("a").input_lengths == [3]
+
+
+@pytest.mark.parametrize("character", [" ", "a"])
+def test_a_huge_text_with_few_tokens_is_refused_from_its_first_part(client, character):
+    with pytest.raises(ringattn.InvalidInputError, match="50,000,000 characters, and the limit"):
+        client.encode(character * 50_000_000, truncate=True)

@@ -1,19 +1,24 @@
 """A checkpoint's way from a text, or a pair of texts, to tokens."""
 
+import copy
 import dataclasses
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
+from typing import Self
 
 import tokenizers
 
-from .._errors import Error
+from .._errors import Error, InvalidInputError
 from ..v1 import ringattn_pb2 as pb
 from .chat import Chat
 from .tokenizer_files import load_rules
 
 # Tokenising takes a hundred times a text's size in memory, so a longer one is tried in part.
 _WHOLE_CHARACTERS = 1 << 18
+# No part is longer than the greater of these. Only a text of spaces or of huge words needs more.
+_MOST_CHARACTERS = 1 << 20
+_MOST_CHARACTERS_A_TOKEN = 32
 _UNSETTLED_TOKENS = 256  # At the edge of such a part, which the rest might have changed.
 _MARKER = "\ue000"  # Of private use, so no template holds it.
 
@@ -33,10 +38,17 @@ class TextTokenizer:
         self._model = model
         self.rules = load_rules(files, model.name)
         try:
-            self._backend = self.rules.parse(model.lowercase)
+            self.backend = self.rules.parse(model.lowercase)
         except Exception as error:  # The library raises nothing narrower.
             raise Error(f"the tokenizer.json of {model.name} is broken: {error}") from None
         self._chat = Chat.of(model, files, self.rules)
+
+    def reversed(self) -> Self:
+        """The same, but it cuts a long input at its other end."""
+        other = copy.copy(self)
+        other.rules = dataclasses.replace(self.rules, cuts_left=not self.rules.cuts_left)
+        vars(other).pop("_cutting_backend", None)
+        return other
 
     def tokenize(self, inputs: Sequence[Sequence[str]], prompt: str, offsets: bool) -> list[Tokens]:
         """Each input is one text or two. Nothing is cut at the limit yet."""
@@ -61,12 +73,12 @@ class TextTokenizer:
         """The leading tokens that sentence-transformers leaves out of pooling, if it is to."""
         if self._chat is not None or not prompt:
             return 0
-        ids = self._backend.encode(prompt).ids
+        ids = self.backend.encode(prompt).ids
         return len(ids) - (bool(ids) and ids[-1] in self.rules.special_ids + self._special_ends[1])
 
     @functools.cached_property
     def _special_ends(self) -> tuple[list[int], list[int]]:
-        probe = self._backend.encode("a")
+        probe = self.backend.encode("a")
         own = [index for index, added in enumerate(probe.special_tokens_mask) if not added]
         return (probe.ids[: own[0]], probe.ids[own[-1] + 1 :]) if own else ([], [])
 
@@ -100,11 +112,16 @@ class TextTokenizer:
             part = text[-size:] if self.rules.cuts_left else text[:size]
             if len(self._encode([[part]], False)[0]) >= self._model.max_tokens + _UNSETTLED_TOKENS:
                 return part
+            if size >= max(_MOST_CHARACTERS, _MOST_CHARACTERS_A_TOKEN * self._model.max_tokens):
+                raise InvalidInputError(
+                    f"the text {text[:20]!r}... has {len(text):,} characters, and the limit is "
+                    f"{size:,} for one with so few tokens. Is it mostly spaces, or one word?"
+                )
             size *= 2
         return text
 
     def _encode(self, inputs: Sequence[Sequence[str]], offsets: bool) -> list[tokenizers.Encoding]:
-        encode = self._backend.encode_batch if offsets else self._backend.encode_batch_fast
+        encode = self.backend.encode_batch if offsets else self.backend.encode_batch_fast
         batch = [texts[0] if len(texts) == 1 else tuple(texts) for texts in inputs]
         try:
             return list(encode(batch, add_special_tokens=self._chat is None))

@@ -3,11 +3,13 @@
 import array
 import bisect
 import contextlib
+import copy
 import dataclasses
 import functools
 import operator
 import threading
 from collections.abc import Iterator, Sequence, Sized
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +23,13 @@ from .tokenizer_files import has_vocabulary
 _PROMPTS_OF_ANY_MODEL = {"query": "", "document": ""}
 
 _NamedSpan = tuple[str, int, int]
+
+
+class TooLongError(InvalidInputError):
+    """Takes the fact and the remedy apart, so that the gateway can name a remedy of its own."""
+
+    def __str__(self) -> str:
+        return " ".join(self.args)
 
 
 @dataclasses.dataclass
@@ -132,14 +141,20 @@ class Tokenizer:
         """`model` is without its tokenizer."""
         return model == self.model
 
+    def reversed(self) -> Self:
+        """The same, but it cuts a long input at its other end."""
+        other = copy.copy(self)
+        vars(other)["_loaded"] = self.text.reversed()
+        return other
+
     def prepare(self, items: Sequence[Item], options: EncodeOptions) -> Iterator[Prepared]:
-        prompt = self._prompt(options)
+        prompt = self.prompt(options)
         inputs = [texts for texts in map(_texts, items) if texts]
         offsets = options.get("return_tokens") or any(item.spans is not None for item in items)
-        tokenized = iter(self._text.tokenize(inputs, prompt, offsets) if inputs else ())
+        tokenized = iter(self.text.tokenize(inputs, prompt, offsets) if inputs else ())
         unpooled = 0  # The leading tokens that the checkpoint's pooling leaves out.
         if inputs and self.model.exclude_prompt and options.get("pooling") in (None, "auto"):
-            unpooled = self._text.count_prompt(prompt)
+            unpooled = self.text.count_prompt(prompt)
 
         for item in items:
             if not isinstance(item.content, str | Pair):
@@ -152,7 +167,7 @@ class Tokenizer:
             yield prepared
 
     @property
-    def _text(self) -> TextTokenizer:
+    def text(self) -> TextTokenizer:
         with self._lock:  # Loading takes a while, so only one thread should.
             return self._loaded
 
@@ -165,7 +180,7 @@ class Tokenizer:
             )
         return TextTokenizer(self.model, self._files)
 
-    def _prompt(self, options: EncodeOptions) -> str:
+    def prompt(self, options: EncodeOptions) -> str:
         prompt, name = options.get("prompt"), options.get("prompt_name")
         if name is None:
             if prompt is None:
@@ -199,12 +214,12 @@ class Tokenizer:
         paired = len(tokens.texts) == 2
         if self._is_too_long(item, uncut, tokens.whole, options):
             if paired:
-                tokens = dataclasses.replace(tokens, encoding=self._text.cut_pair(tokens))
+                tokens = dataclasses.replace(tokens, encoding=self.text.cut_pair(tokens))
             else:
                 cut = self._cut(tokens.encoding.ids, len(_texts(item)), prompt)
         ids = tokens.encoding.ids
         prepared = Prepared(_as_array(ids[: cut.start] + ids[cut.stop :]), pb.Sequence(), uncut)
-        if paired and self._text.rules.gives_token_types and self.model.token_types > 1:
+        if paired and self.text.rules.gives_token_types and self.model.token_types > 1:
             prepared.sequence.token_types.extend(tokens.encoding.type_ids)
         if item.spans is not None:
             self._add_spans(prepared.sequence, _token_spans(item, tokens), cut, options)
@@ -248,10 +263,10 @@ class Tokenizer:
         if not tokens:
             raise InvalidInputError(f"{item.label} has no tokens")
         if tokens > limit and not options.get("truncate"):
-            raise InvalidInputError(
+            raise TooLongError(
                 f"{item.label} has {'' if exact else 'at least '}{tokens} tokens, "
-                f"and the model's limit is {limit}. "
-                "Cut it with --truncate (in code, truncate), or raise the service's --max-tokens."
+                f"and the model's limit is {limit}.",
+                "Cut it with --truncate (in code, truncate), or raise the service's --max-tokens.",
             )
         return tokens > limit
 
@@ -260,8 +275,8 @@ class Tokenizer:
         limit = self.model.max_tokens
         if not has_vocabulary(self._files):
             return range(limit, len(ids))
-        opening, closing = self._text.kept_ends(texts, prompt)
-        if self._text.rules.cuts_left:
+        opening, closing = self.text.kept_ends(texts, prompt)
+        if self.text.rules.cuts_left:
             first = len(opening) if ids[: len(opening)] == opening and len(opening) < limit else 0
         else:
             closed = ids[len(ids) - len(closing) :] == closing and len(closing) < limit
