@@ -63,27 +63,46 @@ struct Link {
   double latency_seconds = 0;
 };
 
-// Every member sends to its successor at once, as in a ring.
-absl::StatusOr<Link> MeasureLink(kernels::Device& device, const Group& group) {
-  if (group.size() == 1) return Link{};
-  const int64_t large = int64_t{device.info().kind == DeviceKind::kCpu ? 1 : 8} << 20;
-  auto exchange = Exchange::Create(device, group, 2 * large, 1);
-  const std::array ready = {static_cast<std::byte>(exchange.ok())};
-  ASSIGN_OR_RETURN(const std::vector<std::byte> all, AllGather(device, group, ready));
+// Collective. Whether `own` is true on every rank.
+absl::StatusOr<bool> AllAgree(kernels::Device& device, const Group& group, bool own) {
+  const std::array vote = {static_cast<std::byte>(own)};
+  ASSIGN_OR_RETURN(const std::vector<std::byte> votes, AllGather(device, group, vote));
+  return std::ranges::count(votes, std::byte{0}) == 0;
+}
+
+// Every member sends to its successor at once, as in a ring. 0 if any lacks the memory.
+absl::StatusOr<double> TimeMessage(kernels::Device& device, const Group& group, int64_t bytes) {
+  auto exchange = Exchange::Create(device, group, 2 * bytes, 1);
+  ASSIGN_OR_RETURN(const bool fits, AllAgree(device, group, exchange.ok()));
   if (!absl::IsResourceExhausted(exchange.status())) RETURN_IF_ERROR(exchange.status());
-  if (std::ranges::count(all, std::byte{0}) > 0) return Link{};
-  RETURN_IF_ERROR(device.Fill(exchange->inbox(large), 0, large));
-  const auto time = [&](int64_t bytes) {
-    return BestSeconds(device, group, [&]() -> absl::Status {
-      exchange->AddSend((group.rank + 1) % group.size(), exchange->inbox(large), bytes, 0);
-      exchange->AddReceive((group.rank + group.size() - 1) % group.size(), 0, bytes);
-      RETURN_IF_ERROR(exchange->Start());
-      return exchange->Finish();
-    });
-  };
-  ASSIGN_OR_RETURN(const double latency, time(256));
-  ASSIGN_OR_RETURN(const double seconds, time(large));
-  return Link{large / std::max(seconds - latency, seconds / 4), latency};
+  if (!fits) return 0;
+  RETURN_IF_ERROR(device.Fill(exchange->inbox(bytes), 0, bytes));
+  return BestSeconds(device, group, [&]() -> absl::Status {
+    exchange->AddSend((group.rank + 1) % group.size(), exchange->inbox(bytes), bytes, 0);
+    exchange->AddReceive((group.rank + group.size() - 1) % group.size(), 0, bytes);
+    RETURN_IF_ERROR(exchange->Start());
+    return exchange->Finish();
+  });
+}
+
+// Messages grow fourfold, to 256 MiB between GPUs, and the last two give the rate. They stop sooner
+// on a link so slow that a smaller one already dwarfs the latency, or when memory is short.
+absl::StatusOr<Link> MeasureLink(kernels::Device& device, const Group& group) {
+  constexpr double kLongEnoughSeconds = 10e-3;
+  if (group.size() == 1) return Link{};
+  const int64_t largest = int64_t{device.info().kind == DeviceKind::kCpu ? 1 : 256} << 20;
+  TimedMessage last = {.bytes = 256};
+  ASSIGN_OR_RETURN(last.seconds, TimeMessage(device, group, last.bytes));
+  Link link = {.latency_seconds = last.seconds};
+  for (int64_t bytes = 256 << 10; bytes <= largest; bytes *= 4) {
+    ASSIGN_OR_RETURN(const double seconds, TimeMessage(device, group, bytes));
+    if (seconds == 0) break;
+    link.bytes = SlopeRate(last, {bytes, seconds});
+    last = {bytes, seconds};
+    ASSIGN_OR_RETURN(const bool brief, AllAgree(device, group, seconds < kLongEnoughSeconds));
+    if (!brief) break;
+  }
+  return link;
 }
 
 // The ranks whose label is the same as this one's.
@@ -98,6 +117,12 @@ Group RanksAlike(Transport& transport, std::span<const Label> labels) {
 }
 
 }  // namespace
+
+double SlopeRate(const TimedMessage& small, const TimedMessage& large) {
+  const double most = 1.5 * large.bytes / large.seconds;
+  if (large.seconds <= small.seconds) return most;
+  return std::min((large.bytes - small.bytes) / (large.seconds - small.seconds), most);
+}
 
 absl::StatusOr<Hardware> MeasureRates(kernels::Device& device, Transport& transport,
                                       std::span<const std::string> hosts) {
