@@ -9,7 +9,7 @@ target_include_directories(ringattn_plan PUBLIC $<BUILD_INTERFACE:${CMAKE_CURREN
 ringattn_library(ringattn
   SOURCES all_to_all.cc context_executor.cc exchange.cc executor.cc quantization.cc rank.cc rates.cc
           staging.cc timeline.cc
-          transports/gloo.cc transports/shared_gpu.cc transports/transport.cc
+          transports/gloo.cc transports/links.cc transports/shared_gpu.cc transports/transport.cc
   PUBLIC ringattn_plan ringattn_kernels
   PRIVATE absl::strings absl::synchronization absl::str_format gloo Threads::Threads ${CMAKE_DL_LIBS})
 

@@ -14,6 +14,7 @@ void Summarise(std::span<const internal::Computed> ranks, internal::BenchResult&
     const internal::Measurement& measured = rank.measurement();
     flops += measured.flops();
     if (!measured.trace().empty()) result.add_traces(measured.trace());
+    result.mutable_links()->MergeFrom(measured.links());
     result.set_error(std::max(result.error(), measured.error()));
     if (measured.median_ms() < result.ms()) continue;
     result.set_ms(measured.median_ms());
@@ -33,10 +34,12 @@ absl::StatusOr<v1::Report> RunBench(const Caller& caller, const internal::BenchR
   if (request.has_encode()) {
     ASSIGN_OR_RETURN(model, membership.model());
   }
-  ASSIGN_OR_RETURN(const Job job, ParseBench(request, model, membership.expected_ranks()));
+  ASSIGN_OR_RETURN(const Job job,
+                   ParseBench(request, model, membership.expected_ranks(), membership.device()));
   internal::Task task;
   internal::BenchTask& bench = *task.mutable_bench();
   bench.set_encode(request.has_encode());
+  bench.set_links(request.has_links());
   bench.set_seconds(request.seconds() > 0 ? request.seconds() : 1);
   bench.set_ring_share(job.ring_share > 0);
   bench.set_ring_rank(job.ring_rank);

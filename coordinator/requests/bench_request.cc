@@ -9,6 +9,56 @@
 #include "daemon/wire.h"
 
 namespace ringattn::coordinator {
+namespace {
+
+absl::StatusOr<std::vector<int>> NamedRanks(const internal::BenchRequest& request, int ranks) {
+  std::vector<int> group;
+  for (const int rank : request.ranks()) {
+    const std::string field = absl::StrCat("ranks[", group.size(), "]");
+    RETURN_IF_ERROR(CheckRange(field, rank, 0, ranks - 1));
+    if (std::ranges::count(group, rank) > 0) return Invalid(field, " repeats rank ", rank);
+    group.push_back(rank);
+  }
+  const int size = request.execution().cp_size();
+  if (!group.empty() && size > 0 && size != request.ranks_size()) {
+    return Invalid("ranks has ", group.size(), " ranks, but cp_size is ", size);
+  }
+  return group;
+}
+
+absl::StatusOr<Job> AttendJob(const internal::AttendBench& bench, const v1::Execution& execution) {
+  ASSIGN_OR_RETURN(internal::ValidSpec spec, BenchSpec(bench));
+  return Job{.spec = std::move(spec),
+             .execution = execution,
+             .ring_share = bench.ring_share(),
+             .ring_rank = bench.ring_rank()};
+}
+
+// Links carry what a step of this ring would: 4 MiB between CPUs, and 64 MiB between GPUs. So the
+// ring's memory is enough for them.
+absl::StatusOr<Job> LinksJob(v1::Execution execution, DeviceKind device) {
+  internal::AttendBench ring;
+  ring.set_dtype(v1::DTYPE_F16);
+  ring.set_heads(16);
+  ring.set_head_size(128);
+  ring.set_tokens(int64_t{device == DeviceKind::kCpu ? 512 : 8192} * execution.cp_size());
+  execution.set_strategy(v1::STRATEGY_RING);
+  return AttendJob(ring, execution);
+}
+
+absl::StatusOr<Job> ModelJob(const internal::EncodeBench& bench,
+                             std::shared_ptr<const internal::ServedModel> model,
+                             const v1::Execution& execution) {
+  const int64_t batch = bench.batch();
+  const int64_t tokens = bench.tokens();
+  RETURN_IF_ERROR(CheckRange("batch", batch, 1, kMaxSequences));
+  RETURN_IF_ERROR(CheckRange("tokens", tokens, 1,
+                             std::min(model->description().max_tokens(), kMaxEncodeTokens)));
+  RETURN_IF_ERROR(CheckRange("batch * tokens", batch * tokens, 1, kMaxEncodeTokens));
+  return EncodeJob(std::move(model), std::vector<int64_t>(batch, tokens), execution);
+}
+
+}  // namespace
 
 absl::StatusOr<internal::ValidSpec> BenchSpec(const internal::AttendBench& bench) {
   const v1::DType dtype = bench.dtype() == v1::DTYPE_UNSPECIFIED ? v1::DTYPE_BF16 : bench.dtype();
@@ -38,34 +88,32 @@ absl::StatusOr<internal::ValidSpec> BenchSpec(const internal::AttendBench& bench
 }
 
 absl::StatusOr<Job> ParseBench(const internal::BenchRequest& request,
-                               std::shared_ptr<const internal::ServedModel> model, int ranks) {
+                               std::shared_ptr<const internal::ServedModel> model, int ranks,
+                               DeviceKind device) {
   RETURN_IF_ERROR(CheckExecution(request.execution(), ranks));
   if (std::isnan(request.seconds()) || request.seconds() < 0 ||
       request.seconds() > kMaxBenchSeconds) {
     return Invalid("seconds is ", request.seconds(), ", but must be from 0 to ", kMaxBenchSeconds);
   }
   if (request.job_case() == internal::BenchRequest::JOB_NOT_SET) return Invalid("job is unset");
+  if (request.has_links() && request.seconds() > 0) {
+    return Invalid("seconds is ", request.seconds(), ", but links get a fixed number of messages");
+  }
+  ASSIGN_OR_RETURN(const std::vector<int> group, NamedRanks(request, ranks));
   const int share = request.attend().ring_share();
   v1::Execution execution = request.execution();
+  if (!group.empty()) execution.set_cp_size(request.ranks_size());
   if (share > 0 && execution.cp_size() > 1) {
     return Invalid("cp_size is ", execution.cp_size(), ", but ring_share runs on one rank");
   }
   if (execution.cp_size() == 0) execution.set_cp_size(share > 0 ? 1 : ranks);
 
-  if (request.has_attend()) {
-    ASSIGN_OR_RETURN(internal::ValidSpec spec, BenchSpec(request.attend()));
-    return Job{.spec = std::move(spec),
-               .execution = execution,
-               .ring_share = share,
-               .ring_rank = request.attend().ring_rank()};
-  }
-  const int64_t batch = request.encode().batch();
-  const int64_t tokens = request.encode().tokens();
-  RETURN_IF_ERROR(CheckRange("batch", batch, 1, kMaxSequences));
-  RETURN_IF_ERROR(CheckRange("tokens", tokens, 1,
-                             std::min(model->description().max_tokens(), kMaxEncodeTokens)));
-  RETURN_IF_ERROR(CheckRange("batch * tokens", batch * tokens, 1, kMaxEncodeTokens));
-  return EncodeJob(std::move(model), std::vector<int64_t>(batch, tokens), execution);
+  ASSIGN_OR_RETURN(Job job, request.has_links() ? LinksJob(execution, device)
+                            : request.has_attend()
+                                ? AttendJob(request.attend(), execution)
+                                : ModelJob(request.encode(), std::move(model), execution));
+  job.cp_group = group;
+  return job;
 }
 
 }  // namespace ringattn::coordinator

@@ -11,6 +11,7 @@ absl::StatusOr<internal::ValidSpec> BenchSpec(const internal::AttendBench& bench
 
 // `ranks` is how many the service has. `model` may be null unless the request is for an Encode.
 absl::StatusOr<Job> ParseBench(const internal::BenchRequest& request,
-                               std::shared_ptr<const internal::ServedModel> model, int ranks);
+                               std::shared_ptr<const internal::ServedModel> model, int ranks,
+                               DeviceKind device = DeviceKind::kCpu);
 
 }  // namespace ringattn::coordinator

@@ -16,6 +16,7 @@
 #include "kernels/cuda/narrow_copy.h"
 #include "kernels/cuda/runtime.h"
 #include "ringattn/transports/connect.h"
+#include "ringattn/transports/links.h"
 #include "ringattn/transports/shared_inbox.h"
 #include "ringattn/transports/transfer_stream.h"
 
@@ -92,7 +93,7 @@ class CopyBatch {
   std::vector<size_t> bytes_;
 };
 
-class PeerCopyTransport final : public Transport {
+class PeerCopyTransport final : public MixedTransport {
  public:
   PeerCopyTransport(kernels::Device& device, TransferStream stream, int rank, int size)
       : device_(device), stream_(std::move(stream)), rank_(rank), peers_(size) {}
@@ -140,6 +141,10 @@ class PeerCopyTransport final : public Transport {
   TransportKind kind() const override { return TransportKind::kPeerCopy; }
   int rank() const override { return rank_; }
   int size() const override { return static_cast<int>(peers_.size()); }
+
+  TransportKind KindTo(int peer) const override {
+    return peers_[peer].inbox != nullptr ? TransportKind::kPeerCopy : TransportKind::kNccl;
+  }
 
   int64_t fixed_inbox_bytes() const override { return size() == 1 ? 0 : own().size(); }
 
@@ -204,7 +209,7 @@ class PeerCopyTransport final : public Transport {
   std::string ImportPeers(const std::vector<std::string>& addresses) {
     std::string reach;
     for (int peer = 0; peer < size(); ++peer) {
-      if (peer != rank_) {
+      if (peer != rank_ && !PeerCopiesDisabled()) {
         peers_[peer].inbox = SharedInbox::Import(addresses[peer]).value_or(nullptr);
       }
       reach.push_back(peers_[peer].inbox != nullptr ? '1' : '0');

@@ -3,6 +3,7 @@
 
 #include "coordinator/jobs/row_owners.h"
 #include "coordinator/requests/attend_request.h"
+#include "coordinator/requests/bench_request.h"
 #include "coordinator/requests/encode_request.h"
 #include "coordinator/requests/footprint.h"
 #include "coordinator/server/access.h"
@@ -263,6 +264,19 @@ TEST(CheckMetricsExposure, KeepsATokenThatTlsProtectsOffTheNetwork) {
   EXPECT_FALSE(CheckMetricsExposure(open, access).ok());
   access.metrics_token = "b";
   EXPECT_OK(CheckMetricsExposure(open, access));
+}
+
+TEST(ParseBench, TakesExactlyTheNamedRanks) {
+  const auto parse = [](const std::string& text) {
+    return ParseBench(FromText<internal::BenchRequest>("links {} " + text), nullptr, kRanks);
+  };
+  ASSERT_OK_AND_ASSIGN(const Job job, parse("ranks: [3, 1]"));
+  EXPECT_THAT(job.cp_group, ElementsAre(3, 1));
+  EXPECT_EQ(job.execution.cp_size(), 2);
+  EXPECT_TRUE(test::FailsWith(parse("ranks: [0, 4]"), kInvalid, "ranks[1] is 4"));
+  EXPECT_TRUE(test::FailsWith(parse("ranks: [2, 2]"), kInvalid, "ranks[1] repeats rank 2"));
+  EXPECT_TRUE(test::FailsWith(parse("ranks: 0 execution { cp_size: 2 }"), kInvalid, "cp_size"));
+  EXPECT_TRUE(test::FailsWith(parse("seconds: 1"), kInvalid, "seconds is 1"));
 }
 
 TEST(CheckExposure, NeedsCredentialsBeyondLoopback) {

@@ -1,9 +1,11 @@
 #include <cmath>
+#include <functional>
 
 #include "base/status_macros.h"
 #include "daemon/wire.h"
 #include "kernels/random.h"
 #include "worker/bench/bench.h"
+#include "worker/bench/bench_links.h"
 #include "worker/tasks/task.h"
 
 namespace ringattn::worker {
@@ -24,6 +26,7 @@ class BenchTask final : public Task {
   explicit BenchTask(const TaskContext& context) : context_(context) {}
 
   absl::Status Compute(int, internal::Computed& computed) override {
+    if (context_.task.bench().links()) return MeasureLinks(*computed.mutable_measurement());
     ASSIGN_OR_RETURN(const BenchTimes times, Measure(context_.task.bench()));
     computed.set_kernel(daemon::ToProto(times.kernel));
     internal::Measurement& measured = *computed.mutable_measurement();
@@ -38,6 +41,27 @@ class BenchTask final : public Task {
   }
 
  private:
+  // A message is as large as one rank's keys and values in the task's attention.
+  absl::Status MeasureLinks(internal::Measurement& measured) const {
+    const internal::Task& task = context_.task;
+    const internal::Attention& attention = task.attention();
+    const int64_t bytes = attention.lengths(0) / task.ranks_size() * attention.kv_heads() *
+                          (attention.head_size() + attention.v_head_size()) *
+                          SizeOf(daemon::FromProto(attention.dtype()));
+    ASSIGN_OR_RETURN(const std::vector<IncomingLink> links,
+                     BenchLinks(*context_.rank.device, context_.group, bytes,
+                                std::hash<std::string>()(task.job())));
+    for (const IncomingLink& link : links) {
+      internal::LinkRate& rate = *measured.add_links();
+      rate.set_from(task.ranks(link.from));
+      rate.set_to(task.ranks(context_.group.rank));
+      rate.set_transport(std::string(Name(link.transport)));
+      rate.set_bytes_per_second(link.bytes_per_second);
+      rate.set_intact(link.intact);
+    }
+    return absl::OkStatus();
+  }
+
   absl::StatusOr<BenchTimes> Measure(const internal::BenchTask& bench) const {
     Rank& rank = context_.rank;
     if (bench.encode()) {

@@ -29,7 +29,7 @@ app.command(context_settings={"auto_envvar_prefix": "RINGATTN"})(serve.serve)
 for command in (status.status, encode.encode, rerank.rerank, attend.attend, plan.plan):
     app.command()(with_groups(command))
 app.command(context_settings={"auto_envvar_prefix": "RINGATTN"})(fetch.fetch)
-app.command()(doctor.doctor)
+app.command()(with_groups(doctor.doctor))
 
 bench_app = _group("Time the service's own code on random inputs.")
 for benchmark in (bench.attend, bench.encode, load.load):

@@ -29,6 +29,8 @@ def _print_table(server: str, service: Status) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
+    for warning in service.warnings:
+        print(f"\nwarning: {warning}")
 
 
 def status(

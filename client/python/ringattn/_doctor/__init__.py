@@ -1,0 +1,1 @@
+"""`ringattn doctor --server`: measures a running service, and judges what it measured."""
