@@ -10,6 +10,12 @@ execute_process(
           ringattn/v1/ringattn.proto ringattn/internal/bench.proto ringattn/internal/rates.proto
   WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}/proto
   COMMAND_ERROR_IS_FATAL ANY)
+# Inside the package, where it cannot collide with a user's own `tei`.
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -m grpc_tools.protoc -I . --python_out ${modules}/ringattn/v1
+          --pyi_out ${modules}/ringattn/v1 tei.proto
+  WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}/proto/tei/v1
+  COMMAND_ERROR_IS_FATAL ANY)
 install(DIRECTORY ${modules}/ DESTINATION . COMPONENT wheel)
 
 if(RINGATTN_CLIENT_ONLY)

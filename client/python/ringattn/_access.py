@@ -31,7 +31,7 @@ def read_token(path: str | os.PathLike[str] | None) -> str | None:
     return None if path is None else read_text(Path(path)).strip()
 
 
-def _read_pem(path: str | os.PathLike[str], label: str) -> bytes:
+def read_pem(path: str | os.PathLike[str], label: str) -> bytes:
     text = read_text(Path(path))
     if f"{label}-----" not in text:
         raise InvalidInputError(f"{path} holds no {label.lower()} in PEM format")
@@ -40,9 +40,9 @@ def _read_pem(path: str | os.PathLike[str], label: str) -> bytes:
 
 def read_tls(tls: Tls) -> tuple[bytes, bytes | None, bytes | None]:
     """The authority, the key and the certificate, in gRPC's order."""
-    authority = _read_pem(tls.ca, "CERTIFICATE")
+    authority = read_pem(tls.ca, "CERTIFICATE")
     if tls.cert is None and tls.key is None:
         return authority, None, None
     if tls.cert is None or tls.key is None:
         raise InvalidInputError("--tls-cert and --tls-key must be given together")
-    return authority, _read_pem(tls.key, "PRIVATE KEY"), _read_pem(tls.cert, "CERTIFICATE")
+    return authority, read_pem(tls.key, "PRIVATE KEY"), read_pem(tls.cert, "CERTIFICATE")

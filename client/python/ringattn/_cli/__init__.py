@@ -9,7 +9,20 @@ import typer
 
 from .. import __version__
 from .._errors import Error, InvalidInputError
-from . import attend, bench, console, doctor, encode, fetch, load, plan, rerank, serve, status
+from . import (
+    attend,
+    bench,
+    console,
+    doctor,
+    encode,
+    fetch,
+    gateway,
+    load,
+    plan,
+    rerank,
+    serve,
+    status,
+)
 from .options import with_groups
 
 
@@ -26,6 +39,7 @@ def _group(text: str) -> typer.Typer:
 
 app = _group("Encoders and attention over sequences that are too long for one GPU.")
 app.command(context_settings={"auto_envvar_prefix": "RINGATTN"})(serve.serve)
+app.command(context_settings={"auto_envvar_prefix": "RINGATTN"})(gateway.gateway)
 for command in (status.status, encode.encode, rerank.rerank, attend.attend, plan.plan):
     app.command()(with_groups(command))
 app.command(context_settings={"auto_envvar_prefix": "RINGATTN"})(fetch.fetch)

@@ -8,12 +8,16 @@ from typing import Annotated
 from typer import Option
 
 from .._errors import InvalidInputError
-from . import console, options
+from . import console, gateway, options
 
 
 def serve(
     model: options.Model = None,
     revision: options.Revision = None,
+    model_name: Annotated[
+        str | None,
+        Option(metavar="NAME", help="For clients. By default the hub's name, or the folder's."),
+    ] = None,
     ranks: options.Ranks = None,
     device: options.Device = "auto",
     transport: options.Transport = "auto",
@@ -22,9 +26,10 @@ def serve(
     listen: Annotated[
         str, Option(metavar="HOST:PORT", help="Where to serve gRPC. Port 0 picks a free one.")
     ] = options.DEFAULT_ADDRESS,
-    http: Annotated[
-        str | None, Option(metavar="HOST:PORT", help="Serve OpenAI's /v1/embeddings there too.")
-    ] = None,
+    http: gateway.Http = None,
+    tei_grpc: gateway.TeiGrpc = None,
+    processes: gateway.Processes = None,
+    auto_truncate: gateway.AutoTruncate = False,
     token_file: Annotated[
         Path | None, Option(metavar="PATH", help="Holds a bearer token that clients must send.")
     ] = None,
@@ -55,16 +60,35 @@ def serve(
         from .._local.service import LocalService
 
         front = None
-        if http is not None:
-            from .._gateway.server import HttpFront
+        if http is not None or tei_grpc is not None:
+            from .._gateway.settings import Settings
+            from .._gateway.supervisor import Gateway
 
             if model is None:
-                raise InvalidInputError("--http serves embeddings, so it needs --model")
-            front = HttpFront(http, token_file, tls_cert, tls_key, tls_client_ca, insecure)
+                flag = "--tei-grpc" if http is None else "--http"
+                raise InvalidInputError(f"{flag} takes text, so it needs --model")
+            front = Gateway(
+                Settings(
+                    http=http,
+                    tei_grpc=tei_grpc,
+                    processes=processes,
+                    auto_truncate=auto_truncate,
+                    token_file=token_file,
+                    token_grace=gateway.coordinators_token_grace(),
+                    metrics_token_file=metrics_token_file,
+                    tls_cert=tls_cert,
+                    tls_key=tls_key,
+                    tls_client_ca=tls_client_ca,
+                    insecure=insecure,
+                )
+            )
+        elif processes or auto_truncate:
+            raise InvalidInputError("--processes and --auto-truncate need --http or --tei-grpc")
         with (
             LocalService(
                 model=model,
                 revision=revision,
+                model_name=model_name,
                 ranks=ranks,
                 device=device,
                 transport=transport,
@@ -79,7 +103,7 @@ def serve(
                 metrics_token_file=metrics_token_file,
                 insecure=insecure,
             ) as service,
-            front.serving(service) if front else contextlib.nullcontext(),
+            front.serving(service._own_address()) if front else contextlib.nullcontext(),
         ):
             console.log.info("serving on %s", service.address)
             service.wait()

@@ -42,6 +42,15 @@ def find_checkpoint(model: str | os.PathLike[str], revision: str | None = None) 
     return _join(_find(base, adapter.get("revision")), folder)
 
 
+def public_name(model: str | os.PathLike[str]) -> str:
+    """What clients are told: the hub's name, or the folder's without its path."""
+    if not os.path.isdir(path := os.path.expanduser(model)):
+        return os.fspath(model)
+    folder = Path(os.path.abspath(path))
+    cached = re.search(r"/models--([^/]+)/snapshots/[^/]+$", str(folder))
+    return cached[1].replace("--", "/") if cached else folder.name or "model"
+
+
 def _find(name: str, revision: str | None) -> Path:
     folder = os.path.expanduser(name)
     if os.path.isdir(folder):

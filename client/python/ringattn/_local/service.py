@@ -17,7 +17,7 @@ from .._sdk.rpc import check_address
 from .._types import Device, DType, Status, Transport
 from .daemon import Daemon, find_program, stop_all
 from .driver import count_gpus
-from .hub import find_checkpoint
+from .hub import find_checkpoint, public_name
 
 if TYPE_CHECKING:
     from .._sdk.aio import AsyncClient
@@ -60,6 +60,7 @@ class LocalService:
         *,
         model: str | os.PathLike[str] | None = None,
         revision: str | None = None,
+        model_name: str | None = None,
         ranks: int | None = None,
         device: Device = "auto",
         transport: Transport = "auto",
@@ -88,9 +89,12 @@ class LocalService:
         worker = [find_program("ringattn-worker")]
         worker += _flags(local_ranks=ranks, device=device, transport=transport)
         if model is not None:
-            worker += _flags(model=find_checkpoint(model, revision), model_name=os.fspath(model))
+            model_name = public_name(model) if model_name is None else model_name
+            worker += _flags(model=find_checkpoint(model, revision), model_name=model_name)
             worker += _flags(dtype=dtype, max_tokens=max_tokens)
             worker += ["--random-weights"] * random_weights
+        elif model_name is not None:
+            raise InvalidInputError("--model-name describes a model, and none is given")
         elif revision is not None:
             raise InvalidInputError("--revision describes a model, and none is given")
         elif dtype is not None or max_tokens is not None:

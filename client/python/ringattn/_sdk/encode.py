@@ -51,7 +51,7 @@ def to_items(inputs: str | Pair | Iterable[Input], options: EncodeOptions) -> li
     ]
 
 
-def _groups(items: Iterable[Item]) -> Iterator[list[Item]]:
+def groups(items: Iterable[Item]) -> Iterator[list[Item]]:
     group, size = [], 0
     for item in items:
         group.append(item)
@@ -65,7 +65,7 @@ def _groups(items: Iterable[Item]) -> Iterator[list[Item]]:
         yield group
 
 
-def _serialize(group: Sequence[Prepared]) -> Iterator[bytes]:
+def serialize_sequences(group: Sequence[Prepared]) -> Iterator[bytes]:
     """For each sequence, an EncodeRequest with that one alone.
 
     protobuf takes 4 ms over a full batch's ids, one by one. So NumPy spreads each into a varint of
@@ -159,9 +159,11 @@ class EncodeJob:
         self.row_counts: list[int] = []
         self._spool = spool or io.BytesIO()
         self._calls = [_Call()]
-        for group in _groups(items):
+        for group in groups(items):
             ready = list(tokenizer.prepare(group, options))
-            for item, prepared, request in zip(group, ready, _serialize(ready), strict=True):
+            for item, prepared, request in zip(
+                group, ready, serialize_sequences(ready), strict=True
+            ):
                 ids, uncut = prepared.ids, prepared.uncut
                 if options.get("return_tokens"):
                     self.token_ids.append(ids.tolist())

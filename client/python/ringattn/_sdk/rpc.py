@@ -26,7 +26,7 @@ M = TypeVar("M", bound=Message)
 
 SERVICE = "/ringattn.v1.RingAttention"
 
-_OPTIONS = [
+OPTIONS = [
     ("grpc.max_receive_message_length", -1),  # A tokenizer can pass the default of 4 MiB.
     ("grpc.enable_http_proxy", 0),
     ("grpc.use_local_subchannel_pool", 1),  # Each channel has a connection of its own.
@@ -42,7 +42,7 @@ _OPTIONS = [
 ]
 _UNREACHABLE = re.compile(r"failed to connect|errors resolving|DNS resolution failed")
 # What gRPC says, with other codes than UNAVAILABLE, of a call that a stopping server drops.
-_DROPPED = re.compile(r"Stream removed|Received RST_STREAM|CANCELLED$")
+DROPPED = re.compile(r"Stream removed|Received RST_STREAM|CANCELLED$")
 
 
 def check_address(address: str, lowest_port: int = 1) -> None:
@@ -95,9 +95,9 @@ class Endpoint:
     def _connect(self, api: Any, *more: tuple[str, int]) -> Any:
         """A channel of `grpc` or of `grpc.aio`."""
         if self._tls is None:
-            return api.insecure_channel(self.address, options=[*_OPTIONS, *more])
+            return api.insecure_channel(self.address, options=[*OPTIONS, *more])
         credentials = grpc.ssl_channel_credentials(*read_tls(self._tls))
-        return api.secure_channel(self.address, credentials, options=[*_OPTIONS, *more])
+        return api.secure_channel(self.address, credentials, options=[*OPTIONS, *more])
 
     @contextlib.contextmanager
     def _translate_errors(self) -> Iterator[None]:
@@ -111,7 +111,7 @@ class Endpoint:
             if unreachable:
                 raise UnavailableError(self._why_unreachable(details)) from None
             self.was_reached |= code != grpc.StatusCode.DEADLINE_EXCEEDED
-            if code != grpc.StatusCode.DEADLINE_EXCEEDED and _DROPPED.match(details):
+            if code != grpc.StatusCode.DEADLINE_EXCEEDED and DROPPED.match(details):
                 code = grpc.StatusCode.UNAVAILABLE
             failure = self._error(code, details)
             if isinstance(failure, ExhaustedError):

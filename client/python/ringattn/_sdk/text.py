@@ -56,6 +56,14 @@ class TextTokenizer:
         encodings = self._encode([texts for texts, _, _ in framed], offsets)
         return [Tokens(each, *frame) for each, frame in zip(encodings, framed, strict=True)]
 
+    @property
+    def has_template(self) -> bool:
+        return self._chat is not None
+
+    def render(self, text: str, prompt: str) -> str:
+        """With its prompt, and in the chat template if there is one."""
+        return prompt + text if self._chat is None else self._chat.render([text], prompt)
+
     def cut_pair(self, tokens: Tokens) -> tokenizers.Encoding:
         """As transformers does, it takes tokens from whichever text is the longer."""
         return self._cutting_backend.encode(tokens.texts[0], tokens.texts[1])

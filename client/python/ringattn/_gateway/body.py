@@ -1,0 +1,127 @@
+"""Reads a request's JSON, and refuses one that passes a limit as soon as it does.
+
+Parsing holds Python's lock, and its result can be twenty times the body's size. So the body is
+measured piece by piece as it arrives, before any of it is parsed.
+"""
+
+import asyncio
+import time
+from collections.abc import Mapping
+
+from aiohttp import web
+
+from .._errors import InvalidInputError
+from .._files.text import parse_json
+from . import limits
+from .errors import Fault, RequestError, invalid
+from .routes import Field, Json, check_fields
+
+_SMALL_BYTES = 1 << 12  # Not worth measuring.
+_LARGE_BYTES = 1 << 18
+_BYTES_A_VALUE = 40  # An integer, and its place in a list.
+
+
+class Gauge:
+    """Counts JSON's values, and measures its strings, without parsing it."""
+
+    def __init__(self) -> None:
+        self.values = 0
+        self.longest_text = 0
+        self._text = 0  # The bytes of the last string so far.
+        self._in_text = False
+        self._escaped = False
+
+    def feed(self, piece: bytes | bytearray) -> None:
+        if self._escaped:
+            piece = b"_" + piece[1:]
+        if b"\\" in piece:
+            piece = piece.replace(b"\\\\", b"__").replace(b'\\"', b"__")
+        self._escaped = piece.endswith(b"\\")
+        parts = piece.split(b'"')
+        outside = b"".join(parts[self._in_text :: 2])
+        self.values += outside.count(b",") + outside.count(b"[") + outside.count(b"{")
+        if sizes := list(map(len, parts[not self._in_text :: 2])):
+            sizes[0] += self._text * self._in_text
+            self._text, self.longest_text = sizes[-1], max(self.longest_text, *sizes)
+        self._in_text ^= len(parts) % 2 == 0
+
+
+def _too_large(fact: str, remedy: str = "Send fewer inputs in each request.") -> RequestError:
+    return RequestError(Fault.TOO_LARGE, f"{fact}. {remedy}")
+
+
+def _check_size(size: int) -> None:
+    if size > limits.MAX_BODY_BYTES:
+        raise _too_large(f"the body passes the limit of {limits.MAX_BODY_BYTES >> 20} MiB")
+
+
+def _check_gauge(gauge: Gauge, model_tokens: int) -> None:
+    if gauge.values > (most := limits.max_json_values(model_tokens)):
+        raise _too_large(f"the body passes the limit of {most:,} token ids or other values")
+    if gauge.longest_text > (most := limits.max_text_bytes(model_tokens)):
+        raise _too_large(f"a text passes the limit of {most >> 20} MiB", "Split it, or cut it.")
+
+
+async def _next_piece(request: web.BaseRequest) -> bytes:
+    try:
+        if request.content.is_eof():
+            return request.content.read_nowait()
+        async with asyncio.timeout(limits.IDLE_SECONDS):
+            return await request.content.readany()
+    except TimeoutError:
+        message = f"no more of the body came for {limits.IDLE_SECONDS} s"
+        raise RequestError(Fault.STALLED, message) from None
+    except web.RequestPayloadError as error:
+        raise invalid(f"the body cannot be read: {error}") from None
+
+
+def _parse(body: bytearray, fields: Mapping[str, Field]) -> Json:
+    try:
+        text = body.decode().removeprefix("\ufeff")
+        body.clear()
+        given = parse_json(text, "the body")
+    except UnicodeDecodeError as error:
+        raise invalid(f"the body is not UTF-8, at byte {error.start}") from None
+    except InvalidInputError as error:
+        raise invalid(str(error)) from None
+    if not isinstance(given, dict):
+        raise invalid("the body must be a JSON object")
+    return check_fields(given, fields)
+
+
+class BodyReader:
+    def __init__(self) -> None:
+        self._large_turn = asyncio.Lock()
+        self._rest_until = 0.0
+
+    async def read(
+        self,
+        request: web.BaseRequest,
+        fields: Mapping[str, Field],
+        lease: limits.Lease,
+        model_tokens: int,
+    ) -> Json:
+        _check_size(request.content_length or 0)
+        if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
+            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        body, gauge, measured = bytearray(), Gauge(), 0
+        while piece := await _next_piece(request):
+            _check_size(len(body) + len(piece))
+            lease.take("the body", len(piece), beside=len(body))
+            body += piece
+            if len(body) > _SMALL_BYTES:
+                gauge.feed(body[measured:])
+                measured = len(body)
+                _check_gauge(gauge, model_tokens)
+        if len(body) <= _LARGE_BYTES:
+            lease.take("the parsed body", gauge.values * _BYTES_A_VALUE)
+            return _parse(body, fields)
+        # Large bodies take turns, and get half of the time at most.
+        async with self._large_turn:
+            await asyncio.sleep(self._rest_until - time.monotonic())
+            lease.take("the parsed body", min(gauge.values * _BYTES_A_VALUE, limits.MAX_BODY_BYTES))
+            start = time.monotonic()
+            try:
+                return _parse(body, fields)
+            finally:
+                self._rest_until = 2 * time.monotonic() - start
