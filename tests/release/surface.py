@@ -66,7 +66,9 @@ def commands(command=None, name="ringattn"):
     for one, flags in spellings.items():
         for flag in flags:
             takes = "nothing" if getattr(one, "is_flag", False) else "a value"
-            yield f"{name} {flag} takes {takes}, default {one.default!r}"
+            # A flag may become repeatable, if it keeps its default as its one value.
+            (default,) = one.default if one.multiple and one.default else [one.default]
+            yield f"{name} {flag} takes {takes}, default {default!r}"
             yield from (f"{name} {flag} {choice}" for choice in _choices(hints.get(one.name)))
             if one.multiple or one.nargs == -1:
                 yield f"{name} {flag} may be repeated"

@@ -66,6 +66,8 @@ class Item(NamedTuple):
     """What errors call it."""
     content: Input
     spans: Spans | None = None
+    id: int | str | None = None
+    """What an output file calls it."""
 
 
 class EncodeOptions(TypedDict, total=False):

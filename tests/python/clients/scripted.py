@@ -40,7 +40,7 @@ class Scripted:
         return pb.EncodeResponse(embeddings={"first_vector": first, "width": 2, "values": values})
 
     def _get_model(self, request, context):
-        limits = {"vocab_size": 1 << 20, "max_tokens": 8, "embedding_width": 2}
+        limits = {"vocab_size": 1 << 20, "max_tokens": 8, "width": 2, "embedding_width": 2}
         return pb.Model(name="scripted", revision="abc", fingerprint=str(self.model), **limits)
 
     def _encode(self, request, context):

@@ -10,12 +10,11 @@ from typing import Annotated
 from typer import Argument, Option
 
 from .._errors import InvalidInputError
-from .._files.corpus import read_corpus, read_ids
+from .._files.corpus import read_ids
 from .._files.output import check_output
-from .._files.tensors import write_tensors
 from .._types import EncodeOptions, Pooling
 from . import console, options
-from .inputs import counting, read_texts, warn_of_cuts
+from .inputs import Corpora, Skipped, counting, read_texts, started, with_ids
 
 
 def encode(
@@ -27,8 +26,7 @@ def encode(
     texts: Annotated[
         list[str] | None, Option("--text", metavar="TEXT", help="One sequence. May be repeated.")
     ] = None,
-    corpora: options.Corpora = None,
-    field: options.Field = "text",
+    corpus: Corpora,
     spans_field: Annotated[
         str | None,
         Option(metavar="NAME", help="The field with [begin, end] pairs, each pooled by itself."),
@@ -39,8 +37,19 @@ def encode(
     ] = None,
     output: Annotated[
         Path | None,
-        Option("-o", "--output", metavar="OUT.safetensors", help="By default, print the vectors."),
+        Option(
+            "-o",
+            "--output",
+            metavar="OUT",
+            help="A .safetensors, .parquet, .npy or .jsonl file. By default, print the vectors.",
+        ),
     ] = None,
+    resume: Annotated[
+        bool, Option("--resume", help="Continue a run with this -o that was cut short, if any.")
+    ] = False,
+    skip_bad: Annotated[
+        bool, Option("--skip-bad", help="List each bad input and leave it out, and do not stop.")
+    ] = False,
     truncate: options.Truncate = False,
     pooling: Annotated[
         Pooling, Option(help="auto follows the checkpoint. none gives every token's hidden state.")
@@ -61,62 +70,88 @@ def encode(
 ) -> None:
     """Turn text or token ids into embeddings, hidden states or a classifier's scores.
 
-    Results come in this order: the files, each --text, the records of --jsonl, then --ids.
+    Results come in this order: the files, each --text, the records of --corpus, then --ids.
     """
-    from .._sdk.callbacks import UnwrapErrors
+    from .._files.embeddings import sidecar_path
+    from .._files.progress import keep_progress, progress_path
     from .._sdk.client import Client
-    from .._sdk.retry import Retry
-    from .rows import RowSpool, print_json, save_rows
+    from .._sdk.corpus import CorpusJob
+    from . import rows
 
     options.check_seconds("--timeout", timeout)
     how = execution.read()
-    files, corpora, ids = files or [], corpora or [], ids or []
-    if not (files or texts or corpora or ids):
-        raise InvalidInputError("there is nothing to encode: give a FILE, --text, --jsonl or --ids")
-    if not corpora and (field != "text" or spans_field is not None):
-        raise InvalidInputError("--field and --spans-field need --jsonl")
-    if return_tokens and output is None and not as_json:
-        raise InvalidInputError("--return-tokens needs -o or --json")
-    if output is not None:
-        check_output(output, [*files, *corpora, *ids])
-    items = itertools.chain(
-        read_texts(files, texts or [], encoding),
-        *(read_corpus(path, field, spans_field, encoding) for path in corpora),
-        *map(read_ids, ids),
+    files, ids, skipped = files or [], ids or [], Skipped()
+    if not (files or texts or corpus.paths or ids):
+        raise InvalidInputError(
+            "there is nothing to encode: give --corpus, a FILE, --text, --jsonl or --ids"
+        )
+    _check_flags(output, resume, return_tokens, as_json, corpus.id_field)
+    for path in [output, sidecar_path(output), progress_path(output)] if output else []:
+        check_output(path, [*files, *corpus.paths, *ids])
+    on_unread = skipped.add_unread if skip_bad else None
+    inputs = itertools.chain(
+        read_texts(files, texts or [], encoding, on_unread),
+        corpus.read(spans_field, encoding, on_unread),
+        *(read_ids(path, on_unread) for path in ids),
     )
-    items = itertools.chain([next(items)], items)  # Most faults show before any rank starts.
+    items = started(with_ids(inputs, skipped, by_name=corpus.id_field is not None))
     name = {"none": "hidden", "logits": "logits", "scores": "scores"}.get(pooling, "embeddings")
+    needs_ids = corpus.id_field is not None or skip_bad
+    settings = EncodeOptions(
+        pooling=pooling,
+        dimensions=dimensions,
+        prompt=prompt,
+        prompt_name=prompt_name,
+        truncate=truncate,
+        return_tokens=return_tokens,
+        execution=how,
+        timeout=timeout,
+    )
 
-    with tempfile.TemporaryFile() as id_file, tempfile.TemporaryFile() as row_file:
-        spool = RowSpool(row_file)
-        with (
-            write_tensors(output) if output else contextlib.nullcontext() as writer,
-            service.open(how.cp_size) as (address, access),
-            Client(address, **access) as client,
-            console.progress_bars() as on_progress,
-            UnwrapErrors(),
-        ):
-            settings = EncodeOptions(
-                pooling=pooling,
-                dimensions=dimensions,
-                prompt=prompt,
-                prompt_name=prompt_name,
-                truncate=truncate,
-                return_tokens=return_tokens,
-                execution=how,
-                timeout=timeout,
-                on_progress=on_progress,
-            )
-            job = client._prepare(counting(items, on_progress), settings, id_file)
-            warn_of_cuts(job)
-            on_rows = save_rows(writer, name, job) if writer else spool.write
-            result = client._run(job, on_rows, Retry(client._channel, timeout))
+    with contextlib.ExitStack() as stack:
+        spool = rows.RowSpool(stack.enter_context(tempfile.TemporaryFile()))
+        with keep_progress(output, resume) if output else contextlib.nullcontext() as progress:
+            with (
+                service.open(how.cp_size) as (address, access),
+                Client(address, **access) as client,
+                console.progress_bars() as on_progress,
+            ):
+                job = CorpusJob(client, settings, skipped.add if skip_bad else None)
+                stack.enter_context(job)
+                items = counting(items, on_progress)
+                if progress:
+                    progress.is_resumable = not return_tokens
+                    flags = rows.deciding_flags(settings, skip_bad)
+                    report = rows.encode_into(progress, job, items, flags, on_progress)
+                else:
+                    rows.prepare(job, items)
+                    report = job.run(spool.write, on_progress)
+            if output and progress:
+                rows.save(output, progress, job, name, needs_ids)
 
-        console.print_notes(result.report.notes)
+        console.print_notes(report.notes)
         if as_json:
-            print_json(result, name, spool.as_json())
+            rows.print_json(job, report, name, spool.as_json(), skipped.causes, needs_ids)
             return
         sys.stdout.writelines(f"{row}\n" for row in spool.as_json())
-    lengths = result.input_lengths
-    work = f"{console.counted(len(lengths), 'sequence')}, {console.counted(sum(lengths), 'token')}"
-    console.print_summary(f"encoded {work}", result.report)
+    work = f"{console.counted(job.sequences, 'sequence')}, {console.counted(job.tokens, 'token')}"
+    left_out = f"skipped {console.counted(len(skipped.causes), 'input')} and " * bool(
+        skipped.causes
+    )
+    console.print_summary(f"{left_out}encoded {work}", report)
+
+
+def _check_flags(
+    output: Path | None, resume: bool, return_tokens: bool, as_json: bool, id_field: str | None
+) -> None:
+    from .._files.embeddings import kind_of
+
+    kind = output and kind_of(output)
+    if return_tokens and not as_json and kind != "safetensors":
+        raise InvalidInputError("--return-tokens needs -o OUT.safetensors or --json")
+    if id_field is not None and not (output or as_json):
+        raise InvalidInputError("--id-field needs -o or --json")
+    if resume and output is None:
+        raise InvalidInputError("--resume needs -o")
+    if resume and return_tokens:
+        raise InvalidInputError("--resume cannot be used with --return-tokens")

@@ -1,26 +1,128 @@
 """The inputs of `ringattn encode` and `ringattn rerank`, on their way to the tokenizer."""
 
+import dataclasses
+import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
+from typer import Option
+
+from .._errors import InvalidInputError
+from .._files.corpus import Format, OnBad, format_of, read_corpus
 from .._files.text import read_text
 from .._types import Item, OnProgress
 from . import console
 
 if TYPE_CHECKING:
-    from .._sdk.encode import EncodeJob
+    from .._sdk.corpus import CorpusJob
 
 
-def read_texts(files: list[Path], texts: list[str], encoding: str | None) -> Iterator[Item]:
+@dataclasses.dataclass
+class Corpora:
+    corpora: Annotated[
+        list[Path] | None,
+        Option(
+            "--corpus",
+            "--jsonl",
+            metavar="FILE",
+            help="JSON Lines, Parquet, CSV or TSV, with an input in each record. May be repeated.",
+        ),
+    ] = None
+    corpus_format: Annotated[
+        Format, Option(help="auto goes by the suffix, and takes any other file for JSON Lines.")
+    ] = "auto"
+    field: Annotated[
+        list[str],
+        Option(metavar="NAME", help="The field or column with the text. Several are joined."),
+    ] = ("text",)  # type: ignore[assignment]
+    id_field: Annotated[
+        str | None, Option(metavar="NAME", help="The field or column that names each record.")
+    ] = None
+
+    @property
+    def paths(self) -> list[Path]:
+        return self.corpora or []
+
+    def read(
+        self, spans_field: str | None, encoding: str | None, on_bad: OnBad | None = None
+    ) -> Iterator[Item]:
+        given = {
+            "--field": list(self.field) != ["text"],
+            "--id-field": self.id_field is not None,
+            "--spans-field": spans_field is not None,
+            "--corpus-format": self.corpus_format != "auto",
+        }
+        for flag in given:
+            if given[flag] and not self.paths:
+                raise InvalidInputError(f"{flag} needs --corpus or --jsonl")
+        return itertools.chain.from_iterable(
+            read_corpus(
+                path,
+                self.field,
+                spans_field,
+                encoding,
+                id_field=self.id_field,
+                kind=self.corpus_format,
+                on_bad=on_bad,
+            )
+            for path in self.paths
+        )
+
+
+def read_texts(
+    files: list[Path], texts: list[str], encoding: str | None, on_bad: OnBad | None = None
+) -> Iterator[Item]:
     for path in files:
-        if {".jsonl", ".ndjson"} & set(path.suffixes):
-            console.log.warning("%s is read as one text. For a text a line, give --jsonl", path)
-        if not (text := read_text(path, encoding)):
+        if format_of(path):
+            console.log.warning(
+                "%s is read as one text. For a text a record, give --corpus (or --jsonl)", path
+            )
+        try:
+            text = read_text(path, encoding)
+        except InvalidInputError as error:
+            if on_bad is None:
+                raise
+            on_bad(error)
+            continue
+        if not text:
             console.log.warning("%s is empty", path)
         yield Item(str(path), text)
     for number, text in enumerate(texts, 1):
         yield Item(f"--text number {number}", text)
+
+
+class Skipped:
+    """Lists the inputs that `--skip-bad` leaves out."""
+
+    def __init__(self) -> None:
+        self.causes: list[str] = []
+        self.unread = 0
+
+    def add(self, error: InvalidInputError) -> None:
+        console.log.warning("skipped %s", error)
+        self.causes.append(str(error))
+
+    def add_unread(self, error: InvalidInputError) -> None:
+        """For one that never became an item."""
+        self.add(error)
+        self.unread += 1
+
+
+def with_ids(items: Iterable[Item], skipped: Skipped, by_name: bool) -> Iterator[Item]:
+    """An input that has no id gets its name, or else its place among all the inputs."""
+    for index, item in enumerate(items):
+        if item.id is None:
+            key = (
+                item.label.encode(errors="replace").decode() if by_name else index + skipped.unread
+            )
+            item = Item(item.label, item.content, item.spans, key)
+        yield item
+
+
+def started(items: Iterator[Item]) -> Iterator[Item]:
+    """Reads the first at once, so that most faults show before any rank starts."""
+    return itertools.chain(list(itertools.islice(items, 1)), items)
 
 
 def counting(items: Iterable[Item], on_progress: OnProgress) -> Iterator[Item]:
@@ -30,7 +132,7 @@ def counting(items: Iterable[Item], on_progress: OnProgress) -> Iterator[Item]:
         yield item
 
 
-def warn_of_cuts(job: "EncodeJob") -> None:
-    if job.truncated:
-        count = console.counted(len(job.truncated), "input")
+def warn_of_cuts(job: "CorpusJob") -> None:
+    if job.cuts:
+        count = console.counted(job.cuts, "input")
         console.log.warning("cut %s at the model's limit. %s", count, job.first_cut)

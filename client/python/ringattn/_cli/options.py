@@ -58,11 +58,6 @@ Window = Annotated[
 Timeout = Annotated[
     float | None, Option(metavar="SECONDS", help="Give the job up after this long.")
 ]
-Corpora = Annotated[
-    list[Path] | None,
-    Option("--jsonl", metavar="FILE.jsonl", help="One JSON record a line. May be repeated."),
-]
-Field = Annotated[str, Option(metavar="NAME", help="The field of each record that holds its text.")]
 Truncate = Annotated[
     bool, Option("--truncate", help="Cut an input at the model's limit, and do not refuse it.")
 ]

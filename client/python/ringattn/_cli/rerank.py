@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import json
-import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated
@@ -11,17 +10,16 @@ from typing import Annotated
 from typer import Argument, Option
 
 from .._errors import InvalidInputError
-from .._files.corpus import read_corpus
 from .._types import EncodeOptions, Item, Pair
 from . import console, options
-from .inputs import counting, read_texts, warn_of_cuts
+from .inputs import Corpora, counting, read_texts, started, warn_of_cuts
 
 
-def _pairs(query: str, documents: Iterable[Item], names: list[str]) -> Iterator[Item]:
-    for label, content, _ in documents:
+def _pairs(query: str, documents: Iterable[Item], names: list[int | str]) -> Iterator[Item]:
+    for label, content, _, key in documents:
         if not isinstance(content, str):
             raise InvalidInputError(f"{label} is token ids, and a document must be a text")
-        names.append(label)
+        names.append(label if key is None else key)
         yield Item(label, Pair(query, content))
 
 
@@ -35,8 +33,7 @@ def rerank(
     texts: Annotated[
         list[str] | None, Option("--text", metavar="TEXT", help="One document. May be repeated.")
     ] = None,
-    corpora: options.Corpora = None,
-    field: options.Field = "text",
+    corpus: Corpora,
     raw_scores: Annotated[
         bool, Option("--raw-scores", help="Give logits, without the checkpoint's activation.")
     ] = False,
@@ -51,58 +48,58 @@ def rerank(
 ) -> None:
     """Score documents against a query, and list them with the best first.
 
-    With --json the scores come in this order: the files, each --text, then the records of --jsonl.
+    With --json the scores come in this order: the files, each --text, then the records of --corpus.
     """
-    from .._sdk.callbacks import UnwrapErrors
+    import numpy as np
+
     from .._sdk.client import Client
+    from .._sdk.corpus import CorpusJob
     from .._sdk.rerank import to_rerank_result
-    from .._sdk.retry import Retry
 
     options.check_seconds("--timeout", timeout)
     how = execution.read()
-    if not (files or texts or corpora):
-        raise InvalidInputError("there is nothing to rerank: give a FILE, --text or --jsonl")
-    if not corpora and field != "text":
-        raise InvalidInputError("--field needs --jsonl")
+    if not (files or texts or corpus.paths):
+        raise InvalidInputError(
+            "there is nothing to rerank: give --corpus, a FILE, --text or --jsonl"
+        )
     documents = itertools.chain(
-        read_texts(files or [], texts or [], encoding),
-        *(read_corpus(path, field, None, encoding) for path in corpora or []),
+        read_texts(files or [], texts or [], encoding), corpus.read(None, encoding)
     )
-    names: list[str] = []
-    pairs = _pairs(query, documents, names)
-    pairs = itertools.chain([next(pairs)], pairs)  # Most faults show before any rank starts.
+    names: list[int | str] = []
+    pairs = started(_pairs(query, documents, names))
+    settings = EncodeOptions(
+        pooling="logits" if raw_scores else "scores",
+        prompt=prompt,
+        prompt_name=prompt_name,
+        truncate=truncate,
+        execution=how,
+        timeout=timeout,
+    )
 
     with (
-        tempfile.TemporaryFile() as id_file,
         service.open(how.cp_size) as (address, access),
         Client(address, **access) as client,
         console.progress_bars() as on_progress,
-        UnwrapErrors(),
+        CorpusJob(client, settings) as job,
     ):
-        settings = EncodeOptions(
-            pooling="logits" if raw_scores else "scores",
-            prompt=prompt,
-            prompt_name=prompt_name,
-            truncate=truncate,
-            execution=how,
-            timeout=timeout,
-            on_progress=on_progress,
-        )
-        job = client._prepare(counting(pairs, on_progress), settings, id_file)
+        job.prepare(counting(pairs, on_progress))
         warn_of_cuts(job)
-        result = to_rerank_result(client._run(job, None, Retry(client._channel, timeout)))
+        values = np.empty((job.rows, job.width), np.float32)
+        report = job.run(lambda at, rows: np.copyto(values[at : at + len(rows)], rows), on_progress)
+        result = to_rerank_result(dataclasses.replace(job.result(report), values=values))
 
     console.print_notes(result.report.notes)
     lengths = result.input_lengths
     if as_json:
         fields = {"tokens": sum(lengths), "input_lengths": lengths, "truncated": result.truncated}
         scores = result.scores.astype(str).astype(float).tolist()  # With fp32's fewest digits.
-        print(json.dumps(dataclasses.asdict(result.report) | fields | {"scores": scores}))
+        ids = {} if corpus.id_field is None else {"ids": names}
+        print(json.dumps(dataclasses.asdict(result.report) | fields | ids | {"scores": scores}))
         return
     rows = result.scores.reshape(len(names), -1)
     # With several labels no order is the best, so the inputs' stays.
     for index in (-rows[:, 0]).argsort(kind="stable") if job.width == 1 else range(len(names)):
-        name = names[index] if names[index].isprintable() else repr(names[index])
+        name = names[index] if str(names[index]).isprintable() else repr(names[index])
         print(*map(str, rows[index]), name, sep="\t")
     work = f"{console.counted(len(lengths), 'document')}, {console.counted(sum(lengths), 'token')}"
     console.print_summary(f"scored {work}", result.report)

@@ -1,32 +1,80 @@
 """Where `ringattn encode` puts its rows, which come in any order: in a file, or on the screen."""
 
 import dataclasses
+import hashlib
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .._files.tensors import Layout, TensorWriter
-from .._sdk.encode import EncodeJob
-from .._types import EncodeResult, OnRows
+from .._errors import InvalidInputError
+from .._files.embeddings import Embeddings, write_embeddings
+from .._files.progress import Progress, Run, Sizes
+from .._sdk.corpus import CorpusJob
+from .._types import EncodeOptions, Execution, Item, OnProgress, Report
+from . import console
+from .inputs import warn_of_cuts
+
+_NAME_CHARACTERS = 500  # Of a model's name, which must fit in a file's header.
 
 
-def save_rows(writer: TensorWriter, name: str, job: EncodeJob) -> OnRows:
+def prepare(job: CorpusJob, items: Iterator[Item], finished: Iterable[Sizes] = ()) -> None:
+    job.prepare(items, finished)
+    if not job.sequences:
+        raise InvalidInputError("there is nothing to encode: every input was skipped")
+    warn_of_cuts(job)
+
+
+def deciding_flags(options: EncodeOptions, skip_bad: bool) -> dict[str, object]:
+    """Those that a resumed run must repeat."""
+    prompt, name = options.get("prompt"), options.get("prompt_name")
+    return {
+        "--pooling": options.get("pooling"),
+        "--dimensions": options.get("dimensions"),
+        "--truncate": options.get("truncate"),
+        "--skip-bad": skip_bad,
+        "--sage": str((options.get("execution") or Execution()).sage),
+        "--prompt or --prompt-name": hashlib.sha256(ascii((prompt, name)).encode()).hexdigest(),
+    }
+
+
+def encode_into(
+    progress: Progress,
+    job: CorpusJob,
+    items: Iterator[Item],
+    flags: dict[str, object],
+    on_progress: OnProgress,
+) -> Report:
+    """It goes on from any rows that `progress` has."""
+    name, fingerprint = job.model.name[-_NAME_CHARACTERS:], job.model.fingerprint
+    prepare(job, items, progress.finished_inputs(fingerprint, flags))
+    run = Run(name, fingerprint, flags, job.digest, job.inputs, job.rows, job.width)
+    progress.begin(run, job.sizes())
+    if progress.done:
+        console.print_notes([f"resuming after {progress.done:,} of {job.rows:,} rows"])
+    return job.run(progress.write, on_progress)
+
+
+def save(output: Path, progress: Progress, job: CorpusJob, name: str, needs_ids: bool) -> None:
     integers: dict[str, Any] = {}
     if name == "hidden" or job.token_ids:
-        integers["input_lengths"] = job.lengths
+        integers["input_lengths"] = np.fromiter(job.lengths(), np.int32)
     if job.token_ids:
-        offsets = zip(job.token_offsets, job.lengths, strict=True)
+        offsets = zip(job.token_offsets, job.lengths(), strict=True)
         integers["token_ids"] = np.concatenate(job.token_ids)
         integers["token_offsets"] = np.concatenate([each or [(0, 0)] * n for each, n in offsets])
-    layouts = {key: Layout("I32", np.shape(values)) for key, values in integers.items()}
-    writer.begin({name: Layout("F32", (job.rows, job.width))} | layouts)
-    for key, values in integers.items():
-        writer.write(key, 0, np.asarray(values, "<i4").tobytes())
-    return lambda first, rows: writer.write(name, first * rows[0].nbytes, rows.tobytes())
+    origin = {
+        "model": job.model.name[-_NAME_CHARACTERS:],
+        "revision": job.model.revision,
+        "fingerprint": job.model.fingerprint,
+    }
+    shape = (job.rows, job.width)
+    result = Embeddings(name, shape, origin, job.row_ids, job.has_integer_ids, needs_ids, integers)
+    write_embeddings(output, progress, result)
 
 
 class RowSpool:
@@ -48,16 +96,27 @@ class RowSpool:
             yield f"[{', '.join(map(str, np.frombuffer(row, np.float32)))}]"
 
 
-def print_json(result: EncodeResult, name: str, rows: Iterator[str]) -> None:
+def print_json(
+    job: CorpusJob,
+    report: Report,
+    name: str,
+    rows: Iterator[str],
+    skipped: list[str],
+    needs_ids: bool,
+) -> None:
+    result = job.result(report)
     fields = dataclasses.asdict(result.report) | {
         "tokens": sum(result.input_lengths),
         "input_lengths": result.input_lengths,
         "truncated": result.truncated,
+        "skipped": skipped,
     }
     if result.token_ids is not None:
         fields |= {"token_ids": result.token_ids, "token_offsets": result.token_offsets}
     sys.stdout.write(json.dumps(fields).removesuffix("}"))
     if first := next(rows, None):
+        if needs_ids:
+            sys.stdout.write(f', "ids": {json.dumps(list(job.row_ids()))}')
         sys.stdout.write(f', "{name}": [{first}')
         sys.stdout.writelines(f", {row}" for row in rows)
         sys.stdout.write("]")

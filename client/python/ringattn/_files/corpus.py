@@ -1,40 +1,65 @@
-"""Reads JSON Lines of texts or of token ids, a record at a time."""
+"""Reads a corpus of texts or of token ids, a record at a time."""
 
+import contextlib
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import cast
+from typing import Literal, cast
 
 from .._errors import InvalidInputError
 from .._types import Item, Spans
+from .tables import Record, read_delimited, read_parquet
 from .text import is_whole, parse_json, read_lines
 
-# How one array of all the records starts, as json.dump writes it. A line of ids never does.
-_WHOLE_ARRAY = re.compile(r'\s*\[\s*([\[{"]|$)')
+Format = Literal["auto", "jsonl", "parquet", "csv", "tsv", "raw-tsv"]
+OnBad = Callable[[InvalidInputError], None]
+"""Gets the fault of each record that is left out. Without one, such a fault is raised."""
+
+_FORMATS: dict[str, Format] = {
+    **dict.fromkeys([".jsonl", ".ndjson"], "jsonl"),
+    **dict.fromkeys([".parquet", ".pq"], "parquet"),
+    **dict.fromkeys([".tsv", ".tab"], "tsv"),
+    ".csv": "csv",
+}
+# How one array of all the records starts, as json.dump writes it.
+_ARRAY_OF_RECORDS = re.compile(r'\s*\[\s*([\[{"]|$)')
+_ARRAY_OF_ARRAYS = re.compile(r"\s*\[\s*(\[|$)")
 
 
-def _records(path: Path, encoding: str | None) -> Iterator[tuple[str, object]]:
-    """Each record after its place, for messages. Blank lines are skipped."""
+def format_of(path: Path) -> Format | None:
+    """What the file's name says that it holds."""
+    return _FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
+
+
+def _parse_line(line: str, path: Path, number: int) -> object:
+    try:
+        return parse_json(line, path, number)
+    except InvalidInputError as error:
+        return error
+
+
+def _read_json(path: Path, encoding: str | None, whole_array: re.Pattern[str]) -> Iterator[Record]:
+    """Blank lines are skipped."""
     lines = enumerate(read_lines(path, encoding), 1)
     number, first = next(((n, line) for n, line in lines if line.strip()), (0, ""))
-    if not first:
-        raise InvalidInputError(f"{path} is empty")
-    if _WHOLE_ARRAY.match(first):
-        records = parse_json("\n".join([first, *(line for _, line in lines)]), path, number)
-        assert isinstance(records, list)
-        if not records:
-            raise InvalidInputError(f"{path} is empty")
-        yield from ((f"{path}, record {n}", record) for n, record in enumerate(records, 1))
-        return
-    for n, line in itertools.chain([(number, first)], lines):
+    rest: Iterable[tuple[int, str]] = lines
+    if whole_array.match(first):
+        rest = list(lines)
+        has_more = any(line.strip() for _, line in rest)
+        if not (has_more and isinstance(_parse_line(first, path, number), list)):
+            records = parse_json("\n".join([first, *(line for _, line in rest)]), path, number)
+            assert isinstance(records, list)
+            yield from ((f"{path}, record {n}", record) for n, record in enumerate(records, 1))
+            return
+    for n, line in itertools.chain([(number, first)], rest):
         if line.strip():
-            yield f"{path}, line {n}", parse_json(line, path, n)
+            yield f"{path}, line {n}", _parse_line(line, path, n)
 
 
 def _shown(value: object) -> str:
-    return f"{json.dumps(value, ensure_ascii=False):.40}"
+    return f"{json.dumps(value, ensure_ascii=False, default=str):.40}"
 
 
 def _ids(place: str, values: object) -> list[int]:
@@ -52,25 +77,102 @@ def _field(place: str, record: object, name: str) -> object:
     if name not in record:
         raise InvalidInputError(
             f"{place}: there is no {name!r} field among {list(record)!r:.200}. "
-            "--field and --spans-field choose the fields."
+            "--field, --id-field and --spans-field choose the fields."
         )
-    return record[name]
+    value = record[name]
+    if isinstance(value, bytes):  # Older Parquet writers do not mark their strings.
+        with contextlib.suppress(UnicodeError):
+            return value.decode()
+    return value
 
 
-def read_ids(path: Path) -> Iterator[Item]:
-    return (Item(place, _ids(place, record)) for place, record in _records(path, None))
+def _content(place: str, record: object, fields: Sequence[str]) -> str | list[int]:
+    """Several fields are joined with spaces, without those that are null or empty."""
+    if isinstance(record, str) and len(fields) == 1:
+        return record
+    values = [_field(place, record, name) for name in fields]
+    if len(values) == 1 and isinstance(values[0], list):
+        return _ids(place, values[0])
+    texts = [value for value in values if isinstance(value, str)]
+    for name, value in zip(fields, values, strict=True):
+        if not isinstance(value, str) and (value is not None or not texts):
+            raise InvalidInputError(f"{place}: {name!r} is {_shown(value)}, and not a text")
+    return " ".join(filter(None, texts))
+
+
+def _spans(place: str, value: object) -> Spans | None:
+    if isinstance(value, str):  # As in a table's cell.
+        with contextlib.suppress(ValueError, RecursionError):
+            value = json.loads(value or "null")
+    if not isinstance(value, list | None):
+        raise InvalidInputError(f"{place}: {_shown(value)} is not an array of spans")
+    return cast(Spans | None, value)
+
+
+def _id(place: str, value: object) -> int | str:
+    # pandas turns a column of integers into floats, which are exact only so far.
+    if type(value) is int or (type(value) is float and value.is_integer() and abs(value) < 2**53):
+        return int(value)
+    if not isinstance(value, bool | float | list | dict | bytes | None) and value != "":
+        with contextlib.suppress(UnicodeError):
+            return str(value).encode().decode()  # Parquet also has UUIDs, decimals and dates.
+    raise InvalidInputError(f"{place}: {_shown(value)} is not an id: a text or a whole number")
+
+
+def _items(
+    path: Path,
+    records: Iterable[Record],
+    convert: Callable[[str, object], Item],
+    on_bad: OnBad | None,
+) -> Iterator[Item]:
+    place = None
+    for place, record in records:
+        try:
+            if isinstance(record, InvalidInputError):
+                raise record
+            item = convert(place, record)
+        except InvalidInputError as error:
+            if on_bad is None:
+                raise
+            on_bad(error)
+        else:
+            yield item
+    if place is None:
+        raise InvalidInputError(f"{path} is empty")
+
+
+def read_ids(path: Path, on_bad: OnBad | None = None) -> Iterator[Item]:
+    records = _read_json(path, None, _ARRAY_OF_ARRAYS)
+    return _items(path, records, lambda place, record: Item(place, _ids(place, record)), on_bad)
 
 
 def read_corpus(
-    path: Path, field: str, spans_field: str | None, encoding: str | None
+    path: Path,
+    field: str | Sequence[str],
+    spans_field: str | None,
+    encoding: str | None,
+    *,
+    id_field: str | None = None,
+    kind: Format = "auto",
+    on_bad: OnBad | None = None,
 ) -> Iterator[Item]:
-    """A record is a text, or an object whose `field` is a text or token ids."""
-    for place, record in _records(path, encoding):
-        value = record if isinstance(record, str) else _field(place, record, field)
-        if not isinstance(value, str | list):
-            raise InvalidInputError(f"{place}: {field!r} is {_shown(value)}, and not a text")
-        spans = None if spans_field is None else _field(place, record, spans_field)
-        if not isinstance(spans, list | None):
-            raise InvalidInputError(f"{place}: {_shown(spans)} is not an array of spans")
-        content = value if isinstance(value, str) else _ids(place, value)
-        yield Item(place, content, cast(Spans | None, spans))
+    """A record is a text, or an object or a row whose `field` is a text or token ids."""
+    fields = [field] if isinstance(field, str) else field
+
+    def convert(place: str, record: object) -> Item:
+        return Item(
+            place,
+            _content(place, record, fields),
+            None if spans_field is None else _spans(place, _field(place, record, spans_field)),
+            None if id_field is None else _id(place, _field(place, record, id_field)),
+        )
+
+    wanted = [name for name in (*fields, spans_field, id_field) if name is not None]
+    match (format_of(path) or "jsonl") if kind == "auto" else kind:
+        case "jsonl":
+            records = _read_json(path, encoding, _ARRAY_OF_RECORDS)
+        case "parquet":
+            records = read_parquet(path, wanted)
+        case table:
+            records = read_delimited(path, table, wanted, encoding)
+    return _items(path, records, convert, on_bad)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import stat
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -15,42 +16,67 @@ def check_output(output: Path, inputs: Iterable[Path | None]) -> None:
         raise InvalidInputError(f"the output {output} is also an input")
 
 
-def _open_nameless(folder: Path) -> BinaryIO | None:
-    """A file that goes with this process. Only Linux has them, and not on NFS."""
-    with contextlib.suppress(AttributeError, OSError):
-        return open(os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666), "r+b")
-    return None
+class Draft:
+    """An open file. While `path` is None it has no name, and goes with this process."""
+
+    def __init__(self, file: BinaryIO, path: Path | None) -> None:
+        self.file = file
+        self.path = path
+
+    def rename(self, target: Path) -> None:
+        """A file that is there is replaced, and hands on its permissions."""
+        self.file.flush()
+        number = self.file.fileno()
+        if self.path is None:
+            self.path = _hidden_beside(target)
+            # Python follows the link in /proc only if it gets a `src_dir_fd`, though unused.
+            os.link(f"/proc/self/fd/{number}", self.path, src_dir_fd=number)
+        if not os.path.samestat(os.fstat(number), self.path.stat()):
+            raise Error(f"another command has replaced {self.path}")
+        if self.path != target:
+            if target.exists():
+                shutil.copymode(target, self.path)
+            self.path = self.path.replace(target)
 
 
-def _give_name(file: BinaryIO, path: Path) -> None:
-    # Python follows the link in /proc only if it gets a `src_dir_fd`, which is otherwise unused.
-    os.link(f"/proc/self/fd/{file.fileno()}", path, src_dir_fd=file.fileno())
+def _hidden_beside(target: Path) -> Path:
+    return target.parent / f".{target.name[:50]}.{os.urandom(4).hex()}.part"
+
+
+def _create(target: Path) -> Draft:
+    # What will replace a private file is private from the start.
+    mode = stat.S_IMODE(target.stat().st_mode) | 0o600 if target.exists() else 0o666
+    with contextlib.suppress(AttributeError, OSError):  # Only Linux can do this, and not on NFS.
+        return Draft(os.fdopen(os.open(target.parent, os.O_TMPFILE | os.O_RDWR, mode), "r+b"), None)
+    path = _hidden_beside(target)
+    return Draft(os.fdopen(os.open(path, os.O_CREAT | os.O_EXCL | os.O_RDWR, mode), "r+b"), path)
+
+
+@contextlib.contextmanager
+def drafting(path: Path) -> Iterator[Draft]:
+    """A draft of `path`, which goes unless it is renamed. An unwritable one fails on entry."""
+    if str(path) == "-":
+        raise InvalidInputError("cannot write to -: the output must be a file")
+    target = Path(os.path.realpath(path))
+    try:
+        if target.exists() and not target.is_file():
+            raise InvalidInputError(f"cannot write {path}: it is not a regular file")
+        draft = _create(target)
+    except OSError as error:
+        raise InvalidInputError(f"cannot write {path}: {error.strerror}") from None
+    try:
+        with draft.file:
+            yield draft
+    except OSError as error:
+        raise Error(f"cannot write {path}: {error.strerror or error}") from None
+    finally:
+        if draft.path and draft.path != target and draft.path.suffix == ".part":
+            draft.path.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
 def write_whole(path: Path) -> Iterator[BinaryIO]:
-    """`path` appears, whole, only if the block succeeds. An unwritable one fails on entry."""
-    if str(path) == "-":
-        raise InvalidInputError("cannot write to -: the output must be a file")
-    target = Path(os.path.realpath(path))
-    draft = target.parent / f".{target.name[:50]}.{os.urandom(4).hex()}.part"
-    try:
-        if target.exists() and not target.is_file():
-            raise InvalidInputError(f"cannot write {path}: it is not a regular file")
-        nameless = _open_nameless(target.parent)
-        file = nameless or draft.open("x+b")
-    except OSError as error:
-        raise InvalidInputError(f"cannot write {path}: {error.strerror}") from None
-    try:
-        with file:
-            yield file
-            if nameless:
-                file.flush()
-                _give_name(file, draft)
-        if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)
-    except OSError as error:
-        raise Error(f"cannot write {path}: {error.strerror}") from None
-    finally:
-        draft.unlink(missing_ok=True)
+    """`path` appears, whole, only if the block succeeds."""
+    with drafting(path) as draft:
+        yield draft.file
+        draft.rename(Path(os.path.realpath(path)))

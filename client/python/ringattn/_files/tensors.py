@@ -14,7 +14,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, BinaryIO
+from typing import IO
 
 from .._errors import InvalidInputError
 from .output import write_whole
@@ -81,20 +81,28 @@ def _map(path: Path, file: IO[bytes]) -> dict[str, RawTensor]:
 class TensorWriter:
     """Takes the layouts first, and then pieces of the tensors in any order."""
 
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: IO[bytes]) -> None:
         self._file = file
         self._starts: dict[str, int] = {}
         self._layouts: Mapping[str, Layout] = {}
 
-    def begin(self, layouts: Mapping[str, Layout]) -> None:
-        header, starts, end = {}, {}, 0
+    def begin(
+        self,
+        layouts: Mapping[str, Layout],
+        metadata: Mapping[str, str] | None = None,
+        data_offset: int = 0,
+    ) -> None:
+        """The header is padded to `data_offset`, for a file that already has data there."""
+        header: dict[str, object] = {"__metadata__": dict(metadata)} if metadata else {}
+        starts, end = {}, 0
         # The widest types go first, so that every tensor is aligned.
         for name, layout in sorted(layouts.items(), key=lambda item: -_ITEM_BYTES[item[1].dtype]):
             starts[name], end = end, end + layout.bytes
             offsets = [starts[name], end]
             header[name] = {"dtype": layout.dtype, "shape": layout.shape, "data_offsets": offsets}
         text = json.dumps(header).encode()
-        text += b" " * (-len(text) % 8)
+        text = (text + b" " * (-len(text) % 8)).ljust(data_offset - _PREFIX.size)
+        assert data_offset in (0, _PREFIX.size + len(text))
         self._layouts = layouts
         self._file.seek(0)
         self._file.write(_PREFIX.pack(len(text)) + text)

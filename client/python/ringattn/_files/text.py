@@ -20,8 +20,10 @@ _BLOCK_BYTES = 1 << 15
 # With more code pages to choose from, short Windows-1252 files are taken for those.
 _ENCODINGS = [
     *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
-    *("cp1252", "cp1251"),
+    "cp1252",
 ]
+# Without a whole word of its letters, as where "à" stands alone, Windows-1251 is no candidate.
+_CYRILLIC_WORD = re.compile(rb"(?<![A-Za-z\xc0-\xff])[\xc0-\xff]{2,}(?![A-Za-z\xc0-\xff])")
 _REMEDY = "Save it as UTF-8, or name its encoding with `ringattn encode --encoding`."
 
 _LINE_END = re.compile(r"\r{0,3}\n|\r")  # On Windows, each text-mode write of CR LF adds a CR.
@@ -46,8 +48,9 @@ def _open(path: Path) -> Iterator[io.BufferedReader]:
 def _detect(path: Path, sample: bytes) -> str:
     import chardet
 
+    candidates = _ENCODINGS + ["cp1251"] * bool(_CYRILLIC_WORD.search(sample))
     encoding = chardet.detect(
-        sample, include_encodings=_ENCODINGS, no_match_encoding=None, compat_names=False
+        sample, include_encodings=candidates, no_match_encoding=None, compat_names=False
     )["encoding"]
     if encoding is None:
         raise InvalidInputError(f"{path} is not plain text in a known encoding. {_REMEDY}")

@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Self, Unpack
+from typing import TYPE_CHECKING, Self, Unpack
 
 from .._access import Tls
 from .._errors import Error, InvalidInputError
@@ -21,7 +21,6 @@ from .._types import (
     EncodeResult,
     Execution,
     Input,
-    Item,
     Model,
     OnProgress,
     OnRows,
@@ -199,14 +198,6 @@ class Client:
         )
         return Context(self, reply.id)
 
-    def _prepare(
-        self, items: Iterable[Item], options: EncodeOptions, spool: IO[bytes] | None = None
-    ) -> EncodeJob:
-        from .encode import EncodeJob
-
-        tokenizer = self._current_tokenizer(Retry(self._channel, options.get("timeout")))
-        return EncodeJob(tokenizer, items, options, spool)
-
     def _get_model(self, retry: Retry, omit_tokenizer: bool = True) -> pb.Model:
         method, request = f"{SERVICE}/GetModel", pb.GetModelRequest(omit_tokenizer=omit_tokenizer)
         return retry.run(lambda left: self._channel.call(method, request, pb.Model, left))
@@ -229,7 +220,7 @@ class Client:
                     self._channel.stream(
                         f"{SERVICE}/Encode", iter([request]), pb.EncodeResponse, timeout
                     )
-                    if on_rows or job.shows_progress
+                    if on_rows or job.on_progress
                     else self._channel.encode(request, timeout)
                 ) as replies:
                     for reply in replies:

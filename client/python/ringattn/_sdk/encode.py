@@ -4,7 +4,6 @@ import dataclasses
 import io
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import IO
 
 import numpy as np
 from google.protobuf.wrappers_pb2 import BytesValue
@@ -89,7 +88,7 @@ def _width(model: pb.Model, pooling: str) -> int:
     return len(model.labels)
 
 
-def _merge(reports: Sequence[Report]) -> Report:
+def merge_reports(reports: Sequence[Report]) -> Report:
     """The widest call speaks for all, as the widest batch does within a call."""
     if len(reports) == 1:
         return reports[0]
@@ -121,7 +120,7 @@ class _Call:
 class EncodeJob:
     """Tokenises and checks every input first, so that no bad one is found after hours of work.
 
-    The ids wait in `spool`, or in memory. A corpus too large for one request takes several.
+    Inputs that are too many for one request take several.
     """
 
     def __init__(
@@ -129,7 +128,6 @@ class EncodeJob:
         tokenizer: Tokenizer,
         items: Iterable[Item],
         options: EncodeOptions,
-        spool: IO[bytes] | None = None,
     ) -> None:
         start = time.monotonic()
         pooling, dimensions = options.get("pooling", "auto"), options.get("dimensions")
@@ -149,36 +147,32 @@ class EncodeJob:
             self.width = dimensions
         self.lengths: list[int] = []
         self.truncated: dict[int, int] = {}
-        self.first_cut = ""
         self.has_given_rows = False  # From then on, another model's must not follow.
         self.token_ids: list[list[int]] = []
         self.token_offsets: list[list[tuple[int, int]] | None] = []
-        self.shows_progress = options.get("on_progress") is not None
+        self.on_progress = options.get("on_progress")
         self._options = options
         self._sizes: list[int] = []  # Of each sequence, in a request.
         self.row_counts: list[int] = []
-        self._spool = spool or io.BytesIO()
+        self._spool = io.BytesIO()
         self._calls = [_Call()]
-        for group in groups(items):
-            ready = list(tokenizer.prepare(group, options))
-            for item, prepared, request in zip(
-                group, ready, serialize_sequences(ready), strict=True
-            ):
-                ids, uncut = prepared.ids, prepared.uncut
-                if options.get("return_tokens"):
-                    self.token_ids.append(ids.tolist())
-                    self.token_offsets.append(prepared.offsets)
-                if uncut > len(ids):
-                    self.truncated[len(self.lengths)] = uncut
-                    self.first_cut = self.first_cut or (
-                        f"The first is {item.label}: {uncut} tokens to {len(ids)}."
-                    )
-                self._add(prepared, request)
-        self.rows = sum(call.rows for call in self._calls)
-        self._tokens = sum(self.lengths)
+        self.rows = self.tokens = 0
         self._values = np.empty((0, self.width), np.float32)
         self._reports: list[Report] = []
+        for group in groups(items):
+            self.add(tokenizer, group)
         self.tokenizing_seconds = time.monotonic() - start
+
+    def add(self, tokenizer: Tokenizer, group: Sequence[Item]) -> None:
+        """Takes all of the group, or none."""
+        ready = list(tokenizer.prepare(group, self._options))
+        for prepared, request in zip(ready, serialize_sequences(ready), strict=True):
+            if self._options.get("return_tokens"):
+                self.token_ids.append(prepared.ids.tolist())
+                self.token_offsets.append(prepared.offsets)
+            if prepared.uncut > len(prepared.ids):
+                self.truncated[len(self.lengths)] = prepared.uncut
+            self._add(prepared, request)
 
     def _add(self, prepared: Prepared, request: bytes) -> None:
         tokens, vectors = len(prepared.ids), max(len(prepared.sequence.spans), 1)
@@ -196,6 +190,8 @@ class EncodeJob:
         call.tokens += tokens
         call.vectors += vectors
         call.rows += self.row_counts[-1]
+        self.rows += self.row_counts[-1]
+        self.tokens += tokens
 
     def calls(
         self, on_rows: OnRows | None, retry: Retry | None = None
@@ -264,15 +260,15 @@ class EncodeJob:
             values=self._values,
             input_lengths=self.lengths,
             truncated=self.truncated,
-            report=_merge(self._reports),
+            report=merge_reports(self._reports),
             token_ids=self.token_ids or None,
             token_offsets=self.token_offsets or None,
         )
 
     def _show_progress(self, tokens: int) -> None:
-        if on_progress := self._options.get("on_progress"):
+        if on_progress := self.on_progress:
             self._tokens_shown = max(self._tokens_shown, self._first_token + tokens)
-            wrap_errors(on_progress)("compute", self._tokens_shown, self._tokens)
+            wrap_errors(on_progress)("compute", self._tokens_shown, self.tokens)
 
     def _place(self, first: int, width: int, flat: NDArray[np.float32]) -> None:
         count, rest = divmod(len(flat), self.width)

@@ -1,0 +1,149 @@
+"""Turns an Encode's finished rows into the kind of file that the output's suffix names."""
+
+import contextlib
+import dataclasses
+import itertools
+import json
+import os
+import struct
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import orjson
+from numpy.typing import NDArray
+
+from .._errors import InvalidInputError
+from .output import write_whole
+from .progress import HEADER_BYTES, Progress
+from .tensors import Layout, TensorWriter
+
+_KINDS = {
+    ".npy": "npy",
+    ".parquet": "parquet",
+    ".pq": "parquet",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+}
+# Any suffix that is in neither list gets safetensors.
+_NOT_WRITTEN = (
+    ".arrow .csv .feather .gz .h5 .hdf5 .json .npz .pickle .pkl .pt .pth .tsv .txt .xlsx .zip .zst"
+)
+_SIDECAR_VERSION = 1
+_BLOCK_VALUES = 1 << 20
+_MAX_BLOCK_ROWS = 1 << 15
+
+
+@dataclasses.dataclass(frozen=True)
+class Embeddings:
+    """All that an output holds but its rows."""
+
+    name: str
+    """Of the rows' tensor."""
+    shape: tuple[int, int]
+    origin: Mapping[str, str]
+    """The model, its revision and its fingerprint."""
+    ids: Callable[[], Iterator[int | str]]
+    """One for each row."""
+    has_integer_ids: bool
+    needs_ids: bool
+    """Whether they say more than a row's place does."""
+    integers: Mapping[str, NDArray[np.int32]]
+
+
+def kind_of(output: Path) -> str:
+    suffix = output.suffix.lower()
+    if suffix in _NOT_WRITTEN.split():
+        raise InvalidInputError(
+            f"cannot write {output}: name a .safetensors, .parquet, .npy or .jsonl file"
+        )
+    return _KINDS.get(suffix, "safetensors")
+
+
+def sidecar_path(output: Path) -> Path:
+    return Path(f"{output}.meta.json")
+
+
+def write_embeddings(output: Path, progress: Progress, result: Embeddings) -> None:
+    kind = kind_of(output)
+    lists: dict[str, Iterable[int | str]] = {}
+    if kind in ("safetensors", "npy") and result.needs_ids:
+        lists["ids"] = result.ids()
+    if kind == "npy":
+        lists |= {name: map(int, values) for name, values in result.integers.items()}
+    has_sidecar = bool(lists) or kind in ("npy", "jsonl")
+    with contextlib.ExitStack() as stack:
+        if has_sidecar:
+            _write_sidecar(stack.enter_context(write_whole(sidecar_path(output))), result, lists)
+        if kind in ("parquet", "jsonl"):
+            progress.save()
+            write = _write_parquet if kind == "parquet" else _write_lines
+            write(stack.enter_context(write_whole(output)), result, _blocks(progress, result))
+        else:
+            progress.is_resumable = False
+            file = progress.draft.file
+            file.truncate(HEADER_BYTES + Layout("F32", result.shape).bytes)
+            (_complete_npy if kind == "npy" else _complete_tensors)(file, result)
+            progress.draft.rename(Path(os.path.realpath(output)))
+    if not has_sidecar:  # An earlier output's would give wrong ids.
+        sidecar_path(output).unlink(missing_ok=True)
+
+
+def _write_sidecar(
+    file: IO[bytes], result: Embeddings, lists: Mapping[str, Iterable[int | str]]
+) -> None:
+    file.write(json.dumps({"version": _SIDECAR_VERSION, **result.origin})[:-1].encode())
+    for name, values in lists.items():
+        file.write(f', "{name}": ['.encode())
+        file.writelines(f"{', ' * bool(n)}{json.dumps(x)}".encode() for n, x in enumerate(values))
+        file.write(b"]")
+    file.write(b"}\n")
+
+
+def _complete_tensors(file: IO[bytes], result: Embeddings) -> None:
+    layouts = {name: Layout("I32", values.shape) for name, values in result.integers.items()}
+    writer = TensorWriter(file)
+    writer.begin({result.name: Layout("F32", result.shape)} | layouts, result.origin, HEADER_BYTES)
+    for name, values in result.integers.items():
+        writer.write(name, 0, values.astype("<i4").tobytes())
+
+
+def _complete_npy(file: IO[bytes], result: Embeddings) -> None:
+    start = np.lib.format.magic(1, 0) + struct.pack("<H", HEADER_BYTES - 10)
+    fields = repr({"descr": "<f4", "fortran_order": False, "shape": result.shape}).encode()
+    file.seek(0)
+    file.write((start + fields).ljust(HEADER_BYTES - 1) + b"\n")
+
+
+_Block = tuple[list[int | str], NDArray[np.float32]]
+
+
+def _blocks(progress: Progress, result: Embeddings) -> Iterator[_Block]:
+    ids = result.ids()
+    for rows in progress.read(min(_BLOCK_VALUES // result.shape[1] + 1, _MAX_BLOCK_ROWS)):
+        yield list(itertools.islice(ids, len(rows))), rows
+
+
+def _write_parquet(file: IO[bytes], result: Embeddings, blocks: Iterable[_Block]) -> None:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    width = result.shape[1]
+    columns = {
+        "id": pa.int64() if result.has_integer_ids else pa.string(),
+        "embedding": pa.list_(pa.float32(), width),
+    }
+    schema = pa.schema(columns, metadata=dict(result.origin))
+    with pq.ParquetWriter(file, schema, use_dictionary=False) as writer:
+        for ids, rows in blocks:
+            keys: Any = ids if result.has_integer_ids else list(map(str, ids))
+            vectors = pa.FixedSizeListArray.from_arrays(rows.reshape(-1), width)
+            writer.write_batch(pa.record_batch([keys, vectors], schema=schema))
+
+
+def _write_lines(file: IO[bytes], result: Embeddings, blocks: Iterable[_Block]) -> None:
+    for ids, rows in blocks:
+        for key, row in zip(ids, rows, strict=True):
+            vector = orjson.dumps(row, option=orjson.OPT_SERIALIZE_NUMPY)
+            file.write(b'{"id": %b, "embedding": %b}\n' % (json.dumps(key).encode(), vector))

@@ -1,0 +1,165 @@
+"""An Encode of any number of inputs, whose token ids and sizes wait in temporary files."""
+
+import contextlib
+import hashlib
+import json
+import pickle
+import tempfile
+from collections.abc import Iterable, Iterator
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._errors import InvalidInputError
+from .._files.corpus import OnBad
+from .._files.progress import Sizes, read_sizes
+from .._types import EncodeOptions, EncodeResult, Item, OnProgress, OnRows, Report, Stage
+from .callbacks import UnwrapErrors
+from .client import Client
+from .encode import EncodeJob, groups, merge_reports
+from .retry import Retry
+
+# Of the part of a corpus that is in memory at one time.
+_PART_INPUTS = 1 << 16
+_PART_TOKENS = 1 << 22
+
+
+class CorpusJob:
+    """Every input is tokenised and checked first, so that no bad one is found after hours."""
+
+    def __init__(self, client: Client, options: EncodeOptions, on_bad: OnBad | None = None) -> None:
+        self._client, self._options, self._on_bad = client, options, on_bad
+        self._tokenizer = client._current_tokenizer(Retry(client._channel, options.get("timeout")))
+        self._part = self._new_part()
+        list(self._tokenizer.prepare([], options))  # A bad option is no input's fault.
+        self.model, self.width = self._tokenizer.model, self._part.width
+        self.inputs = self.sequences = self.tokens = self.rows = self.cuts = 0
+        """`inputs` counts the skipped ones too."""
+        self.first_cut = ""
+        self.has_integer_ids = True
+        self.token_ids: list[list[int]] = []
+        self.token_offsets: list[list[tuple[int, int]] | None] = []
+        self._digest = hashlib.sha256()
+        self._part_count = 0
+        with contextlib.ExitStack() as stack:
+            self._parts, self._sizes, self._ids = (
+                stack.enter_context(tempfile.TemporaryFile()) for _ in range(3)
+            )
+            self._files = stack.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._files.close()
+
+    @property
+    def digest(self) -> str:
+        """Of the inputs' ids, contents and spans."""
+        return self._digest.hexdigest()
+
+    def prepare(self, items: Iterator[Item], finished: Iterable[Sizes] = ()) -> None:
+        """The leading inputs that are `finished` are counted, but not tokenised or sent."""
+        for sizes, item in zip(finished, items, strict=False):
+            if sizes.tokens:
+                self._count(item, sizes)
+            else:
+                self._add([item])  # To tell again why it is skipped.
+        self._first_row, self._first_token = self.rows, self.tokens
+        for group in groups(items):
+            self._add(group)
+            if len(self._part.lengths) >= _PART_INPUTS or self._part.tokens >= _PART_TOKENS:
+                self._put_part_aside()
+        self._put_part_aside()
+
+    def run(self, on_rows: OnRows, on_progress: OnProgress) -> Report:
+        retry, reports = Retry(self._client._channel, self._options.get("timeout")), []
+        first_row, first_token = self._first_row, self._first_token
+
+        def place(first: int, rows: NDArray[np.float32]) -> None:
+            on_rows(first_row + first, rows)
+
+        def show(stage: Stage, done: int, total: int) -> None:
+            on_progress(stage, first_token + done, self.tokens)
+
+        self._parts.seek(0)
+        for _ in range(self._part_count):
+            part: EncodeJob = pickle.load(self._parts)
+            part.on_progress = show
+            with UnwrapErrors():
+                reports.append(self._client._run(part, place, retry).report)
+            first_row, first_token = first_row + part.rows, first_token + part.tokens
+        return merge_reports(reports)
+
+    def sizes(self) -> Iterator[Sizes]:
+        self._sizes.seek(0)
+        return read_sizes(self._sizes)
+
+    def lengths(self) -> Iterator[int]:
+        return (sizes.tokens for sizes in self.sizes() if sizes.tokens)
+
+    def row_ids(self) -> Iterator[int | str]:
+        """The id of each row's input."""
+        self._ids.seek(0)
+        for line, sizes in zip(self._ids, self.sizes(), strict=True):
+            yield from [json.loads(line)] * sizes.rows
+
+    def result(self, report: Report) -> EncodeResult:
+        """Without values. Its size grows with the corpus."""
+        encoded = enumerate(sizes for sizes in self.sizes() if sizes.tokens)
+        return EncodeResult(
+            values=np.empty((0, self.width), np.float32),
+            truncated={index: each.uncut for index, each in encoded if each.uncut > each.tokens},
+            input_lengths=list(self.lengths()),
+            report=report,
+            token_ids=self.token_ids or None,
+            token_offsets=self.token_offsets or None,
+        )
+
+    def _new_part(self) -> EncodeJob:
+        return EncodeJob(self._tokenizer, (), self._options)
+
+    def _put_part_aside(self) -> None:
+        part, self._part = self._part, self._new_part()
+        if part.lengths:
+            self.token_ids += part.token_ids
+            self.token_offsets += part.token_offsets
+            pickle.dump(part, self._parts)
+            self._part_count += 1
+
+    def _add(self, group: list[Item]) -> None:
+        part, first = self._part, len(self._part.lengths)
+        try:
+            part.add(self._tokenizer, group)
+        except InvalidInputError as error:
+            if self._on_bad is None:
+                raise
+            if len(group) == 1:
+                self._on_bad(error)
+                self._count(group[0], Sizes())
+            else:
+                for item in group:
+                    self._add([item])
+            return
+        for index, item in enumerate(group, first):
+            tokens = part.lengths[index]
+            uncut = part.truncated.get(index, tokens)
+            self._count(item, Sizes(tokens, uncut, part.row_counts[index]))
+
+    def _count(self, item: Item, sizes: Sizes) -> None:
+        self._digest.update(ascii((item.id, item.content, item.spans)).encode())
+        self._sizes.write(sizes.pack())
+        self._ids.write(f"{json.dumps(item.id)}\n".encode())
+        self.inputs += 1
+        if not sizes.tokens:
+            return
+        self.sequences += 1
+        self.tokens += sizes.tokens
+        self.rows += sizes.rows
+        self.has_integer_ids &= isinstance(item.id, int) and -(2**63) <= item.id < 2**63
+        if sizes.uncut > sizes.tokens:
+            self.cuts += 1
+            self.first_cut = self.first_cut or (
+                f"The first is {item.label}: {sizes.uncut} tokens to {sizes.tokens}."
+            )

@@ -1,0 +1,110 @@
+"""Tables read like JSON Lines, however they were saved."""
+
+import csv
+import gzip
+import io
+import json
+import re
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from ringattn import InvalidInputError
+from ringattn._files.corpus import read_corpus, read_ids
+from ringattn._files.text import read_text
+
+ROWS = [("007", 'Un café, "noir"; merci'), ("b", "two\nlines"), ("c", ""), ("d", "=1+1\tNA")]
+RECORDS = [{"id": key, "text": text} for key, text in ROWS]
+
+
+def table(header=("id", "text"), rows=ROWS, **dialect):
+    csv.writer(file := io.StringIO(), **dialect).writerows([header, *rows])
+    return file.getvalue()
+
+
+def parquet(records):
+    pq.write_table(pa.Table.from_pylist(records), file := io.BytesIO(), row_group_size=3)
+    return file.getvalue()
+
+
+SAVED = {
+    "a.jsonl": "\n".join(map(json.dumps, RECORDS)),
+    "a.parquet": parquet(RECORDS),
+    "bytes.parquet": parquet([{"ID": key, "text": text.encode()} for key, text in ROWS]),
+    "a.csv": table(),
+    "a.TSV": table(delimiter="\t"),
+    "a.csv.gz": gzip.compress(table().encode()),
+    "excel.csv": ("sep=;\r\n" + table(delimiter=";") + ";\r\n;\r\n").encode("cp1252"),
+    "unicode.csv": table(delimiter="\t").encode("utf-16"),
+    "titled.csv": "A report,\n,\n" + table([" ID", "Text "], quoting=csv.QUOTE_ALL),
+    "padded.csv": table(quoting=csv.QUOTE_ALL).replace('","', '", "'),
+    "joined.csv": table(rows=ROWS[:2]) + "\n" + table(rows=ROWS[2:]),
+    "wider.csv": table(["", "text", "id", ""], [(0, text, key, "") for key, text in ROWS]),
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def save_and_read(name, data, field="text", spans=None, **options):
+        (tmp_path / name).write_bytes(data if isinstance(data, bytes) else data.encode())
+        return list(read_corpus(tmp_path / name, field, spans, None, **options))
+
+    return save_and_read
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_every_format_gives_the_same_records(read, name):
+    assert [(item.id, item.content) for item in read(name, SAVED[name], id_field="id")] == ROWS
+
+
+def test_a_single_column_keeps_its_commas_and_its_empty_texts(read):
+    assert [item.content for item in read("a.csv", 'text\na, b\n""\n\n"c"')] == ["a, b", "", "c"]
+
+
+def test_quotes_may_be_ordinary_characters(read):
+    items = read("a", 'id\ttext\n1\t"a\n2\tb"\n', kind="raw-tsv")
+    assert [item.content for item in items] == ['"a', 'b"']
+
+
+def test_fields_are_joined_and_cells_hold_spans(read):
+    records = [{"title": "A", "text": "b"}, {"title": None, "text": "c"}]
+    items = read("a.parquet", parquet(records), ["title", "text"])
+    assert [item.content for item in items] == ["A b", "c"]
+    items = read("a.csv", 'text,parts\nab,"[[0, 1]]"\ncd,', spans="parts")
+    assert [item.spans for item in items] == [[[0, 1]], None]
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "cause"),
+    [
+        ("a.csv", "id,body\n1,a", "no 'text' columns among ['id', 'body']"),
+        ("a.csv", "id,text,text\n1,a,b", "several 'text' columns"),
+        ("a.csv", "id,text\n", "is empty"),
+        ("a.csv", 'id,text\n1,"a\nb"\n2,c, d', "line 4: the header has 2 cells, and this row 3"),
+        ("a.csv", 'id,text\n1,a\n2,"b\n3,c', "line 3: a quote is out of place"),
+        ("a.csv", "id,text\n,a", 'line 2: "" is not an id'),
+        ("a.tsv", 'id\ttext\n1\t"a\n2\tb"\n', "--corpus-format raw-tsv"),
+        ("a.tsv", 'id\ttext\n1\t"a" b\n', "--corpus-format raw-tsv"),
+        ("a.jsonl", '{"id": 1.5, "text": "a"}', "line 1: 1.5 is not an id"),
+        ("a.parquet", parquet(RECORDS)[:-9], "as Parquet"),
+        ("a.parquet", parquet([{"id": 1, "text": None}]), "row 1: 'text' is null"),
+    ],
+    ids=lambda value: value[:20] if isinstance(value, str) else "",
+)
+def test_a_bad_table_is_named(read, name, data, cause):
+    with pytest.raises(InvalidInputError, match=re.escape(cause)):
+        read(name, data, id_field="id")
+
+
+@pytest.mark.parametrize("text", ['["a", 1]\n[2]', '["a", 1]', "[[1]]\n[2]", '"a"\n[2]'])
+def test_a_bad_first_line_of_ids_is_the_one_blamed(tmp_path, text):
+    (tmp_path / "ids").write_text(text)
+    with pytest.raises(InvalidInputError, match=r"line 1: .* is not a"):
+        list(read_ids(tmp_path / "ids"))
+
+
+@pytest.mark.parametrize("text", ["Il va à Paris", "La città è bella", "a ñ b"])
+def test_a_lone_accented_letter_is_not_cyrillic(tmp_path, text):
+    (tmp_path / "a").write_text(text, "cp1252")
+    assert read_text(tmp_path / "a") == text
