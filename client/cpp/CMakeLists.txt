@@ -1,5 +1,6 @@
 ringattn_library(ringattn_client
-  SOURCES client.cc direct_route.cc results.cc routes.cc shared_memory.cc shared_route.cc
+  SOURCES client.cc direct_route.cc results.cc retry.cc routes.cc shared_memory.cc
+          shared_route.cc
   PUBLIC ringattn_proto absl::statusor absl::time
   PRIVATE ringattn_link absl::strings absl::synchronization)
 target_compile_options(ringattn_client PRIVATE ${RINGATTN_LIGHT_OPTIMIZATION})

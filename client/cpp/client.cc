@@ -6,15 +6,21 @@
 #include <grpcpp/support/channel_arguments.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <optional>
+#include <random>
+#include <type_traits>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/cord.h"
 #include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "base/status_macros.h"
 #include "client/cpp/results.h"
+#include "client/cpp/retry.h"
 #include "client/cpp/routes.h"
 #include "ringattn/v1/ringattn.grpc.pb.h"
 
@@ -22,12 +28,13 @@ namespace ringattn::client {
 namespace {
 
 constexpr size_t kChunkBytes = size_t{2} << 20;
-constexpr int kMaxAttempts = 3;
-// For the coordinator to learn of the loss, too.
-constexpr absl::Duration kReplayDelay = absl::Milliseconds(100);
+constexpr char kPushback[] = "grpc-retry-pushback-ms";
 
-absl::Status FromGrpc(const grpc::Status& status) {
-  return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
+std::string RandomName() {
+  std::random_device random;
+  std::string name;
+  for (int word = 0; word < 4; ++word) absl::StrAppend(&name, absl::Hex(random(), absl::kZeroPad8));
+  return name;
 }
 
 // gRPC aborts the process on some of these.
@@ -47,17 +54,36 @@ absl::Status Check(const Credentials& credentials) {
   return absl::OkStatus();
 }
 
-// One call's context, with its token, its deadline and its cancellation.
+// One attempt's context, with its headers, its deadline and its cancellation.
 class Call {
  public:
-  Call(const std::string& token, const CallOptions& options)
+  Call(const std::string& client, const std::string& token, const CallOptions& options,
+       absl::Time deadline)
       : options_(options), on_stop_(options.stop, [this] { context_.TryCancel(); }) {
+    context_.AddMetadata("ringattn-client", client);
     if (!token.empty()) context_.AddMetadata("authorization", "Bearer " + token);
-    if (options.timeout != absl::InfiniteDuration()) {
-      context_.set_deadline(absl::ToChronoTime(absl::Now() + options.timeout));
-    }
+    if (deadline != absl::InfiniteFuture()) context_.set_deadline(absl::ToChronoTime(deadline));
   }
 
+  // Takes how gRPC says that the call has ended.
+  absl::Status End(const grpc::Status& end) {
+    auto code = static_cast<absl::StatusCode>(end.error_code());
+    // gRPC has several codes for a call that a stopping server drops.
+    const bool dropped = end.error_message() == "CANCELLED" ||
+                         end.error_message().starts_with("Stream removed") ||
+                         end.error_message().starts_with("Received RST_STREAM");
+    if (dropped && !cancelled_ && Wanted().ok()) code = absl::StatusCode::kUnavailable;
+    end_ = absl::Status(code, end.error_message());
+    if (absl::IsResourceExhausted(end_)) {
+      for (const auto& [key, value] : context_.GetServerTrailingMetadata()) {
+        if (key == kPushback)
+          end_.SetPayload(kPushback, absl::Cord(std::string(value.begin(), value.end())));
+      }
+    }
+    return end_;
+  }
+
+  const absl::Status& end() const { return end_; }
   grpc::ClientContext* context() { return &context_; }
 
   // For any thread.
@@ -83,8 +109,9 @@ class Call {
         options_.on_progress(response.progress().done(), response.progress().total());
       }
     }
-    if (!taken.ok()) context_.TryCancel();
-    taken.Update(FromGrpc(stream.Finish()));
+    cancelled_ = !taken.ok();
+    if (cancelled_) context_.TryCancel();
+    taken.Update(End(stream.Finish()));
     if (!reported) taken.Update(BadReply("no report"));
     return taken;
   }
@@ -93,6 +120,8 @@ class Call {
   const CallOptions& options_;
   grpc::ClientContext context_;
   std::stop_callback<std::function<void()>> on_stop_;
+  bool cancelled_ = false;
+  absl::Status end_;
 };
 
 // Copies fp32 rows into a result of `rows` rows, whose width the first block sets.
@@ -124,6 +153,65 @@ absl::Status CheckSizes(const v1::AttendHeader& header, const TensorBytes& tenso
   return absl::InvalidArgumentError("there are bytes of a tensor that the header lacks");
 }
 
+template <typename Request, typename Stream>
+void Upload(const TensorBytes& tensors, Stream& stream) {
+  Request request;
+  for (const auto& [name, bytes] : tensors) {
+    request.mutable_chunk()->set_tensor(name);
+    for (size_t at = 0; at < bytes.size(); at += kChunkBytes) {
+      request.mutable_chunk()->set_data(bytes.data() + at,
+                                        std::min(kChunkBytes, bytes.size() - at));
+      if (!stream.Write(request)) return;
+    }
+  }
+  stream.WritesDone();
+}
+
+template <typename Stream>
+void SendToContext(const v1::ContextHeader& header, const TensorBytes& tensors, Stream& stream) {
+  v1::ContextRequest request;
+  *request.mutable_header() = header;
+  if (stream.Write(request)) Upload<v1::ContextRequest>(tensors, stream);
+}
+
+absl::Status CheckContextRoute(v1::Route route) {
+  if (route == v1::ROUTE_UNSPECIFIED || route == v1::ROUTE_COORDINATOR) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat("route is ", route, ", but a context's tensors go through the coordinator"));
+}
+
+// Gathers the results that come through the coordinator.
+class Download {
+ public:
+  explicit Download(AttendResult& result) : result_(result) {}
+
+  absl::Status Take(const v1::AttendResponse& response) {
+    RETURN_IF_ERROR(AllocateResults(response.header(), result_));
+    const v1::Chunk& chunk = response.chunk();
+    const Tensor* tensor = FindResult(result_, chunk.tensor());
+    if (tensor == nullptr) return absl::OkStatus();
+    size_t& received = received_[chunk.tensor()];
+    if (received + chunk.data().size() > tensor->data.size()) {
+      return BadReply("more of a tensor than it described");
+    }
+    std::memcpy(tensor->data.data() + received, chunk.data().data(), chunk.data().size());
+    received += chunk.data().size();
+    return absl::OkStatus();
+  }
+
+  absl::Status Finish() {
+    if (received_["out"] != result_.out.data.size() ||
+        received_["lse"] != result_.lse.data.size()) {
+      return BadReply("less of a tensor than it described");
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  AttendResult& result_;
+  std::map<std::string, size_t> received_;
+};
+
 // One attempt at an Attend. A write that fails is passed over: the call's status then says why.
 class AttendCall {
  public:
@@ -139,18 +227,21 @@ class AttendCall {
     v1::AttendRequest request;
     *request.mutable_header() = header;
     request.mutable_header()->set_want_plan(Router::WantsPlan(asked_, tensors_));
-    if (stream_->Write(request) && !request.header().want_plan()) Upload();
+    if (stream_->Write(request) && !request.header().want_plan()) {
+      Upload<v1::AttendRequest>(tensors_, *stream_);
+    }
     RETURN_IF_ERROR(call_.Read<v1::AttendResponse>(
         *stream_, result_.report, [&](const v1::AttendResponse& reply) {
-          return reply.has_plan() ? Follow(header, reply.plan()) : Collect(reply);
+          if (reply.has_plan()) return Follow(header, reply.plan());
+          return transfer_ == nullptr ? download_.Take(reply) : absl::OkStatus();
         }));
     if (transfer_ != nullptr) {
       RETURN_IF_ERROR(transfer_->Finish());
       FillPadding(*plan_, result_);
-    } else if (received_["out"] != result_.out.data.size() ||
-               received_["lse"] != result_.lse.data.size()) {
-      return BadReply("less of a tensor than it described");
+    } else {
+      RETURN_IF_ERROR(download_.Finish());
     }
+    NoteNonFinite(header.options(), header.input_lengths(), result_);
     return std::move(result_);
   }
 
@@ -164,35 +255,9 @@ class AttendCall {
     transfer_ = std::move(choice.transfer);
     v1::AttendRequest request;
     request.set_route(choice.route);
-    if (stream_->Write(request) && transfer_ == nullptr) Upload();
-    return absl::OkStatus();
-  }
-
-  void Upload() {
-    v1::AttendRequest request;
-    for (const auto& [name, bytes] : tensors_) {
-      request.mutable_chunk()->set_tensor(name);
-      for (size_t at = 0; at < bytes.size(); at += kChunkBytes) {
-        request.mutable_chunk()->set_data(bytes.data() + at,
-                                          std::min(kChunkBytes, bytes.size() - at));
-        if (!stream_->Write(request)) return;
-      }
+    if (stream_->Write(request) && transfer_ == nullptr) {
+      Upload<v1::AttendRequest>(tensors_, *stream_);
     }
-    stream_->WritesDone();
-  }
-
-  absl::Status Collect(const v1::AttendResponse& response) {
-    if (transfer_ != nullptr) return absl::OkStatus();
-    RETURN_IF_ERROR(AllocateResults(response.header(), result_));
-    const v1::Chunk& chunk = response.chunk();
-    const Tensor* tensor = FindResult(result_, chunk.tensor());
-    if (tensor == nullptr) return absl::OkStatus();
-    size_t& received = received_[chunk.tensor()];
-    if (received + chunk.data().size() > tensor->data.size()) {
-      return BadReply("more of a tensor than it described");
-    }
-    std::memcpy(tensor->data.data() + received, chunk.data().data(), chunk.data().size());
-    received += chunk.data().size();
     return absl::OkStatus();
   }
 
@@ -202,16 +267,62 @@ class AttendCall {
   const v1::Route asked_;
   const std::unique_ptr<grpc::ClientReaderWriter<v1::AttendRequest, v1::AttendResponse>> stream_;
   AttendResult result_;
-  std::map<std::string, size_t> received_;
+  Download download_{result_};
   std::optional<v1::TransferPlan> plan_;
   std::unique_ptr<Transfer> transfer_;
 };
 
 }  // namespace
 
+std::optional<absl::Duration> RetryAfter(const absl::Status& status) {
+  const auto text = status.GetPayload(kPushback);
+  int64_t milliseconds = 0;
+  if (!text || !absl::SimpleAtoi(std::string(*text), &milliseconds) || milliseconds < 0) {
+    return std::nullopt;
+  }
+  return absl::Milliseconds(milliseconds);
+}
+
 struct Client::Connection {
+  enum class Repeat : bool { kNever, kAfterLoss };
+
   explicit Connection(const std::string& address) : router(address) {}
 
+  // `attempt` takes a Call, and returns a StatusOr.
+  template <typename Attempt>
+  std::invoke_result_t<Attempt, Call&> Run(const CallOptions& options, Repeat repeat,
+                                           Attempt attempt) {
+    RETURN_IF_ERROR(fault);
+    for (Retry retry(options);;) {
+      Call call(name, token, options, retry.deadline());
+      auto result = attempt(call);
+      const absl::Status& status = result.status();
+      if (!IsUnreachable(status) && !absl::IsDeadlineExceeded(status) &&
+          !absl::StrContains(status.message(), "shutting down")) {
+        was_reached = true;
+      }
+      if (!absl::IsUnavailable(status) || repeat == Repeat::kNever || !was_reached ||
+          !retry.Wait(status, /*is_local=*/status != call.end())) {
+        return result;
+      }
+      RETURN_IF_ERROR(call.Wanted());
+    }
+  }
+
+  template <typename Request, typename Reply>
+  absl::StatusOr<Reply> Ask(grpc::Status (v1::RingAttention::Stub::*method)(grpc::ClientContext*,
+                                                                            const Request&, Reply*),
+                            const Request& request, const CallOptions& options, Repeat repeat) {
+    return Run(options, repeat, [&](Call& call) -> absl::StatusOr<Reply> {
+      Reply reply;
+      RETURN_IF_ERROR(call.End((*stub.*method)(call.context(), request, &reply)));
+      return reply;
+    });
+  }
+
+  const std::string name = RandomName();
+  // Until a call has found a working service, the address may well be wrong.
+  std::atomic<bool> was_reached = false;
   Router router;
   absl::Status fault;  // Of the credentials. There is a stub only if it is OK.
   std::string token;
@@ -230,9 +341,15 @@ Client::Client(const std::string& address, const Credentials& credentials)
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(-1);  // A tokenizer can pass the default of 4 MiB.
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  // Find a service that is still starting soon after it listens.
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);  // Each has a connection of its own.
+  // Find a service soon after it listens, perhaps on another host of the same name.
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
-  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 2000);
+  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 500);
+  arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);
+  // Notice within 20 s of a call that the coordinator's host, or the link to it, is gone.
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 10'000);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 10'000);
+  arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   connection_->stub =
       v1::RingAttention::NewStub(grpc::CreateCustomChannel(address, security, arguments));
 }
@@ -246,65 +363,100 @@ absl::StatusOr<EncodeResult> Client::Encode(const v1::EncodeRequest& request,
     vectors += std::max(sequence.spans_size(), 1);
   }
 
-  RETURN_IF_ERROR(connection_->fault);
-  Call call(connection_->token, options);
-  EncodeResult result;
-  const auto stream = connection_->stub->Encode(call.context(), request);
-  const absl::Status status =
-      call.Read<v1::EncodeResponse>(*stream, result.report, [&](const v1::EncodeResponse& reply) {
-        if (reply.has_embeddings()) {
-          const v1::Embeddings& block = reply.embeddings();
-          return PlaceRows(vectors, block.first_vector(), block.width(), block.values().data(),
-                           block.values_size() * sizeof(float), result);
-        }
-        if (reply.has_hidden()) {
-          const v1::HiddenRows& block = reply.hidden();
-          return PlaceRows(tokens, block.first_token(), block.width(), block.data().data(),
-                           block.data().size(), result);
-        }
-        return absl::OkStatus();
-      });
-  if (!status.ok()) return status;
-  return result;
+  const auto place = [&](const v1::EncodeResponse& reply, EncodeResult& result) {
+    if (reply.has_embeddings()) {
+      const v1::Embeddings& block = reply.embeddings();
+      return PlaceRows(vectors, block.first_vector(), block.width(), block.values().data(),
+                       block.values_size() * sizeof(float), result);
+    }
+    if (reply.has_hidden()) {
+      const v1::HiddenRows& block = reply.hidden();
+      return PlaceRows(tokens, block.first_token(), block.width(), block.data().data(),
+                       block.data().size(), result);
+    }
+    return absl::OkStatus();
+  };
+  // Each attempt has a result of its own, so none holds rows of two models.
+  const auto attempt = [&](Call& call) -> absl::StatusOr<EncodeResult> {
+    EncodeResult result;
+    const auto stream = connection_->stub->Encode(call.context(), request);
+    RETURN_IF_ERROR(call.Read<v1::EncodeResponse>(
+        *stream, result.report,
+        [&](const v1::EncodeResponse& reply) { return place(reply, result); }));
+    return result;
+  };
+  return connection_->Run(options, Connection::Repeat::kAfterLoss, attempt);
 }
 
 absl::StatusOr<AttendResult> Client::Attend(const v1::AttendHeader& header,
                                             const TensorBytes& tensors,
                                             const CallOptions& options) const {
-  RETURN_IF_ERROR(connection_->fault);
   if (!v1::Route_IsValid(options.route)) {
     return absl::InvalidArgumentError(absl::StrCat("route is ", options.route, ", which is none"));
   }
-  const absl::Time deadline = absl::Now() + options.timeout;
-  CallOptions remaining = options;
-  for (int attempt = 1;; ++attempt) {
-    Call call(connection_->token, remaining);
-    absl::StatusOr<AttendResult> result =
-        AttendCall(call, *connection_->stub, connection_->router, tensors, options.route)
-            .Run(header);
-    if (!absl::IsUnavailable(result.status()) || attempt == kMaxAttempts) return result;
-    absl::SleepFor(kReplayDelay);
-    remaining.timeout = deadline - absl::Now();
-  }
+  return connection_->Run(options, Connection::Repeat::kAfterLoss, [&](Call& call) {
+    return AttendCall(call, *connection_->stub, connection_->router, tensors, options.route)
+        .Run(header);
+  });
+}
+
+absl::StatusOr<v1::Context> Client::CreateContext(const v1::CreateContextRequest& request,
+                                                  const CallOptions& options) const {
+  return connection_->Ask(&v1::RingAttention::Stub::CreateContext, request, options,
+                          Connection::Repeat::kAfterLoss);
+}
+
+absl::StatusOr<v1::Context> Client::AppendContext(const v1::ContextHeader& header,
+                                                  const TensorBytes& tensors,
+                                                  const CallOptions& options) const {
+  RETURN_IF_ERROR(CheckContextRoute(options.route));
+  const auto repeat =
+      header.has_position() ? Connection::Repeat::kAfterLoss : Connection::Repeat::kNever;
+  return connection_->Run(options, repeat, [&](Call& call) -> absl::StatusOr<v1::Context> {
+    v1::Context context;
+    const auto stream = connection_->stub->AppendContext(call.context(), &context);
+    SendToContext(header, tensors, *stream);
+    RETURN_IF_ERROR(call.End(stream->Finish()));
+    return context;
+  });
+}
+
+absl::StatusOr<AttendResult> Client::AttendContext(const v1::ContextHeader& header,
+                                                   const TensorBytes& tensors,
+                                                   const CallOptions& options) const {
+  RETURN_IF_ERROR(CheckContextRoute(options.route));
+  const auto attempt = [&](Call& call) -> absl::StatusOr<AttendResult> {
+    AttendResult result;
+    Download download(result);
+    const auto stream = connection_->stub->AttendContext(call.context());
+    SendToContext(header, tensors, *stream);
+    RETURN_IF_ERROR(call.Read<v1::AttendResponse>(
+        *stream, result.report,
+        [&](const v1::AttendResponse& reply) { return download.Take(reply); }));
+    RETURN_IF_ERROR(download.Finish());
+    NoteNonFinite(header.options(), {}, result);
+    return result;
+  };
+  return connection_->Run(options, Connection::Repeat::kAfterLoss, attempt);
+}
+
+absl::Status Client::DropContext(const std::string& id, const CallOptions& options) const {
+  v1::DropContextRequest request;
+  request.set_context(id);
+  return connection_
+      ->Ask(&v1::RingAttention::Stub::DropContext, request, options, Connection::Repeat::kNever)
+      .status();
 }
 
 absl::StatusOr<v1::Model> Client::GetModel(const v1::GetModelRequest& request,
                                            const CallOptions& options) const {
-  RETURN_IF_ERROR(connection_->fault);
-  Call call(connection_->token, options);
-  v1::Model model;
-  const grpc::Status status = connection_->stub->GetModel(call.context(), request, &model);
-  if (!status.ok()) return FromGrpc(status);
-  return model;
+  return connection_->Ask(&v1::RingAttention::Stub::GetModel, request, options,
+                          Connection::Repeat::kAfterLoss);
 }
 
 absl::StatusOr<v1::ServiceStatus> Client::GetStatus(const CallOptions& options) const {
-  RETURN_IF_ERROR(connection_->fault);
-  Call call(connection_->token, options);
-  v1::ServiceStatus reply;
-  const grpc::Status status = connection_->stub->GetStatus(call.context(), {}, &reply);
-  if (!status.ok()) return FromGrpc(status);
-  return reply;
+  return connection_->Ask(&v1::RingAttention::Stub::GetStatus, v1::GetStatusRequest(), options,
+                          Connection::Repeat::kNever);
 }
 
 }  // namespace ringattn::client

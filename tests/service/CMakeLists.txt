@@ -14,6 +14,8 @@ ringattn_test(service_test
   SOURCES resilience_test.cc serving_test.cc
   DEPS ringattn_bench_proto ringattn_service_test_support)
 
+ringattn_test(client_test SOURCES client_test.cc DEPS ringattn_service_test_support)
+
 ringattn_test(routes_test
   SOURCES routes_test.cc
   DEPS ringattn_coordination ringattn_service_test_support)

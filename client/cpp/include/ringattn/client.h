@@ -6,6 +6,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <stop_token>
 #include <string>
@@ -34,7 +35,12 @@ struct CallOptions {
   std::function<void(int64_t done, int64_t total)> on_progress;
   // How Attend's tensors must travel. If unset, it takes the fastest route that works.
   v1::Route route = v1::ROUTE_UNSPECIFIED;
+  // How long to wait for a lost service. If unset: until the timeout, or a minute without one.
+  std::optional<absl::Duration> retry_for;
 };
+
+// When a call that a busy service has refused may succeed. Nothing if waiting will not help.
+std::optional<absl::Duration> RetryAfter(const absl::Status& status);
 
 struct EncodeResult {
   // Row-major, with a row for each sequence or each of its spans, or under POOLING_NONE each token.
@@ -74,8 +80,11 @@ struct AttendResult {
 // The bytes of each tensor that an AttendHeader describes, by name.
 using TensorBytes = std::map<std::string, std::span<const std::byte>>;
 
-// Calls block, and may run on several threads at once. Copies share one connection. An error
-// carries the service's own code and message.
+// Calls block, and may run on several threads at once. Copies share one connection, and one
+// share of a busy service. An error carries the service's own code and message.
+//
+// Once a client has reached the service, a call that gets UNAVAILABLE is sent again whole, as after
+// the loss of a rank or of the coordinator. The exceptions are marked.
 class Client {
  public:
   // `address` is HOST:PORT. The first call connects, and gets UNAVAILABLE if nothing listens there.
@@ -86,13 +95,30 @@ class Client {
   absl::StatusOr<EncodeResult> Encode(const v1::EncodeRequest& request,
                                       const CallOptions& options = {}) const;
 
-  // Sends the job again, up to twice, if it gets UNAVAILABLE, as when it loses a rank.
   absl::StatusOr<AttendResult> Attend(const v1::AttendHeader& header, const TensorBytes& tensors,
                                       const CallOptions& options = {}) const;
+
+  // A context keeps one sequence's K and V on the ranks. Its tensors go through the coordinator.
+  absl::StatusOr<v1::Context> CreateContext(const v1::CreateContextRequest& request,
+                                            const CallOptions& options = {}) const;
+
+  // Takes "k" and "v". It is sent again only if the header has a position.
+  absl::StatusOr<v1::Context> AppendContext(const v1::ContextHeader& header,
+                                            const TensorBytes& tensors,
+                                            const CallOptions& options = {}) const;
+
+  // Takes "q", and perhaps a bias.
+  absl::StatusOr<AttendResult> AttendContext(const v1::ContextHeader& header,
+                                             const TensorBytes& tensors,
+                                             const CallOptions& options = {}) const;
+
+  // It is not sent again.
+  absl::Status DropContext(const std::string& id, const CallOptions& options = {}) const;
 
   absl::StatusOr<v1::Model> GetModel(const v1::GetModelRequest& request = {},
                                      const CallOptions& options = {}) const;
 
+  // It is not sent again.
   absl::StatusOr<v1::ServiceStatus> GetStatus(const CallOptions& options = {}) const;
 
  private:

@@ -1,8 +1,9 @@
-"""When a call that is safe to repeat is made again."""
+"""When a call that is safe to repeat is made again. The C++ client follows the same rules."""
 
 import logging
 import math
 import random
+import re
 import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
@@ -17,8 +18,9 @@ _log = logging.getLogger("ringattn")
 _OUTAGE_SECONDS = 60  # For a call without a timeout.
 _FIRST_DELAY_SECONDS = 0.1  # Enough for the coordinator to learn of a lost rank, too.
 _MAX_DELAY_SECONDS = 0.5
-# A job may be what kills the service. An attempt that lasted this long is taken to have run.
+# A job may be what kills the service. An attempt has run if it lasted this long, or had ranks.
 _RUN_SECONDS = 1
+_HAD_RANKS = re.compile(r"rank \d|its ranks")
 _MAX_LOST_RUNS = 5
 
 
@@ -52,9 +54,11 @@ class Retry:
             return max(busy, _FIRST_DELAY_SECONDS)
         if not isinstance(error, UnavailableError) or not self._endpoint.was_reached:
             raise error
-        has_run = now - self._began >= _RUN_SECONDS and not self._endpoint.is_unreachable
-        self._lost_runs += has_run or isinstance(error, RouteError)
-        if has_run or not self._failures:
+        was_long = now - self._began >= _RUN_SECONDS and not self._endpoint.is_unreachable
+        self._lost_runs += (
+            was_long or isinstance(error, RouteError) or bool(_HAD_RANKS.search(str(error)))
+        )
+        if was_long or not self._failures:
             self._failures, self._outage_began = 0, now
         limit = self._endpoint.retry_seconds
         if limit is None:

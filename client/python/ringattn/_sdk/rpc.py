@@ -77,7 +77,7 @@ class Endpoint:
         self.address = address
         self.retry_seconds = retry_seconds
         self.was_reached = False
-        """Whether any call has found a service. If none has, the address may well be wrong."""
+        """Whether any call has found a working service. If not, the address may be wrong."""
         self.is_unreachable = False
         """Whether the call that ended last found none."""
 
@@ -110,7 +110,8 @@ class Endpoint:
             self.is_unreachable = unreachable
             if unreachable:
                 raise UnavailableError(self._why_unreachable(details)) from None
-            self.was_reached |= code != grpc.StatusCode.DEADLINE_EXCEEDED
+            if code != grpc.StatusCode.DEADLINE_EXCEEDED and "shutting down" not in details:
+                self.was_reached = True
             if code != grpc.StatusCode.DEADLINE_EXCEEDED and DROPPED.match(details):
                 code = grpc.StatusCode.UNAVAILABLE
             failure = self._error(code, details)
