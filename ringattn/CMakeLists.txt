@@ -1,14 +1,14 @@
 # Pure and free of CUDA, so that the coordinator can plan on a host without a GPU.
 ringattn_library(ringattn_plan
   SOURCES plan/context_plan.cc plan/cost_model.cc plan/plan.cc plan/problem.cc plan/sage_policy.cc
-          plan/sharding.cc plan/spec.cc plan/workspace.cc
+          plan/sharding.cc plan/slices.cc plan/spec.cc plan/workspace.cc
   PUBLIC ringattn_kernel_contract absl::status absl::statusor
   PRIVATE absl::strings)
 target_include_directories(ringattn_plan PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 
 ringattn_library(ringattn
-  SOURCES all_to_all.cc context_executor.cc exchange.cc executor.cc quantization.cc rank.cc rates.cc
-          staging.cc timeline.cc
+  SOURCES all_to_all.cc context_executor.cc exchange.cc executor.cc paced_kernel.cc quantization.cc
+          rank.cc rates.cc staging.cc timeline.cc
           transports/gloo.cc transports/links.cc transports/shared_gpu.cc transports/transport.cc
   PUBLIC ringattn_plan ringattn_kernels
   PRIVATE absl::strings absl::synchronization absl::str_format gloo Threads::Threads ${CMAKE_DL_LIBS})

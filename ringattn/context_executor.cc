@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/status_macros.h"
+#include "ringattn/paced_kernel.h"
 
 namespace ringattn::internal {
 namespace {
@@ -62,6 +63,7 @@ absl::StatusOr<std::unique_ptr<ContextExecutor>> ContextExecutor::Create(
                    kernels::ChooseKernel(device.info(), spec->dtype, options.kernel));
   const int rank = group.rank;
   const int ranks = group.size();
+  Pacer* const pacer = group.pacer;
   const HeadFormat format(spec, device.info().kind);
   const kernels::BlockSchedule schedule = SplitKeys(
       spec, store.paging(), rank,
@@ -79,7 +81,8 @@ absl::StatusOr<std::unique_ptr<ContextExecutor>> ContextExecutor::Create(
   ASSIGN_OR_RETURN(executor->scratch_, device.Allocate(space.scratch_bytes));
   kernels::AttentionProblem problem = MakeProblem(spec, format, {0, spec->heads});
   problem.f32_out = true;
-  ASSIGN_OR_RETURN(executor->kernel_, device.PrepareAttention(kind, problem, schedule));
+  ASSIGN_OR_RETURN(executor->kernel_,
+                   PreparePacedAttention(device, pacer, kind, problem, schedule));
   return executor;
 }
 

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "base/status_macros.h"
+#include "ringattn/pacer.h"
 
 namespace ringattn::internal {
 
@@ -41,7 +42,9 @@ absl::Status Exchange::Start() {
 }
 
 absl::Status Exchange::Finish() {
-  return std::exchange(started_, false) ? group_.transport->Finish() : absl::OkStatus();
+  if (!std::exchange(started_, false)) return absl::OkStatus();
+  const auto finish = [this] { return group_.transport->Finish(); };
+  return group_.pacer != nullptr ? group_.pacer->AwaitPeers(finish) : finish();
 }
 
 void Exchange::Abandon() {

@@ -20,6 +20,7 @@ class Exchange {
 
   std::byte* inbox(int64_t offset) const { return inbox_.data() + offset; }
   Transport* transport() const { return group_.transport; }
+  Pacer* pacer() const { return group_.pacer; }
 
   void ReserveMessages(int64_t messages);
 

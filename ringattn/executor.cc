@@ -8,6 +8,7 @@
 #include "base/status_macros.h"
 #include "ringattn/all_to_all.h"
 #include "ringattn/exchange.h"
+#include "ringattn/paced_kernel.h"
 #include "ringattn/plan/sage_policy.h"
 #include "ringattn/quantization.h"
 #include "ringattn/staging.h"
@@ -26,6 +27,8 @@ int64_t MostRingMessages(const Assignment& job) {
   }
   return static_cast<int64_t>(most);
 }
+
+bool OnSideQueue(int chunk) { return chunk % 2 == 1; }
 
 class RingExecutor final : public Executor {
  public:
@@ -112,7 +115,7 @@ class RingExecutor final : public Executor {
   absl::Status RunChunks(const AttentionTensors& tensors) {
     const int chunks = static_cast<int>(chunks_.size());
     for (int turn = 0; turn < chunks + 2; ++turn) {
-      device_.UseSideQueue(turn % 2 == 1);
+      device_.UseSideQueue(OnSideQueue(turn));
       RETURN_IF_ERROR(exchange_.Finish());
       if (turn + 1 < chunks) all_to_all_->AddInputs(turn + 1);
       if (turn >= 2) all_to_all_->AddResults(turn - 2);
@@ -138,7 +141,8 @@ class RingExecutor final : public Executor {
                                  std::move(quantizer));
     }
     if (job_.plan.query_rows == 0) return absl::OkStatus();
-    ASSIGN_OR_RETURN(chunk.kernel, device_.PrepareAttention(kind_, problem, job_.plan.schedule));
+    ASSIGN_OR_RETURN(chunk.kernel, PreparePacedAttention(device_, exchange_.pacer(), kind_, problem,
+                                                         job_.plan.schedule, OnSideQueue(index)));
     return absl::OkStatus();
   }
 

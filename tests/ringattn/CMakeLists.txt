@@ -5,7 +5,7 @@ target_compile_options(ringattn_test_cluster PRIVATE -O1)
 
 ringattn_test(plan_test SOURCES context_plan_test.cc cost_model_test.cc plan_test.cc spec_test.cc
   DEPS ringattn_plan ringattn_test_support)
-ringattn_test(executor_test SOURCES executor_test.cc DEPS ringattn_test_cluster)
+ringattn_test(executor_test SOURCES executor_test.cc pacing_test.cc DEPS ringattn_test_cluster)
 ringattn_test(executor_gpu_test GPU SOURCES executor_gpu_test.cc DEPS ringattn_test_cluster)
 ringattn_test(bench_attend_test SOURCES bench_test.cc links_test.cc
   DEPS ringattn_bench ringattn_test_cluster nlohmann_json::nlohmann_json)
