@@ -9,12 +9,13 @@ ringattn_library(ringattn_coordination
           jobs/row_owners.cc jobs/short_encode.cc jobs/transfer_plan.cc requests/attend_request.cc
           requests/bench_request.cc requests/context_request.cc requests/encode_request.cc
           requests/footprint.cc requests/kserve_request.cc requests/plugin_config.cc
-          requests/request_limits.cc scheduling/batcher.cc scheduling/contexts.cc scheduling/cost.cc
-          scheduling/memory.cc scheduling/placement.cc scheduling/precision.cc
-          scheduling/scheduler.cc server/access.cc server/call_guard.cc server/metrics.cc
+          requests/request_limits.cc scheduling/backlog.cc scheduling/batcher.cc
+          scheduling/contexts.cc scheduling/cost.cc scheduling/memory.cc scheduling/placement.cc
+          scheduling/precision.cc scheduling/quota.cc scheduling/scheduler.cc scheduling/turns.cc
+          server/access.cc server/call_guard.cc server/metrics.cc
           server/thread_pool.cc
-  PUBLIC ringattn_daemon ringattn_bench_proto ringattn_kserve_proto absl::synchronization
-  PRIVATE prometheus-cpp::core)
+  PUBLIC ringattn_daemon ringattn_bench_proto ringattn_kserve_proto absl::cord absl::synchronization
+  PRIVATE absl::str_format prometheus-cpp::core)
 
 add_executable(ringattn-coordinator
   main.cc server/call.cc server/call_server.cc server/cluster_service.cc server/heap.cc

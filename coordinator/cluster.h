@@ -9,9 +9,11 @@
 #include "absl/time/time.h"
 #include "coordinator/cluster/membership.h"
 #include "coordinator/cluster/stream_pool.h"
+#include "coordinator/scheduling/backlog.h"
 #include "coordinator/scheduling/batcher.h"
 #include "coordinator/scheduling/contexts.h"
 #include "coordinator/scheduling/scheduler.h"
+#include "coordinator/scheduling/turns.h"
 #include "coordinator/server/metrics.h"
 #include "daemon/address.h"
 
@@ -32,7 +34,8 @@ struct ClusterOptions {
   absl::Duration turn_timeout = absl::Minutes(30);
   int64_t max_attempts = 3;                // Of one batch of an Encode.
   int64_t queue_bytes = int64_t{2} << 30;  // Of the Encode requests that are held at once.
-  bool log_jobs = false;                   // Slow and failed jobs are logged in any case.
+  absl::Duration queue_timeout = absl::InfiniteDuration();
+  bool log_jobs = false;  // Slow and failed jobs are logged in any case.
   absl::Duration slow_job = absl::Seconds(1);
 };
 
@@ -46,6 +49,7 @@ struct Cluster {
   v1::ServiceStatus Describe() const {
     v1::ServiceStatus status = membership.Describe();
     status.set_queued_jobs(status.queued_jobs() + batcher.queued());
+    status.set_queued_seconds(backlog.seconds());
     return status;
   }
 
@@ -54,9 +58,11 @@ struct Cluster {
   Scheduler scheduler;
   Membership membership;
   StreamPool streams{std::bind_front(&Membership::OpenStream, &membership)};
+  Turns turns;
   Batcher batcher;
+  Backlog backlog{options.queue_timeout};
   std::atomic<int64_t> ids = 0;
-  std::atomic<int64_t> request_bytes = 0;
+  Quota request_bytes{options.queue_bytes, "--queue-memory"};
   Contexts contexts{options.contexts};  // Last, as its contexts use the rest.
 };
 

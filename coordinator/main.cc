@@ -45,6 +45,8 @@ absl::StatusOr<Options> ParseOptions(int argc, char** argv) {
                 "Calls that may be queued or running. Default: 1024.");
   flags.Integer("queue-memory", 1, int64_t{1} << 50, &cluster.queue_bytes,
                 "Bytes that the Encode and KServe calls among them may take. Default: 2 GiB.");
+  flags.Seconds("queue-timeout", &cluster.queue_timeout,
+                "A call that would wait for longer than this is refused at once.");
   flags.Integer("max-memory", 1 << 27, int64_t{1} << 51, &server.max_bytes,
                 "Past this many bytes in all, calls are ended. Default: --queue-memory + 2 GiB.");
   flags.Integer("max-attempts", 1, 100, &cluster.max_attempts,
@@ -56,7 +58,7 @@ absl::StatusOr<Options> ParseOptions(int argc, char** argv) {
   flags.Seconds("heartbeat-timeout", &cluster.membership.heartbeat_timeout,
                 "A worker that is silent for this long has stalled.");
   flags.Seconds("step-timeout", &cluster.turn_timeout,
-                "The longest that one layer, or one Attend, may compute.");
+                "The longest that one layer, or one Attend, may take.");
   flags.Seconds("client-timeout", &server.client_timeout,
                 "A client that neither sends nor reads for this long is cancelled.");
   flags.Seconds("drain-timeout", &server.drain_timeout, "How long calls may go on after SIGTERM.");

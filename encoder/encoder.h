@@ -91,22 +91,22 @@ struct PassOptions {
   std::vector<int32_t> token_types;  // Of this rank's tokens, as their ids. If empty, all are 0.
 };
 
-// One batch on its way through the model. Passes of one model may interleave between slices, if
+// One batch on its way through the model. Passes of one model may interleave between layers, if
 // every rank does so in the same order.
 class Pass {
  public:
   virtual ~Pass() = default;
 
-  virtual int slices() const = 0;
+  virtual int layers() const = 0;
   virtual KernelKind kernel() const = 0;
 
-  // Collective. Queues the next slice, and waits for no more than the one before it.
+  // Collective. Queues the next layer, and waits for no more than the one before it.
   virtual absl::Status Advance() = 0;
 
-  // Collective, after the last slice. Gives every rank all the vectors, end to end.
+  // Collective, after the last layer. Gives every rank all the vectors, end to end.
   virtual absl::StatusOr<std::vector<float>> Pool() = 0;
 
-  // After the last slice: the last hidden state of this rank's rows from `first_row` on.
+  // After the last layer: the last hidden state of this rank's rows from `first_row` on.
   virtual absl::Status ReadHidden(int64_t first_row, std::span<float> rows) = 0;
 };
 

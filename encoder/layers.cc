@@ -4,6 +4,7 @@
 
 #include "base/status_macros.h"
 #include "encoder/positions.h"
+#include "ringattn/pacer.h"
 
 namespace ringattn::encoder {
 namespace {
@@ -34,20 +35,29 @@ absl::Status Layers::Embed(std::span<const int32_t> ids) {
                   .positions = weights_.positions.data(),
                   .types = weights_.token_types.data(),
                   .out = At(kStream)}));
-  for (const Chunk& chunk : chunks_) {
+  return ForEachChunk([&](const Chunk& chunk) {
     ASSIGN_OR_RETURN(const void* x, AddAndNorm(architecture_.embedding_norm,
                                                weights_.embedding_norm, chunk, nullptr));
-    RETURN_IF_ERROR(ProjectQkv(0, chunk, x));
-  }
-  return absl::OkStatus();
+    return ProjectQkv(0, chunk, x);
+  });
 }
 
 absl::Status Layers::Run(int layer) {
   RETURN_IF_ERROR(Attend(architecture_.layers[layer]));
-  for (const Chunk& chunk : chunks_) {
+  const bool last = layer + 1 == std::ssize(architecture_.layers);
+  return ForEachChunk([&](const Chunk& chunk) {
     ASSIGN_OR_RETURN(const void* x, FeedForward(layer, chunk));
-    if (layer + 1 == std::ssize(architecture_.layers)) continue;
-    RETURN_IF_ERROR(ProjectQkv(layer + 1, chunk, x));
+    return last ? absl::OkStatus() : ProjectQkv(layer + 1, chunk, x);
+  });
+}
+
+absl::Status Layers::ForEachChunk(absl::FunctionRef<absl::Status(const Chunk&)> run) {
+  for (const Chunk& chunk : chunks_) {
+    if (group_.pacer != nullptr) {
+      ASSIGN_OR_RETURN(const bool wanted, group_.pacer->Admit(flops_per_row_ * chunk.rows));
+      if (!wanted) break;
+    }
+    RETURN_IF_ERROR(run(chunk));
   }
   return absl::OkStatus();
 }
@@ -211,6 +221,7 @@ Layers::Layers(const Network& network, const internal::Group& group, const PassO
       options_(options),
       shard_(shard),
       rows_(internal::CountRows(shard)),
+      flops_per_row_(2.0 * network.info.layer_weights / network.info.layers),
       row_bytes_(RowBytes(architecture_, dtype_)) {}
 
 absl::Status Layers::Reserve() {

@@ -8,6 +8,7 @@
 #include <span>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "encoder/network.h"
 #include "ringattn/executor.h"
 
@@ -64,6 +65,8 @@ class Layers {
   // Each tensor's bytes a row, from which the memory is both counted and allocated.
   static std::array<int64_t, kTensors> RowBytes(const Architecture& architecture, DType dtype);
 
+  // Calls `run` for each chunk that the group's pacer admits.
+  absl::Status ForEachChunk(absl::FunctionRef<absl::Status(const Chunk&)> run);
   absl::Status UploadTokens(std::span<const int32_t> ids);
   absl::Status FillAngles(const RotarySpec& rotary, float* angles);
   absl::Status Attend(const LayerSpec& spec);
@@ -88,6 +91,7 @@ class Layers {
   const PassOptions& options_;
   const std::span<const TokenRange> shard_;
   const int64_t rows_;
+  const double flops_per_row_;  // Of one layer's matrices.
   const std::array<int64_t, kTensors> row_bytes_;
 
   std::vector<Chunk> chunks_;

@@ -53,7 +53,6 @@ absl::Status CheckFinite(std::span<const float> values, DType dtype) {
       dtype == DType::kF16 ? ": try --dtype bf16 or f32" : ": the checkpoint may be damaged"));
 }
 
-// A slice is one layer.
 class LayerPass final : public Pass {
  public:
   LayerPass(const Network& network, internal::Group group, const PassOptions& options,
@@ -79,23 +78,23 @@ class LayerPass final : public Pass {
       ASSIGN_OR_RETURN(pooler_,
                        Pooler::Create(device_, *network_.ops, info_.width, spans_, shard_));
     }
-    for (auto& event : slice_done_) {
+    for (auto& event : layer_done_) {
       ASSIGN_OR_RETURN(event, device_.CreateEvent());
     }
     return layers_.Reserve();
   }
 
-  int slices() const override { return info_.layers; }
+  int layers() const override { return info_.layers; }
   KernelKind kernel() const override { return layers_.kernel(); }
 
   absl::Status Advance() override {
-    if (next_ == slices()) return absl::FailedPreconditionError("the pass has no slice left");
-    const int slice = next_;
-    if (slice == 0) RETURN_IF_ERROR(layers_.Embed(ids_));
-    RETURN_IF_ERROR(layers_.Run(slice));
+    if (next_ == layers()) return absl::FailedPreconditionError("the pass has no layer left");
+    const int layer = next_;
+    if (layer == 0) RETURN_IF_ERROR(layers_.Embed(ids_));
+    RETURN_IF_ERROR(layers_.Run(layer));
     ++next_;
-    RETURN_IF_ERROR(slice_done_[slice % 2]->Record());
-    return slice == 0 ? absl::OkStatus() : slice_done_[(slice - 1) % 2]->Wait();
+    RETURN_IF_ERROR(layer_done_[layer % 2]->Record());
+    return layer == 0 ? absl::OkStatus() : layer_done_[(layer - 1) % 2]->Wait();
   }
 
   absl::StatusOr<std::vector<float>> Pool() override {
@@ -117,7 +116,9 @@ class LayerPass final : public Pass {
                                                      " values from row ", first_row, " of ",
                                                      ids_.size(), " rows of width ", width));
     }
-    RETURN_IF_ERROR(internal::Drain(device_, group_));
+    // Only once, since by a later read another pass may be using the transport.
+    if (!drained_) RETURN_IF_ERROR(internal::Drain(device_, group_));
+    drained_ = true;
     if (count == 0) return absl::OkStatus();
     std::vector<std::byte> stored(rows.size() * SizeOf(info_.dtype));
     RETURN_IF_ERROR(device_.Download(stored.data(), layers_.hidden(first_row), std::ssize(stored)));
@@ -181,9 +182,9 @@ class LayerPass final : public Pass {
   }
 
   absl::Status CheckFinished() const {
-    if (next_ == slices()) return absl::OkStatus();
+    if (next_ == layers()) return absl::OkStatus();
     return absl::FailedPreconditionError(
-        absl::StrCat("the pass has run ", next_, " of its ", slices(), " slices"));
+        absl::StrCat("the pass has run ", next_, " of its ", layers(), " layers"));
   }
 
   const Network& network_;
@@ -198,7 +199,8 @@ class LayerPass final : public Pass {
   std::optional<Pooler> pooler_;
 
   int next_ = 0;
-  std::array<std::unique_ptr<kernels::Event>, 2> slice_done_;
+  bool drained_ = false;
+  std::array<std::unique_ptr<kernels::Event>, 2> layer_done_;
 };
 
 }  // namespace

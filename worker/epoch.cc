@@ -4,11 +4,11 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "absl/synchronization/notification.h"
 #include "base/status_macros.h"
 #include "daemon/process.h"
 #include "daemon/wire.h"
 #include "worker/bench/bench.h"
+#include "worker/watchdog.h"
 
 namespace ringattn::worker {
 namespace {
@@ -18,19 +18,16 @@ constexpr int kMaxFailedConnections = 5;
 
 }  // namespace
 
-Epoch::Epoch(Rank& rank, CoordinatorLink& link, const internal::FormEpoch& form)
+Epoch::Epoch(Rank& rank, CoordinatorLink& link, TaskStreams& tasks, const internal::FormEpoch& form)
     : rank_(rank),
       link_(link),
+      tasks_(tasks),
       id_(form.epoch()),
       members_(form.members().begin(), form.members().end()),
       connector_([this, form] { Connect(form); }) {}
 
 Epoch::~Epoch() {
-  absl::Notification ended;
-  const std::jthread watchdog([&] {
-    if (ended.WaitForNotificationWithTimeout(rank_.options.abort_timeout)) return;
-    daemon::Exit(absl::InternalError("an ended epoch's work went on past --abort-timeout"));
-  });
+  const AbortWatchdog watchdog(rank_.options.abort_timeout);
   stop_.request_stop();
   {
     const absl::MutexLock lock(&mutex_);
@@ -38,7 +35,7 @@ Epoch::~Epoch() {
     if (transport_ != nullptr) transport_->Abort();
   }
   connector_.join();
-  streams_.clear();
+  tasks_.RecallRing();
   const absl::Status status = rank_.thread.Run([this] {
     const absl::MutexLock lock(&mutex_);
     transport_.reset();
@@ -47,7 +44,6 @@ Epoch::~Epoch() {
   if (!status.ok()) {
     daemon::Exit(absl::InternalError(absl::StrCat("the device has failed: ", status.message())));
   }
-  ended.Notify();
 }
 
 internal::Transport* Epoch::transport() {
@@ -68,9 +64,12 @@ void Epoch::Connect(const internal::FormEpoch& form) {
         .rendezvous = [this](std::string own) { return Rendezvous(std::move(own)); },
         .address = options.address.empty() ? form.address() : options.address,
         .stop = stop_.get_token()};
+    // Tasks from earlier epochs may hold memory, which the coordinator counts for itself.
+    const int64_t task_bytes = rank_.device->allocated_bytes() - tasks_.resting_bytes();
     ASSIGN_OR_RETURN(auto connected, internal::Connect(*rank_.device, connecting));
     formed.set_transport(std::string(Name(connected->kind())));
-    formed.set_free_bytes(rank_.device->memory_budget() - rank_.device->allocated_bytes());
+    formed.set_free_bytes(rank_.device->memory_budget() - rank_.device->allocated_bytes() +
+                          task_bytes);
     formed.set_inbox_bytes(connected->fixed_inbox_bytes());
     {
       const absl::MutexLock lock(&mutex_);
@@ -88,7 +87,12 @@ void Epoch::Connect(const internal::FormEpoch& form) {
   if (absl::IsInvalidArgument(status) || absl::IsUnimplemented(status)) daemon::Exit(status);
   rank_.failed_connections = status.ok() ? 0 : rank_.failed_connections + 1;
   if (rank_.failed_connections == kMaxFailedConnections) daemon::Exit(status);
-  if (!status.ok()) *formed.mutable_failure() = daemon::ToProto(status);
+  if (absl::IsResourceExhausted(status)) tasks_.CancelAll();  // Makes room for the next try.
+  if (status.ok()) {
+    tasks_.LendRing(ring_.emplace(id_, *transport(), members_));
+  } else {
+    *formed.mutable_failure() = daemon::ToProto(status);
+  }
   link_.Send(message);
 }
 
@@ -105,24 +109,6 @@ absl::StatusOr<std::vector<std::string>> Epoch::Rendezvous(std::string own) {
 void Epoch::Deliver(const internal::Offers& offers) {
   const absl::MutexLock lock(&mutex_);
   offers_.emplace(offers.values().begin(), offers.values().end());
-}
-
-void Epoch::OpenStream(const std::string& name) {
-  internal::Transport* connected = transport();
-  if (connected == nullptr) return;
-  streams_.remove_if([](const StreamThread& own) { return own.finished.load(); });
-  StreamThread& own = streams_.emplace_back();
-  own.thread = std::jthread([this, name, connected, &own] {
-    const std::unique_ptr<TaskStream> stream = link_.OpenStream(stop_.get_token());
-    internal::TaskReply first;
-    first.set_stream(name);
-    stream->Write(first);
-    RunTasks(rank_, *connected, members_, *stream);
-    internal::WorkerMessage closed;
-    closed.set_closed_stream(name);
-    link_.Send(closed);
-    own.finished = true;
-  });
 }
 
 }  // namespace ringattn::worker

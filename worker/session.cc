@@ -83,7 +83,7 @@ class Session final : public CoordinatorLink {
 
   bool accepted() const { return accepted_; }
 
-  // Returns why it ended, once its last epoch has.
+  // Returns why it ended, once its tasks have.
   absl::Status Run(internal::Hello& hello) {
     internal::WorkerMessage first;
     *first.mutable_hello() = hello;
@@ -99,6 +99,7 @@ class Session final : public CoordinatorLink {
     ended.Notify();
     heart.join();
     epoch_.reset();
+    tasks_.reset();
     const grpc::Status status = stream_->Finish();
     return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
   }
@@ -128,11 +129,12 @@ class Session final : public CoordinatorLink {
   void Obey(const internal::CoordinatorMessage& message) {
     if (message.has_form()) {
       epoch_.reset();
-      epoch_ = std::make_unique<Epoch>(rank_, *this, message.form());
+      epoch_ = std::make_unique<Epoch>(rank_, *this, *tasks_, message.form());
     }
+    if (message.has_open()) tasks_->Open(message.open().stream());
+    if (message.has_stop_task()) tasks_->Stop(message.stop_task());
     if (epoch_ == nullptr) return;
     if (message.offers().epoch() == epoch_->id()) epoch_->Deliver(message.offers());
-    if (message.open().epoch() == epoch_->id()) epoch_->OpenStream(message.open().stream());
   }
 
   Rank& rank_;
@@ -145,6 +147,7 @@ class Session final : public CoordinatorLink {
   const std::unique_ptr<
       grpc::ClientReaderWriter<internal::WorkerMessage, internal::CoordinatorMessage>>
       stream_;
+  std::unique_ptr<TaskStreams> tasks_ = std::make_unique<TaskStreams>(rank_, *this);
   std::unique_ptr<Epoch> epoch_;
 };
 

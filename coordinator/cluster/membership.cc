@@ -121,14 +121,17 @@ void Membership::Leave(int rank, const WorkerLink& link) {
 }
 
 void Membership::Remove(int rank, const std::string& why) {
-  const Worker worker = workers_.extract(rank).mapped();
+  Worker worker = std::move(workers_.extract(rank).mapped());
   worker.link->Close();
   const std::string cause = absl::StrCat("rank ", rank, " ", why);
-  if (worker.member && phase_ != Phase::kDown) {
+  if (worker.member && phase_ == Phase::kForming) {
     EndEpoch(cause);
   } else {
     Log(cause);
+    // A ring that was computing with this rank will abandon the epoch. Others may finish first.
+    if (worker.member && phase_ != Phase::kDown) Retire();
   }
+  worker.departure.request_stop();
 }
 
 void Membership::Tick(absl::Time now) {
@@ -150,11 +153,10 @@ void Membership::Tick(absl::Time now) {
     if (worker.leaving) leavers.push_back(rank);
     changing |= worker.leaving || !worker.member;
   }
-  if (changing && phase_ == Phase::kUp) {
-    MoveTo(Phase::kRetiring);
-    retire_by_ = now + options_.grace;
+  if (changing && (phase_ == Phase::kUp || phase_ == Phase::kRetiring)) Retire();
+  if (phase_ == Phase::kRetiring && scheduler_.WouldInterrupt(leavers, now) && now < retire_by_) {
+    return;
   }
-  if (phase_ == Phase::kRetiring && scheduler_.counts().running > 0 && now < retire_by_) return;
   if (phase_ == Phase::kRetiring || (changing && phase_ == Phase::kForming)) {
     EndEpoch("the membership is changing");
   }
@@ -170,7 +172,24 @@ void Membership::MoveTo(Phase phase) {
     daemon::Exit(absl::InternalError("an epoch skipped a phase"));
   }
   phase_ = phase;
-  if (phase != Phase::kUp) scheduler_.SetEpoch(nullptr);
+  if (phase == Phase::kDown) scheduler_.SetEpoch(nullptr);
+}
+
+// The ranks that will stay go on taking jobs that need no transport.
+void Membership::Retire() {
+  if (phase_ == Phase::kUp) {
+    MoveTo(Phase::kRetiring);
+    retire_by_ = last_tick_ + options_.grace;
+  }
+  const std::shared_ptr<const Epoch> before = scheduler_.epoch();
+  if (before == nullptr) return;
+  auto rest = std::make_shared<Epoch>(*before);
+  const size_t gone = std::erase_if(rest->budgets, [&](const auto& budget) {
+    return !workers_.contains(budget.first) || workers_.at(budget.first).leaving;
+  });
+  if (std::exchange(rest->retiring, true) && gone == 0) return;
+  rest->whole &= gone == 0;
+  scheduler_.SetEpoch(rest->budgets.empty() ? nullptr : rest);
 }
 
 void Membership::EndEpoch(const std::string& cause) {
@@ -220,7 +239,8 @@ void Membership::OnFormed(int rank, const internal::Formed& formed, absl::Time n
     return;
   }
   workers_.at(rank).formed = formed;
-  // The last heartbeat may have counted what connecting and measuring took for a moment.
+  // The last heartbeat may have counted what connecting and measuring took for a moment. The next
+  // will add what tasks from earlier epochs hold.
   v1::Rank& description = workers_.at(rank).description;
   description.set_memory_used_bytes(description.memory_budget_bytes() - formed.free_bytes());
   Epoch epoch = {epoch_, formed.transport(), service_->device, {}, epoch_end_.get_token()};
@@ -230,6 +250,7 @@ void Membership::OnFormed(int rank, const internal::Formed& formed, absl::Time n
     if (!worker.member) continue;
     if (!worker.formed) return;
     epoch.budgets[member] = worker.formed->free_bytes();
+    epoch.departures[member] = worker.departure.get_token();
     epoch.hosts[member] = worker.description.host();
     epoch.best_kernels[member] = BestKernel(worker.description);
     epoch.inbox_bytes = std::min(epoch.inbox_bytes, worker.formed->inbox_bytes());
@@ -257,20 +278,31 @@ void Membership::Abandon(const std::string& epoch, const std::string& cause) {
   EndEpoch(cause);
 }
 
-void Membership::OpenStream(const std::string& epoch, int rank, const std::string& stream) {
+void Membership::Tell(int rank, const internal::CoordinatorMessage& message) {
   const absl::MutexLock lock(&mutex_);
-  if (epoch != epoch_ || phase_ == Phase::kDown) return;
+  if (workers_.contains(rank)) workers_.at(rank).link->Send(message);
+}
+
+void Membership::OpenStream(int rank, const std::string& stream) {
   internal::CoordinatorMessage message;
-  message.mutable_open()->set_epoch(epoch);
   message.mutable_open()->set_stream(stream);
-  workers_.at(rank).link->Send(message);
+  Tell(rank, message);
+}
+
+void Membership::StopTask(int rank, const std::string& job) {
+  internal::CoordinatorMessage message;
+  message.set_stop_task(job);
+  Tell(rank, message);
 }
 
 void Membership::Close() {
   const absl::MutexLock lock(&mutex_);
   closed_ = true;
   if (phase_ != Phase::kDown) EndEpoch("the coordinator is shutting down");
-  for (const auto& [rank, worker] : std::exchange(workers_, {})) worker.link->Close();
+  for (auto& [rank, worker] : std::exchange(workers_, {})) {
+    worker.link->Close();
+    worker.departure.request_stop();
+  }
 }
 
 bool Membership::ready() const {

@@ -56,8 +56,9 @@ class Membership {
   // Ends `epoch`, if it is still the current one, because its transport cannot be trusted.
   void Abandon(const std::string& epoch, const std::string& cause);
 
-  // Has `rank` open a stream of tasks, unless `epoch` has ended.
-  void OpenStream(const std::string& epoch, int rank, const std::string& stream);
+  // Both do nothing unless `rank` is live.
+  void OpenStream(int rank, const std::string& stream);
+  void StopTask(int rank, const std::string& job);
 
   // Ends every worker's stream, and refuses new ones.
   void Close();
@@ -81,7 +82,7 @@ class Membership {
     kDown,      // There is no epoch.
     kForming,   // Its members are connecting.
     kUp,        // It takes jobs.
-    kRetiring,  // Its jobs are finishing, so that the membership can change.
+    kRetiring,  // The jobs that need it are finishing, so that the membership can change.
   };
 
   // What all workers have in common.
@@ -99,10 +100,13 @@ class Membership {
     bool member = false;  // Of the current epoch.
     std::optional<std::string> offer;
     std::optional<internal::Formed> formed;
+    std::stop_source departure;
   };
 
+  void Tell(int rank, const internal::CoordinatorMessage& message);
   absl::Status CheckHello(const internal::Hello& hello) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void MoveTo(Phase phase) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Retire() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void EndEpoch(const std::string& cause) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void BeginEpoch() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Remove(int rank, const std::string& why) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

@@ -18,23 +18,29 @@ void StreamPool::Connect(const std::shared_ptr<const Epoch>& epoch,
   std::map<int, std::string> to_open;
   {
     const absl::MutexLock lock(&mutex_);
-    if (epoch->ended.stop_requested()) return;
     if (std::exchange(epoch_, epoch) != epoch) {
-      for (const auto& [name, entry] : std::exchange(entries_, {})) Cancel(*entry);
+      std::erase_if(entries_, [this](const auto& named) {
+        if (!named.second->departure.stop_requested()) return false;
+        Cancel(*named.second);
+        return true;
+      });
     }
     for (int index = 0; index < std::ssize(channel->ranks()); ++index) {
       const int rank = channel->ranks()[index];
+      const std::stop_token departure = epoch->DepartureOf(rank);
+      if (departure.stop_requested()) continue;
       std::vector<Entry*>& idle = idle_[rank];
       if (idle.empty()) {
         const std::string& name = to_open[rank] = absl::StrCat(epoch->id, "/", ++opened_);
-        entries_[name] = std::make_shared<Entry>(Entry{rank, nullptr, {channel, index, memory}});
+        entries_[name] =
+            std::make_shared<Entry>(Entry{rank, departure, nullptr, {channel, index, memory}});
       } else if (channel->Attach(index, *idle.back()->stream)) {
         idle.back()->task = {channel, index, memory};
         idle.pop_back();
       }
     }
   }
-  for (const auto& [rank, name] : to_open) open_(epoch->id, rank, name);
+  for (const auto& [rank, name] : to_open) open_(rank, name);
 }
 
 void StreamPool::Serve(TaskStream& stream) {

@@ -9,14 +9,15 @@
 
 #include "absl/synchronization/mutex.h"
 #include "coordinator/cluster/task_channel.h"
-#include "coordinator/scheduling/scheduler.h"
+#include "coordinator/scheduling/epoch.h"
+#include "coordinator/scheduling/lease.h"
 
 namespace ringattn::coordinator {
 
 class StreamPool {
  public:
   // Asks a rank to open a stream with this name.
-  using Opener = std::function<void(const std::string& epoch, int rank, const std::string& stream)>;
+  using Opener = std::function<void(int rank, const std::string& stream)>;
 
   explicit StreamPool(Opener open) : open_(std::move(open)) {}
 
@@ -40,6 +41,7 @@ class StreamPool {
 
   struct Entry {
     int rank = 0;
+    std::stop_token departure;
     TaskStream* stream = nullptr;  // While it is open.
     Assignment task;
   };
@@ -51,11 +53,11 @@ class StreamPool {
   void Cancel(Entry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Opener open_;
-  absl::Mutex mutex_;  // Also guards each entry.
-  std::shared_ptr<const Epoch> epoch_ ABSL_GUARDED_BY(mutex_);
+  absl::Mutex mutex_;                                           // Also guards each entry.
+  std::shared_ptr<const Epoch> epoch_ ABSL_GUARDED_BY(mutex_);  // Of the last Connect.
   int64_t opened_ ABSL_GUARDED_BY(mutex_) = 0;
-  std::map<std::string, std::shared_ptr<Entry>> entries_ ABSL_GUARDED_BY(mutex_);  // Of `epoch_`.
-  std::map<int, std::vector<Entry*>> idle_ ABSL_GUARDED_BY(mutex_);                // By rank.
+  std::map<std::string, std::shared_ptr<Entry>> entries_ ABSL_GUARDED_BY(mutex_);
+  std::map<int, std::vector<Entry*>> idle_ ABSL_GUARDED_BY(mutex_);  // By rank.
 };
 
 }  // namespace ringattn::coordinator

@@ -65,6 +65,11 @@ absl::StatusOr<internal::TaskReply> TaskChannel::Receive(int index, absl::Time d
   return reply;
 }
 
+bool TaskChannel::AwaitReply(int index, absl::Time until) {
+  const absl::MutexLock lock(&mutex_);
+  return AwaitUntil(mutex_, until, [&] { return !status_.ok() || !ends_[index].replies.empty(); });
+}
+
 void TaskChannel::SpinForReply(int index, absl::Time until) const {
   for (bool replied = false; !replied && absl::Now() < until; std::this_thread::yield()) {
     const absl::MutexLock lock(&mutex_);

@@ -31,6 +31,8 @@ class TaskChannel {
   // For the job's thread. Send's deadline is for the rank to open its stream.
   absl::Status Send(int index, const internal::TaskCommand& command, absl::Time deadline);
   absl::StatusOr<internal::TaskReply> Receive(int index, absl::Time deadline);
+  // Whether Receive would now return at once. It waits for that, but not past `until`.
+  bool AwaitReply(int index, absl::Time until);
   // Returns once there is a reply, or at `until`, without ever sleeping.
   void SpinForReply(int index, absl::Time until) const;
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_join.h"
 #include "base/status_macros.h"
 #include "coordinator/jobs/report.h"
@@ -15,6 +16,7 @@ namespace {
 using internal::TaskReply;
 
 constexpr absl::Duration kOpenTimeout = absl::Seconds(30);
+constexpr absl::Duration kCancelPoll = absl::Milliseconds(10);
 
 // A GPU does so little in about a millisecond, and waking a core that has gone idle can add a fifth
 // of that. Under load batches are larger, so only a service with cores to spare spins.
@@ -35,7 +37,7 @@ absl::StatusOr<std::unique_ptr<Attempt>> Attempt::Start(Caller caller, const Job
                                                         Lease needed) {
   const absl::Time start = absl::Now();
   ASSIGN_OR_RETURN(Reservation reservation,
-                   caller.cluster.scheduler.Reserve(job, caller.cancelled));
+                   caller.cluster.scheduler.Reserve(job, caller.cancelled, caller.requester));
   return std::unique_ptr<Attempt>(
       new Attempt(std::move(caller), job, std::move(reservation), std::move(needed), start));
 }
@@ -47,12 +49,16 @@ Attempt::Attempt(Caller caller, const Job& job, Reservation reservation, Lease n
       reservation_(std::move(reservation)),
       id_(absl::StrCat(caller_.job_id, ".", ++caller_.cluster.ids)),
       channel_(std::make_shared<TaskChannel>(reservation_.ranks)),
-      on_epoch_end_(reservation_.epoch->ended,
-                    [this] { channel_->Fail(absl::UnavailableError("the job lost its ranks")); }),
+      in_ring_(job.UsesRing(size())),
       latest_(size()),
       computed_(size()),
       lap_start_(start) {
   timings_.set_queue_ms(Lap());
+  const auto lose = [this] { channel_->Fail(absl::UnavailableError("the job lost its ranks")); };
+  if (in_ring_) on_loss_.emplace_back(reservation_.epoch->ended, lose);
+  for (const int rank : reservation_.ranks) {
+    on_loss_.emplace_back(reservation_.epoch->DepartureOf(rank), lose);
+  }
   caller_.cluster.streams.Connect(
       reservation_.epoch, channel_,
       std::make_shared<std::pair<Lease, Lease>>(reservation_.memory, std::move(needed)));
@@ -74,16 +80,19 @@ double Attempt::Lap() {
   return absl::ToDoubleMilliseconds(now - std::exchange(lap_start_, now));
 }
 
-int Attempt::SlicesPerTurn(int slices) const {
-  if (job_.short_calls) return slices;
-  return coordinator::SlicesPerTurn(reservation_.placement->cost, reservation_.epoch->device,
-                                    size(), slices);
+int Attempt::LayersPerTurn(int layers) const {
+  if (job_.short_calls) return layers;
+  return coordinator::LayersPerTurn(reservation_.placement->cost, reservation_.epoch->device,
+                                    size(), layers);
 }
 
 absl::Status Attempt::Assign(int rank, internal::Task task) {
   const int layers = reservation_.placement->cost.passes;
-  at_once_ = task.has_encode() && size() == 1 && SlicesPerTurn(layers) == layers;
+  at_once_ = task.has_encode() && size() == 1 && LayersPerTurn(layers) == layers;
+  benchmark_ = task.has_bench();
   task.set_at_once(at_once_);
+  if (in_ring_) task.set_epoch(reservation_.epoch->id);
+  if (!benchmark_) task.set_slice_flops(SliceFlops(job_, *reservation_.epoch));
   task.set_job(id_);
   task.mutable_ranks()->Add(reservation_.ranks.begin(), reservation_.ranks.end());
   daemon::SetLayout(layout(), task);
@@ -105,10 +114,14 @@ absl::Status Attempt::Send(int rank, const internal::TaskCommand& command) {
 }
 
 absl::StatusOr<TaskReply*> Attempt::Expect(int rank, bool (TaskReply::*has)() const) {
+  return Expect(rank, has, absl::Now() + caller_.cluster.options.turn_timeout);
+}
+
+absl::StatusOr<TaskReply*> Attempt::Expect(int rank, bool (TaskReply::*has)() const,
+                                           absl::Time deadline) {
   TaskReply& reply = latest_[rank].reply;
   if (reply.ByteSizeLong() == 0) {
-    ASSIGN_OR_RETURN(reply,
-                     channel_->Receive(rank, absl::Now() + caller_.cluster.options.turn_timeout));
+    ASSIGN_OR_RETURN(reply, channel_->Receive(rank, deadline));
   }
   if ((reply.*has)()) return &reply;
   return absl::InternalError(
@@ -116,31 +129,80 @@ absl::StatusOr<TaskReply*> Attempt::Expect(int rank, bool (TaskReply::*has)() co
 }
 
 absl::StatusOr<int> Attempt::AwaitReady() {
-  int slices = 1;
+  int layers = 1;
   for (int rank = 0; rank < size() && !at_once_; ++rank) {
     ASSIGN_OR_RETURN(TaskReply* const reply, Expect(rank, &TaskReply::has_ready));
-    slices = std::max(slices, reply->ready());
+    layers = std::max(layers, reply->ready());
     reply->clear_ready();
   }
   timings_.set_upload_ms(Lap());
-  return slices;
+  return layers;
 }
 
-// It heeds no cancellation: every rank must run the same slices.
-absl::Status Attempt::RunTurn(int slices) {
+absl::StatusOr<Lease> Attempt::TakeTurn() {
+  if (at_once_) return Lease();
+  const CancelCheck cancelled = [this] {
+    RETURN_IF_ERROR(channel_->status());
+    return caller_.cancelled();
+  };
+  Turns::Lane lane = Turns::Lane::kRing;
+  if (!in_ring_) {
+    const bool sliced = reservation_.placement->cost.flops > SliceFlops(job_, *reservation_.epoch);
+    lane = sliced ? Turns::Lane::kLong : Turns::Lane::kShort;
+  }
+  absl::StatusOr<Lease> turn = caller_.cluster.turns.Take(
+      lane, reservation_.ranks, {caller_.requester->client(), job_.execution.priority()},
+      cancelled);
+  timings_.set_queue_ms(timings_.queue_ms() + Lap());
+  return turn;
+}
+
+void Attempt::StopRanks() {
+  for (const int rank : reservation_.ranks) caller_.cluster.membership.StopTask(rank, id_);
+}
+
+absl::Status Attempt::AwaitRanks(int layers, absl::Time deadline, absl::Status& unwanted) {
   internal::TaskCommand command;
-  command.set_compute(slices);
+  command.set_compute(layers);
   for (int rank = 0; rank < size() && !at_once_; ++rank) RETURN_IF_ERROR(Send(rank, command));
   if (at_once_ && reservation_.epoch->device == DeviceKind::kCuda &&
       reservation_.placement->cost.flops < kMostFlopsToSpin) {
     channel_->SpinForReply(0, absl::Now() + kLongestSpin);
   }
-  double waited_ms = 0;
   for (int rank = 0; rank < size(); ++rank) {
-    ASSIGN_OR_RETURN(TaskReply* const reply, Expect(rank, &TaskReply::has_computed));
+    while (unwanted.ok() && absl::Now() < deadline &&
+           !channel_->AwaitReply(rank, std::min(deadline, absl::Now() + kCancelPoll))) {
+      unwanted = caller_.cancelled();
+      if (!unwanted.ok()) StopRanks();
+    }
+    ASSIGN_OR_RETURN(TaskReply* const reply, Expect(rank, &TaskReply::has_computed, deadline));
     computed_[rank] = std::move(*reply->mutable_computed());
     reply->clear_computed();
-    waited_ms = std::max(waited_ms, computed_[rank].waited_ms());
+  }
+  return absl::OkStatus();
+}
+
+// Ranks that are stopped still make all the turn's exchanges, which leaves the transport sound.
+absl::Status Attempt::RunTurn(int layers) {
+  caller_.requester->computing_ranks += size();
+  const absl::Cleanup ended = [this] { caller_.requester->computing_ranks -= size(); };
+  const absl::Time deadline = absl::Now() + caller_.cluster.options.turn_timeout;
+  absl::Status unwanted;
+  if (const absl::Status failure = AwaitRanks(layers, deadline, unwanted); !failure.ok()) {
+    StopRanks();
+    // Before the next turn can find the transport. A new epoch also ends a worker that hangs.
+    if (in_ring_ ? !LeavesTransportSound(failure, size()) : absl::Now() >= deadline) {
+      caller_.cluster.membership.Abandon(reservation_.epoch->id, absl::StrCat(failure.message()));
+    }
+    return unwanted.ok() ? failure : unwanted;
+  }
+  double waited_ms = 0;
+  for (const internal::Computed& rank : computed_) {
+    if (rank.stopped()) {
+      return unwanted.ok() ? absl::UnavailableError("a rank has stopped the job") : unwanted;
+    }
+    waited_ms = std::max(waited_ms, rank.waited_ms());
+    busy_ms_ += rank.busy_ms();
   }
   timings_.set_queue_ms(timings_.queue_ms() + waited_ms);
   timings_.set_compute_ms(timings_.compute_ms() + Lap() - waited_ms);
@@ -148,29 +210,20 @@ absl::Status Attempt::RunTurn(int slices) {
 }
 
 absl::Status Attempt::Compute(const Progress& progress) {
-  ASSIGN_OR_RETURN(const int slices, AwaitReady());
-  const int stride = SlicesPerTurn(slices);
-  const CancelCheck cancelled = [this] {
-    RETURN_IF_ERROR(channel_->status());
-    return caller_.cancelled();
-  };
-  for (int done = 0; done < slices;) {
-    Lease turn;
-    if (!at_once_) {
-      ASSIGN_OR_RETURN(turn, caller_.cluster.scheduler.TakeTurn(reservation_, cancelled));
-      timings_.set_queue_ms(timings_.queue_ms() + Lap());
-    }
-    const int count = std::min(stride, slices - done);
-    if (absl::Status status = RunTurn(count); !status.ok()) {
-      if (!LeavesTransportSound(status, size())) {  // Before the next turn can find it.
-        caller_.cluster.membership.Abandon(reservation_.epoch->id, absl::StrCat(status.message()));
-      }
-      return status;
-    }
+  ASSIGN_OR_RETURN(const int layers, AwaitReady());
+  const int stride = LayersPerTurn(layers);
+  for (int done = 0; done < layers;) {
+    const int count = std::min(stride, layers - done);
+    ASSIGN_OR_RETURN(Lease turn, TakeTurn());
+    RETURN_IF_ERROR(RunTurn(count));
     turn.reset();
     done += count;
-    if (done == slices) ReleaseSlot();
-    if (progress) RETURN_IF_ERROR(progress(done, slices));
+    if (done == layers) ReleaseSlot();
+    if (progress) RETURN_IF_ERROR(progress(done, layers));
+  }
+  if (const double flops = reservation_.placement->cost.flops; flops > 0 && !benchmark_) {
+    caller_.cluster.backlog.Learn(job_.model != nullptr ? Work::kModel : Work::kAttention, flops,
+                                  busy_ms_ / 1000);
   }
   return absl::OkStatus();
 }

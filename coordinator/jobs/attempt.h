@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <list>
 #include <memory>
 #include <span>
 #include <stop_token>
@@ -18,7 +19,7 @@ namespace ringattn::coordinator {
 // Ranks are numbered within the job.
 class Attempt {
  public:
-  using Progress = std::function<absl::Status(int done, int slices)>;
+  using Progress = std::function<absl::Status(int done, int layers)>;
 
   // Waits for room. `job` outlives the attempt. `needed` is kept until the ranks are done with it.
   static absl::StatusOr<std::unique_ptr<Attempt>> Start(Caller caller, const Job& job,
@@ -45,11 +46,11 @@ class Attempt {
   // The rank's latest reply if it has that part, or else its next. The caller clears the part.
   absl::StatusOr<internal::TaskReply*> Expect(int rank, bool (internal::TaskReply::*has)() const);
 
-  // Waits until every rank has its inputs and memory, and gives the number of slices.
+  // Waits until every rank has its inputs and memory, and gives the number of layers.
   absl::StatusOr<int> AwaitReady();
 
-  // Does that, and then runs all slices. Between its turns the job can be cancelled, other jobs
-  // take theirs, and `progress` is called.
+  // Does that, and then runs them all. Between its turns other jobs take theirs, and `progress` is
+  // called. If the caller gives up, the ranks stop within a slice.
   absl::Status Compute(const Progress& progress = nullptr);
   std::span<const internal::Computed> computed() const { return computed_; }
 
@@ -68,8 +69,14 @@ class Attempt {
 
   Attempt(Caller caller, const Job& job, Reservation reservation, Lease needed, absl::Time start);
 
-  int SlicesPerTurn(int slices) const;
-  absl::Status RunTurn(int slices);
+  int LayersPerTurn(int layers) const;
+  absl::StatusOr<internal::TaskReply*> Expect(int rank, bool (internal::TaskReply::*has)() const,
+                                              absl::Time deadline);
+  absl::StatusOr<Lease> TakeTurn();
+  absl::Status RunTurn(int layers);
+  // `unwanted` is set if the caller gives up meanwhile.
+  absl::Status AwaitRanks(int layers, absl::Time deadline, absl::Status& unwanted);
+  void StopRanks();
   double Lap();  // The milliseconds since the last lap.
 
   const Caller caller_;
@@ -77,8 +84,11 @@ class Attempt {
   Reservation reservation_;
   const std::string id_;
   const std::shared_ptr<TaskChannel> channel_;
-  const std::stop_callback<std::function<void()>> on_epoch_end_;
+  const bool in_ring_;
+  std::list<std::stop_callback<std::function<void()>>> on_loss_;
   bool at_once_ = false;  // As a Task's.
+  bool benchmark_ = false;
+  double busy_ms_ = 0;  // Of all its ranks together.
   std::vector<Latest> latest_;
   std::vector<internal::Computed> computed_;
   const absl::Time placed_ = absl::Now();

@@ -164,6 +164,11 @@ absl::Status Gather(const std::string& name, OwnerCursor owners, float padding, 
 
 }  // namespace
 
+absl::StatusOr<Lease> AcceptAttention(const Caller& caller, const Job& job) {
+  return caller.cluster.backlog.Accept(
+      caller.requester, {Work::kAttention, AttentionFlops(job.spec), job.execution.priority()});
+}
+
 absl::Status ScatterInputs(const AttendJob& job, const std::vector<Run>& keys, Attempt& attempt,
                            const AttendReader& read) {
   Scatter scatter(job, keys, attempt);
@@ -196,6 +201,7 @@ absl::StatusOr<v1::Report> RunAttend(const Caller& caller, const AttendReader& r
   if (!first.has_header()) return Invalid("header is unset in the first message");
   ASSIGN_OR_RETURN(const AttendJob job,
                    ParseAttend(first.header(), cluster.membership.expected_ranks()));
+  ASSIGN_OR_RETURN(const Lease accepted, AcceptAttention(caller, job));
   ASSIGN_OR_RETURN(const auto attempt, Attempt::Start(caller, job));
   attempt->ReleaseSlot();
   v1::Route route = v1::ROUTE_COORDINATOR;
@@ -207,11 +213,10 @@ absl::StatusOr<v1::Report> RunAttend(const Caller& caller, const AttendReader& r
     RETURN_IF_ERROR(attempt->AssignAll(task));
   }
   const bool relayed = route == v1::ROUTE_COORDINATOR;
-  RETURN_IF_ERROR(relayed ? Upload(job, *attempt, read)
-                          : MoveTensors(*attempt, route, caller.cancelled));
+  RETURN_IF_ERROR(relayed ? Upload(job, *attempt, read) : MoveTensors(*attempt, route, caller));
   RETURN_IF_ERROR(attempt->Compute());
   RETURN_IF_ERROR(relayed ? GatherResults(job, *attempt, write)
-                          : MoveTensors(*attempt, route, caller.cancelled));
+                          : MoveTensors(*attempt, route, caller));
   ASSIGN_OR_RETURN(v1::Report report, attempt->Finish());
   report.set_route(NameOf(route));
   cluster.metrics.CountTokens("Attend",

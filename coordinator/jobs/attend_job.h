@@ -9,6 +9,9 @@
 
 namespace ringattn::coordinator {
 
+// Adds the job to the backlog, unless it would wait too long.
+absl::StatusOr<Lease> AcceptAttention(const Caller& caller, const Job& job);
+
 // Reads the client's chunks to their end. `keys` has the owners of the rows of K and V.
 absl::Status ScatterInputs(const AttendJob& job, const std::vector<Run>& keys, Attempt& attempt,
                            const AttendReader& read);

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <string>
+#include <utility>
 
 #include "absl/status/statusor.h"
 #include "coordinator/cluster.h"
@@ -10,10 +12,16 @@
 namespace ringattn::coordinator {
 
 struct Caller {
+  // The same, for a part of its job that may be given up for more reasons.
+  Caller Until(CancelCheck given_up) const {
+    return {cluster, job_id, std::move(given_up), owner, requester};
+  }
+
   Cluster& cluster;
   std::string job_id;
   CancelCheck cancelled;
   std::string owner;  // Names its credential, for a call about a context.
+  std::shared_ptr<Requester> requester = std::make_shared<Requester>();
 };
 
 // False at the end of the client's stream.

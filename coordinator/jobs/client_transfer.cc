@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "absl/cleanup/cleanup.h"
 #include "base/status_macros.h"
 #include "coordinator/jobs/transfer_plan.h"
 #include "coordinator/requests/request_limits.h"
@@ -69,18 +70,23 @@ absl::StatusOr<v1::Route> AgreeOnRoute(Cluster& cluster, const AttendJob& job, A
   return route;
 }
 
-absl::Status MoveTensors(Attempt& attempt, v1::Route route, const CancelCheck& cancelled) {
+absl::Status MoveTensors(Attempt& attempt, v1::Route route, const Caller& caller) {
   RETURN_IF_ERROR(SendMove(attempt, route));
+  const absl::Cleanup ended = [&] { caller.requester->EndWait(); };
   std::vector<bool> moved(attempt.size());
+  // A client may serve its ranks one after another, so it has stalled only if all of them wait.
+  absl::Time last_piece = absl::Now();
   while (std::ranges::count(moved, false) > 0) {
     for (int rank = 0; rank < attempt.size(); ++rank) {
       if (moved[rank]) continue;
       const absl::StatusOr<TaskReply*> reply = attempt.Expect(rank, &TaskReply::has_moved);
-      RETURN_IF_ERROR(cancelled());  // A client that cancels also breaks its streams.
+      RETURN_IF_ERROR(caller.cancelled());  // A client that cancels also breaks its streams.
       RETURN_IF_ERROR(reply.status());
       moved[rank] = (*reply)->moved();
-      (*reply)->clear_moved();
+      last_piece = std::max(last_piece, absl::Now() - absl::Milliseconds((*reply)->stalled_ms()));
+      (*reply)->Clear();
     }
+    caller.requester->BeginWait(last_piece);
   }
   return absl::OkStatus();
 }

@@ -15,6 +15,6 @@ absl::StatusOr<v1::Route> AgreeOnRoute(Cluster& cluster, const AttendJob& job, A
 
 // Has the ranks take their inputs, or give their outputs, and waits until they have. It comes
 // between turns, so a client that fails meanwhile leaves no rank in an exchange.
-absl::Status MoveTensors(Attempt& attempt, v1::Route route, const CancelCheck& cancelled);
+absl::Status MoveTensors(Attempt& attempt, v1::Route route, const Caller& caller);
 
 }  // namespace ringattn::coordinator

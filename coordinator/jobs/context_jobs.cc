@@ -90,8 +90,7 @@ absl::StatusOr<v1::Report> OnRanksOf(
     RETURN_IF_ERROR(use.Check());
     return caller.cancelled();
   };
-  const auto attempt =
-      Start({caller.cluster, caller.job_id, cancelled}, job, kind, use.id, use.shards->memory());
+  const auto attempt = Start(caller.Until(cancelled), job, kind, use.id, use.shards->memory());
   absl::StatusOr<v1::Report> report = attempt.ok() ? body(**attempt) : attempt.status();
   if (!report.ok()) RETURN_IF_ERROR(use.Check());
   return report;
@@ -133,7 +132,8 @@ absl::StatusOr<v1::Report> RunCreateContext(const Caller& caller,
     return shards;
   };
   ASSIGN_OR_RETURN(const ContextUse use,
-                   caller.cluster.contexts.Create(caller.owner, absl::Seconds(idle), hold));
+                   caller.cluster.contexts.Create(caller.owner, absl::Seconds(idle), hold,
+                                                  caller.requester->client()));
   created = Describe(use);
   v1::Report report;
   report.set_cp_size(created.ranks_size());
@@ -155,7 +155,9 @@ absl::StatusOr<v1::Report> RunAppendContext(const Caller& caller, const ContextR
         const Paging paging(job.context_tokens, attempt.size());
         RETURN_IF_ERROR(
             ScatterInputs(job, PageOwners(paging, begin, end), attempt, ChunksOf(read)));
-        RETURN_IF_ERROR(attempt.Compute());
+        const absl::Status status = attempt.Compute();
+        if (!status.ok() && !attempt.intact() && begin < use.tokens) contexts.Spoil(use);
+        RETURN_IF_ERROR(status);
         contexts.SetTokens(use, end);
         after = Describe(use);
         caller.cluster.metrics.CountTokens("AppendContext", end - begin);
@@ -170,6 +172,7 @@ absl::StatusOr<v1::Report> RunAttendContext(const Caller& caller, const ContextR
       const ContextUse use,
       caller.cluster.contexts.Use(header.context(), caller.owner, Access::kRead, caller.cancelled));
   ASSIGN_OR_RETURN(AttendJob job, ParseContextAttend(header, use.shards->shape(), use.tokens));
+  ASSIGN_OR_RETURN(const Lease accepted, AcceptAttention(caller, job));
   return OnRanksOf(
       use, caller, job, ContextTask::ATTEND, [&](Attempt& attempt) -> absl::StatusOr<v1::Report> {
         RETURN_IF_ERROR(ScatterInputs(job, {}, attempt, ChunksOf(read)));

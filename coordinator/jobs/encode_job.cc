@@ -82,8 +82,8 @@ class LongEncode {
   absl::Status RunOwnBatch(const Batch& batch) {
     const int64_t size = std::reduce(batch.lengths.begin(), batch.lengths.end());
     int64_t counted = 0;
-    const auto progress = [&](int done, int slices) {
-      const int64_t tokens = std::max(counted, size * done / slices);
+    const auto progress = [&](int done, int layers) {
+      const int64_t tokens = std::max(counted, size * done / layers);
       return AddProgress(tokens - std::exchange(counted, tokens));
     };
     const auto collect = [&](Attempt& attempt) {
@@ -93,7 +93,7 @@ class LongEncode {
     const std::span sequences(request_.sequences().data() + batch.first_sequence,
                               batch.lengths.size());
     absl::StatusOr<v1::Report> report =
-        RunBatch({caller_.cluster, caller_.job_id, [this] { return Wanted(); }},
+        RunBatch(caller_.Until([this] { return Wanted(); }),
                  {model_, request_, sequences, /*short_calls=*/false, progress, collect});
     if (absl::IsResourceExhausted(report.status()) && counted == 0 && batch.lengths.size() > 1) {
       return RunInParts(batch, size / 2);
@@ -179,6 +179,10 @@ absl::StatusOr<v1::Report> RunEncode(const Caller& caller, const v1::EncodeReque
   const int64_t size = std::max(tokens, CountVectors(request));
   const bool is_short = size <= SharedBatchTokens(membership.device()) / 2 &&
                         request.execution().cp_size() == 0 && request.pooling() != v1::POOLING_NONE;
+  ASSIGN_OR_RETURN(
+      const Lease accepted,
+      caller.cluster.backlog.Accept(caller.requester, {Work::kModel, EncodeFlops(*model, lengths),
+                                                       request.execution().priority(), is_short}));
   absl::StatusOr<v1::Report> report;
   if (is_short) report = RunShortEncode(caller, model, request, size, write);
   // With no room even for a short call alone, it may still run in parts.

@@ -70,9 +70,12 @@ absl::StatusOr<v1::Report> RunShortEncode(const Caller& caller, const Model& mod
                                           const Writer<v1::EncodeResponse>& write) {
   const absl::Time start = absl::Now();
   Cluster& cluster = caller.cluster;
-  ShortCall call = {request, caller.cancelled,
+  ShortCall call = {request,
+                    caller.cancelled,
                     absl::StrCat(model->description().fingerprint(), " ", BatchKind(request)),
-                    tokens, caller.job_id};
+                    tokens,
+                    caller.job_id,
+                    caller.requester->client()};
   const BatchLimits limits = {cluster.membership.expected_ranks(),
                               SharedBatchTokens(cluster.membership.device())};
   RETURN_IF_ERROR(

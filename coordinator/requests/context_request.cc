@@ -71,6 +71,7 @@ absl::StatusOr<AttendJob> Complete(Job::Kind kind, const v1::ContextHeader& head
   for (const std::string& name : implied) *whole.add_tensors() = Describe(name, shape, rows);
   *whole.mutable_options() = header.options();
   whole.mutable_execution()->set_kernel(header.kernel());
+  whole.mutable_execution()->set_priority(header.priority());
   ASSIGN_OR_RETURN(AttendJob job, ParseAttend(whole, /*ranks=*/1));
   job.inputs.resize(header.tensors_size());
   job.kind = kind;

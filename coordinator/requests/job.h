@@ -15,6 +15,12 @@ struct Job {
 
   bool has_context() const { return kind != Kind::kAttend && kind != Kind::kEncode; }
 
+  // Whether it needs its epoch's transport on so many ranks. If not, it outlives the epoch.
+  bool UsesRing(int ranks) const {
+    return ring_share > 0 ||
+           (ranks > 1 && kind != Kind::kHoldContext && kind != Kind::kAppendContext);
+  }
+
   // Exact: placement decides whether it runs in 8 bits. Its bias is all zeros, since the values go
   // straight to the ranks. For an Encode, it is that of the model's first kind of layer.
   internal::ValidSpec spec;

@@ -33,6 +33,7 @@ absl::Status CheckExecution(const v1::Execution& execution, int ranks) {
                    ranks, " ranks, or unset");
   }
   RETURN_IF_ERROR(CheckRange("strategy", execution.strategy(), 0, v1::Strategy_MAX));
+  RETURN_IF_ERROR(CheckRange("priority", execution.priority(), 0, v1::Priority_MAX));
   RETURN_IF_ERROR(CheckSage(execution.sage(), "sage.", "_block"));
   return CheckRange("kernel", execution.kernel(), 0, v1::Kernel_MAX);
 }

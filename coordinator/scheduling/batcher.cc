@@ -1,7 +1,5 @@
 #include "coordinator/scheduling/batcher.h"
 
-#include <algorithm>
-
 #include "absl/cleanup/cleanup.h"
 
 namespace ringattn::coordinator {
@@ -15,16 +13,17 @@ constexpr int kBatchesPerRank = 3;
 absl::Status Batcher::Join(ShortCall& call, const BatchLimits& limits, const Runner& run) {
   Waiter waiter(call);
   const absl::MutexLock lock(&mutex_);
-  queue_.push_back(&waiter);
+  queue_.Push(waiter, {call.client, call.request.execution().priority()},
+              static_cast<double>(call.tokens));
   queued_tokens_ += call.tokens;
-  WakeOldest(limits);
+  WakeFirst(limits);
   while (waiter.state == State::kQueued) {
     if (absl::Status status = call.cancelled(); !status.ok()) {
       Dequeue(waiter);
-      WakeOldest(limits);
+      WakeFirst(limits);
       return status;
     }
-    if (queue_.front() == &waiter && MayStart(limits)) {
+    if (&queue_.front() == &waiter && MayStart(limits)) {
       Lead(limits, run);
     } else {
       waiter.wake.Wait(&mutex_);
@@ -36,8 +35,8 @@ absl::Status Batcher::Join(ShortCall& call, const BatchLimits& limits, const Run
 
 void Batcher::WakeCancelled() {
   const absl::MutexLock lock(&mutex_);
-  for (Waiter* waiter : queue_) {
-    if (!waiter->call.cancelled().ok()) waiter->wake.Signal();
+  for (const auto& waiter : queue_) {
+    if (!waiter.item->call.cancelled().ok()) waiter.item->wake.Signal();
   }
 }
 
@@ -57,25 +56,27 @@ void Batcher::Lead(const BatchLimits& limits, const Runner& run) {
   std::vector<Waiter*> waiters;
   std::vector<ShortCall*> calls;
   int64_t tokens = 0;
-  for (Waiter* waiter : queue_) {
-    if (waiter->call.kind != queue_.front()->call.kind) continue;
+  for (const auto& entry : queue_) {
+    Waiter* const waiter = entry.item;
+    if (waiter->call.kind != queue_.front().call.kind) continue;
     tokens += waiter->call.tokens;
     if (!waiters.empty() && tokens > limits.tokens) break;
     waiters.push_back(waiter);
     calls.push_back(&waiter->call);
   }
   for (Waiter* waiter : waiters) {
+    queue_.Serve(*waiter);
     Dequeue(*waiter);
     waiter->state = State::kBatched;
   }
   ++running_;
-  WakeOldest(limits);
+  WakeFirst(limits);
 
   mutex_.Unlock();
   const absl::Cleanup finish = [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
     mutex_.Lock();
     --running_;
-    WakeOldest(limits);
+    WakeFirst(limits);
     for (Waiter* waiter : waiters) {
       waiter->state = State::kDone;
       waiter->wake.Signal();
@@ -85,12 +86,12 @@ void Batcher::Lead(const BatchLimits& limits, const Runner& run) {
 }
 
 void Batcher::Dequeue(Waiter& waiter) {
-  queue_.erase(std::ranges::find(queue_, &waiter));
+  queue_.Erase(waiter);
   queued_tokens_ -= waiter.call.tokens;
 }
 
-void Batcher::WakeOldest(const BatchLimits& limits) {
-  if (!queue_.empty() && MayStart(limits)) queue_.front()->wake.Signal();
+void Batcher::WakeFirst(const BatchLimits& limits) {
+  if (!queue_.empty() && MayStart(limits)) queue_.front().wake.Signal();
 }
 
 }  // namespace ringattn::coordinator

@@ -1,20 +1,20 @@
 // Packs short calls that wait at the same time into batches.
 //
 // No call waits for company: while some rank has no batch, a call starts at once. Batches grow only
-// from what queues up behind busy ranks. The oldest call's thread runs its batch, so the batcher
-// has no thread of its own.
+// from what queues up behind busy ranks. Clients get fair shares of each batch's tokens. The
+// first call's thread runs its batch, so the batcher has no thread of its own.
 #pragma once
 
 #include <cstdint>
 #include <functional>
-#include <list>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
-#include "coordinator/scheduling/scheduler.h"
+#include "coordinator/scheduling/fair_queue.h"
+#include "coordinator/scheduling/lease.h"
 #include "ringattn/v1/ringattn.pb.h"
 
 namespace ringattn::coordinator {
@@ -25,6 +25,7 @@ struct ShortCall {
   std::string kind;  // Only calls of one kind share a batch.
   int64_t tokens = 0;
   std::string job;
+  size_t client = 0;
 
   // Set by whichever thread runs the batch.
   std::vector<v1::EncodeResponse> vectors;
@@ -62,10 +63,10 @@ class Batcher {
   bool MayStart(const BatchLimits& limits) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Lead(const BatchLimits& limits, const Runner& run) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Dequeue(Waiter& waiter) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void WakeOldest(const BatchLimits& limits) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void WakeFirst(const BatchLimits& limits) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   mutable absl::Mutex mutex_;
-  std::list<Waiter*> queue_ ABSL_GUARDED_BY(mutex_);
+  FairQueue<Waiter> queue_ ABSL_GUARDED_BY(mutex_);
   int64_t queued_tokens_ ABSL_GUARDED_BY(mutex_) = 0;
   int running_ ABSL_GUARDED_BY(mutex_) = 0;  // Batches.
 };

@@ -20,10 +20,9 @@ std::string RandomId() {
   return id;
 }
 
-absl::Status Lost() {
-  return absl::DataLossError(
-      "the context is lost, as a rank has died, left or joined since it was created: create it "
-      "again, and append its keys and values");
+absl::Status Lost(const char* cause = "a rank has died, or left, with its part of it") {
+  return absl::DataLossError(absl::StrCat("the context is lost, as ", cause,
+                                          ": create it again, and append its keys and values"));
 }
 
 }  // namespace
@@ -31,13 +30,12 @@ absl::Status Lost() {
 absl::Status ContextUse::Check() const { return shards->intact() ? absl::OkStatus() : Lost(); }
 
 absl::StatusOr<ContextUse> Contexts::Create(const std::string& owner, absl::Duration idle,
-                                            const Hold& hold) {
+                                            const Hold& hold, size_t client) {
+  const absl::Status full = absl::ResourceExhaustedError(absl::StrCat(
+      "the service has ", limits_.count, " contexts, which is its limit: drop one first"));
   {
     const absl::MutexLock lock(&mutex_);
-    if (CountHeld() + creating_ >= limits_.count) {
-      return absl::ResourceExhaustedError(absl::StrCat(
-          "the service has ", limits_.count, " contexts, which is its limit: drop one first"));
-    }
+    if (CountHeld() + creating_ >= limits_.count && FindSurplus(client) == nullptr) return full;
     ++creating_;
   }
   const absl::Cleanup done = [this] {
@@ -46,10 +44,34 @@ absl::StatusOr<ContextUse> Contexts::Create(const std::string& owner, absl::Dura
   };
   const std::string id = RandomId();
   ASSIGN_OR_RETURN(std::shared_ptr<const ContextShards> shards, hold(id));
-  const auto entry = std::make_shared<Entry>(Entry{owner, idle, std::move(shards), absl::Now()});
+  const auto entry =
+      std::make_shared<Entry>(Entry{owner, idle, std::move(shards), absl::Now(), client});
+  std::shared_ptr<const ContextShards> freed;  // After the lock.
   const absl::MutexLock lock(&mutex_);
+  if (CountHeld() >= limits_.count) {
+    Entry* const surplus = FindSurplus(client);
+    if (surplus == nullptr) return full;
+    surplus->loss = Lost("its client had more than its share of --max-contexts");
+    freed = std::move(surplus->shards);
+  }
   entries_[id] = entry;
   return Enter(id, entry, Access::kRead);
+}
+
+// The client that has most keeps at least as many as the newcomer then has.
+Contexts::Entry* Contexts::FindSurplus(size_t client) const {
+  std::map<size_t, int64_t> counts;
+  for (const auto& [id, entry] : entries_) counts[entry->client] += entry->shards != nullptr;
+  const auto order = [&](const Entry& entry) {
+    return std::pair(-counts[entry.client], entry.last_used);
+  };
+  Entry* found = nullptr;
+  for (const auto& [id, entry] : entries_) {
+    if (entry->shards == nullptr || entry->users > 0) continue;
+    if (counts[entry->client] < counts[client] + 2) continue;
+    if (found == nullptr || order(*entry) < order(*found)) found = entry.get();
+  }
+  return found;
 }
 
 absl::StatusOr<std::shared_ptr<Contexts::Entry>> Contexts::Find(const std::string& id,
@@ -68,6 +90,7 @@ absl::StatusOr<ContextUse> Contexts::Use(const std::string& id, const std::strin
   const auto await = [&](const auto& ready) -> absl::Status {
     for (;; changed_.WaitWithTimeout(&mutex_, CancelPollPeriod(0))) {
       RETURN_IF_ERROR(Find(id, owner).status());
+      RETURN_IF_ERROR(entry->loss);
       if (entry->shards == nullptr || !entry->shards->intact()) return Lost();
       if (ready()) return absl::OkStatus();
       RETURN_IF_ERROR(cancelled());
@@ -103,6 +126,14 @@ void Contexts::SetTokens(ContextUse& use, int64_t tokens) {
   if (const auto found = entries_.find(use.id); found != entries_.end()) {
     found->second->tokens = tokens;
   }
+}
+
+void Contexts::Spoil(const ContextUse& use) {
+  const absl::MutexLock lock(&mutex_);
+  const auto found = entries_.find(use.id);
+  if (found == entries_.end() || !use.shards->intact()) return;
+  found->second->loss = Lost("an append failed while it replaced tokens");
+  found->second->shards = nullptr;  // They last as long as `use`.
 }
 
 absl::Status Contexts::Drop(const std::string& id, const std::string& owner) {

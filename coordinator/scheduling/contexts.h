@@ -11,7 +11,7 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
-#include "coordinator/scheduling/scheduler.h"
+#include "coordinator/scheduling/lease.h"
 #include "ringattn/plan/valid_spec.h"
 
 namespace ringattn::coordinator {
@@ -56,9 +56,11 @@ class Contexts {
 
   explicit Contexts(const ContextLimits& limits) : limits_(limits) {}
 
-  // Calls `hold`, unless there are too many contexts already.
-  absl::StatusOr<ContextUse> Create(const std::string& owner, absl::Duration idle,
-                                    const Hold& hold);
+  // Calls `hold`, unless there are too many contexts already. A `client` that has few of them then
+  // takes the place of the one that has gone unused for longest, among those of the client that has
+  // most.
+  absl::StatusOr<ContextUse> Create(const std::string& owner, absl::Duration idle, const Hold& hold,
+                                    size_t client = 0);
 
   // Readers share a context. A writer waits to have it alone, and later readers wait for it.
   absl::StatusOr<ContextUse> Use(const std::string& id, const std::string& owner, Access access,
@@ -66,6 +68,8 @@ class Contexts {
 
   // For a writer.
   void SetTokens(ContextUse& use, int64_t tokens);
+  // For one that may have replaced rows on only some of the ranks.
+  void Spoil(const ContextUse& use);
 
   // Calls that are using it finish first.
   absl::Status Drop(const std::string& id, const std::string& owner);
@@ -82,6 +86,8 @@ class Contexts {
     absl::Duration idle;
     std::shared_ptr<const ContextShards> shards;  // Null once lost.
     absl::Time last_used;
+    size_t client = 0;  // That created it.
+    absl::Status loss;  // If it was lost although its ranks are whole.
     int64_t tokens = 0;
     int users = 0;
     bool claimed = false;  // By a writer, which may be waiting for the users to leave.
@@ -91,6 +97,8 @@ class Contexts {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   ContextUse Enter(const std::string& id, const std::shared_ptr<Entry>& entry, Access access)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Null if no context has to give way to one of `client`.
+  Entry* FindSurplus(size_t client) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   int64_t CountHeld() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const ContextLimits limits_;

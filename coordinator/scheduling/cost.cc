@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "coordinator/requests/encode_request.h"
+#include "coordinator/scheduling/fair_queue.h"
 #include "kernels/arithmetic.h"
 #include "ringattn/plan/plan.h"
 
@@ -22,28 +23,41 @@ constexpr Tuning TuningFor(DeviceKind device) {
   return device == DeviceKind::kCpu ? Tuning{512, 2e9, 512, 2048} : Tuning{2048, 2e13, 8192, 32768};
 }
 
-}  // namespace
+constexpr double kSliceSeconds = 0.02;
 
-double AttentionFlops(const internal::ValidSpec& spec) {
+double FlopsOver(const internal::ValidSpec& spec, std::span<const int64_t> lengths,
+                 std::span<const int64_t> kv_lengths) {
   double pairs = 0;
-  for (size_t i = 0; i < spec->lengths.size(); ++i) {
-    const int64_t queries = spec->lengths[i];
-    const int64_t keys = spec->kv_lengths[i];
+  for (size_t i = 0; i < lengths.size(); ++i) {
+    const int64_t queries = lengths[i];
+    const int64_t keys = kv_lengths[i];
     pairs += internal::VisiblePairs(spec.mask(), {keys - queries, queries}, {0, keys});
   }
   return 2 * pairs * spec->heads * (spec->head_size + spec->v_head_size);
 }
 
+}  // namespace
+
+double AttentionFlops(const internal::ValidSpec& spec) {
+  return FlopsOver(spec, spec->lengths, spec->kv_lengths);
+}
+
+double EncodeFlops(const internal::ServedModel& model, std::span<const int64_t> lengths) {
+  double flops = model.flops_per_token() * std::reduce(lengths.begin(), lengths.end());
+  for (const internal::LayerKind& kind : model.layer_kinds()) {
+    const absl::StatusOr<internal::ValidSpec> spec = LayerSpec(kind, {1});
+    if (spec.ok()) flops += kind.layers() * FlopsOver(*spec, lengths, lengths);
+  }
+  return flops;
+}
+
 Cost CostOf(const Job& job) {
   const std::vector<int64_t>& lengths = job.spec->lengths;
-  const int64_t tokens = std::reduce(lengths.begin(), lengths.end());
-  if (job.model == nullptr) return {AttentionFlops(job.spec), tokens};
-  double flops = job.model->flops_per_token() * tokens;
-  for (const internal::LayerKind& kind : job.model->layer_kinds()) {
-    flops += kind.layers() * AttentionFlops(LayerSpec(kind, lengths).value_or(job.spec));
+  if (job.model == nullptr) {
+    return {AttentionFlops(job.spec), std::reduce(lengths.begin(), lengths.end())};
   }
   // Short sequences gain more from batches side by side than from a ring, so the longest counts.
-  return {flops, std::ranges::max(lengths), job.model->layers()};
+  return {EncodeFlops(*job.model, lengths), std::ranges::max(lengths), job.model->layers()};
 }
 
 int MostUsefulRanks(const Cost& cost, DeviceKind device, int live) {
@@ -51,10 +65,18 @@ int MostUsefulRanks(const Cost& cost, DeviceKind device, int live) {
       std::clamp<int64_t>(cost.tokens / TuningFor(device).share_tokens, 1, live));
 }
 
-int SlicesPerTurn(const Cost& cost, DeviceKind device, int ranks, int slices) {
-  const double slice_flops = std::max(cost.flops / ranks / slices, 1.0);
+// Jobs on a rank take a slice each in turn, so a longer slice is a larger share.
+double SliceFlops(const Job& job, const Epoch& epoch) {
+  const double rate =
+      job.spec->dtype == DType::kF32 ? epoch.hardware.f32_flops : epoch.hardware.flops;
+  return WeightOf(job.execution.priority()) *
+         (rate > 0 ? rate * kSliceSeconds : TuningFor(epoch.device).turn_flops);
+}
+
+int LayersPerTurn(const Cost& cost, DeviceKind device, int ranks, int layers) {
+  const double layer_flops = std::max(cost.flops / ranks / layers, 1.0);
   return static_cast<int>(
-      std::clamp<double>(TuningFor(device).turn_flops / slice_flops, 1, slices));
+      std::clamp<double>(TuningFor(device).turn_flops / layer_flops, 1, layers));
 }
 
 int64_t BatchTokensPerRank(int64_t tokens, DeviceKind device, int ranks) {

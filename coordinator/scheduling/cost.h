@@ -2,8 +2,10 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "coordinator/requests/job.h"
+#include "coordinator/scheduling/epoch.h"
 
 namespace ringattn::coordinator {
 
@@ -15,14 +17,20 @@ struct Cost {
 
 Cost CostOf(const Job& job);
 
+// Of the model over sequences of these lengths.
+double EncodeFlops(const internal::ServedModel& model, std::span<const int64_t> lengths);
+
 // Of one pass.
 double AttentionFlops(const internal::ValidSpec& spec);
 
 // From 1 to `live`: more would leave each rank too few tokens to fill its device.
 int MostUsefulRanks(const Cost& cost, DeviceKind device, int live);
 
-// How many of a job's `slices` to run before looking for cancellation and for other work.
-int SlicesPerTurn(const Cost& cost, DeviceKind device, int ranks, int slices);
+// How much arithmetic a rank does for `job` before it lets other work through.
+double SliceFlops(const Job& job, const Epoch& epoch);
+
+// How many of a job's `layers` to run in one turn, after which its progress is told.
+int LayersPerTurn(const Cost& cost, DeviceKind device, int ranks, int layers);
 
 // What one rank holds of a batch, when a request's `tokens` are spread over `ranks`.
 int64_t BatchTokensPerRank(int64_t tokens, DeviceKind device, int ranks);

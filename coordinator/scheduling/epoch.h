@@ -12,6 +12,11 @@ namespace ringattn::coordinator {
 
 // One membership, connected by one transport.
 struct Epoch {
+  // Stops when that member's process is lost or leaves, which may be long after the epoch's end.
+  std::stop_token DepartureOf(int rank) const {
+    return departures.contains(rank) ? departures.at(rank) : std::stop_token();
+  }
+
   std::string id;
   std::string transport;
   DeviceKind device = DeviceKind::kCpu;
@@ -22,6 +27,8 @@ struct Epoch {
   internal::Hardware hardware;
   bool whole = true;  // No rank is missing.
   std::map<int, KernelKind> best_kernels;
+  std::map<int, std::stop_token> departures;
+  bool retiring = false;  // It is about to end, and takes no more jobs that need its transport.
 };
 
 }  // namespace ringattn::coordinator

@@ -1,38 +1,28 @@
-// Admission, placement and the order of all work.
+// Admission, and the ranks' memory.
 //
 // A job first gets a Reservation: memory on some ranks, which it keeps while its tensors come and
-// go. It computes only during a Turn, which excludes every other turn from those ranks. Turns that
-// share a rank are granted in one order, so two jobs never wait on each other's ranks, and a job
-// that waits for its client keeps no rank from computing. A job on one rank waits on no other, so
-// a small Encode there needs no turn: it queues on the rank itself.
+// go. It computes only during a turn (turns.h), so a job that waits for its client keeps no rank
+// from computing. Clients that wait for room get it in fair shares.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
-#include <functional>
 #include <list>
 #include <map>
 #include <memory>
+#include <optional>
+#include <span>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
-#include "absl/time/time.h"
+#include "absl/time/clock.h"
+#include "coordinator/scheduling/fair_queue.h"
+#include "coordinator/scheduling/lease.h"
 #include "coordinator/scheduling/placement.h"
+#include "coordinator/scheduling/quota.h"
+#include "coordinator/scheduling/requester.h"
 
 namespace ringattn::coordinator {
-
-// Not OK once the caller has stopped waiting. Any thread may ask.
-using CancelCheck = std::function<absl::Status()>;
-
-// How often a caller that waits checks for what WakeCancelled is not called for. A long queue would
-// otherwise spend its host's time on that.
-inline absl::Duration CancelPollPeriod(size_t waiting) {
-  return absl::Milliseconds(std::max<size_t>(50, 16 * waiting));
-}
-
-// Gives something back when its last copy is destroyed.
-using Lease = std::shared_ptr<void>;
 
 struct Reservation {
   std::shared_ptr<const Epoch> epoch;
@@ -71,24 +61,49 @@ class Scheduler {
   void Drain();
 
   // One call's place in the service, or RESOURCE_EXHAUSTED at once.
-  absl::StatusOr<Lease> Enter();
+  absl::StatusOr<Lease> Enter(
+      const std::shared_ptr<Requester>& requester = std::make_shared<Requester>());
   // A place for one more thread of a call, or null unless more than half of the places are free.
-  Lease EnterIfSpare();
+  Lease EnterIfSpare() { return calls_.TakeIfSpare(1); }
 
-  // Waits for room, first come first served. A job that waits for missing ranks holds up no other.
-  // Short calls take no slot, and overtake where that cannot keep the next job from its memory. A
-  // context keeps its memory indefinitely, so no job waits for that.
-  absl::StatusOr<Reservation> Reserve(const Job& job, const CancelCheck& cancelled);
-
-  absl::StatusOr<Lease> TakeTurn(const Reservation& reservation, const CancelCheck& cancelled);
+  // Waits for room. A job that waits for missing ranks holds up no other. Short calls take no slot,
+  // and overtake where that cannot keep the next job from its memory. A context keeps its memory
+  // indefinitely, so no job waits for that.
+  absl::StatusOr<Reservation> Reserve(
+      const Job& job, const CancelCheck& cancelled,
+      const std::shared_ptr<Requester>& requester = std::make_shared<Requester>());
 
   // Ends the waits of callers that have gone.
   void WakeCancelled();
+
+  // Call often. Takes from stalled clients what others wait for: first a slot, and then memory.
+  void Tick(absl::Time now);
+
+  // Whether to end the epoch now, and lose the `leaving` ranks, would interrupt a job that is worth
+  // waiting for.
+  bool WouldInterrupt(std::span<const int> leaving, absl::Time now) const;
 
   Counts counts() const;
   std::shared_ptr<const Epoch> epoch() const;
 
  private:
+  // A reservation, for as long as any of its leases lasts.
+  struct Holding {
+    // Whether it has not ended there with its epoch, or with the rank.
+    bool IsOn(int rank) const;
+    bool IsRunning() const;
+
+    std::shared_ptr<const Epoch> epoch;
+    std::vector<int> ranks;
+    std::shared_ptr<Requester> requester;
+    int64_t bytes = 0;
+    bool in_ring = false;
+    bool resident = false;
+    bool short_calls = false;
+    bool claim = true;  // These three are true until the lease of that name ends.
+    bool memory = true;
+    bool slot = true;
+  };
   struct Load {
     int jobs = 0;
     int slots = 0;
@@ -97,45 +112,36 @@ class Scheduler {
     int64_t resident_bytes = 0;
   };
   struct Waiter {
-    const CancelCheck* cancelled = nullptr;
-    bool may_overtake = false;
+    const Job& job;
+    const CancelCheck& cancelled;
+    const std::shared_ptr<Requester>& requester;
     std::shared_ptr<const Epoch> epoch;  // The one that the placement was chosen for.
     int64_t resident_changes = 0;        // As they were then.
-    std::optional<Placement> placement;  // Empty while the epoch lacks ranks that the job needs.
+    std::optional<Placement> placement;  // Empty while the epoch cannot take the job.
     absl::CondVar wake;  // Its own, so that a long queue does not stir whenever a job ends.
   };
-  struct Turn {
-    const CancelCheck* cancelled = nullptr;  // Until it is granted.
-    std::vector<int> ranks;
-    bool granted = false;
-    absl::CondVar wake;
-  };
 
-  absl::StatusOr<Reservation> WaitForRoom(const Job& job, const CancelCheck& cancelled,
-                                          Waiter& waiter) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<Reservation> WaitForRoom(Waiter& waiter) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Why the epoch cannot take the job, if it cannot.
+  absl::Status PlaceOnEpoch(Waiter& waiter) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  std::map<int, Load> Loads() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   // What `job` could have of a rank, were all jobs to end.
-  int64_t Budget(const Job& job, int rank) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  Waiter* Next() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  int64_t Budget(const Job& job, int rank, const Load& load) const
+      ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  Waiter* Next() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   void WakeNext() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  std::vector<int> FindRoom(const Job& job, const Waiter& waiter)
+  std::vector<int> FindRoom(const Waiter& waiter, bool needs_slot) const
+      ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  Reservation Hold(const Waiter& waiter, const std::vector<int>& ranks)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  Lease AddLoad(const std::vector<int>& ranks, const Load& load)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-
-  void GrantTurns() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-
-  // Calls `release` under the lock.
-  Lease MakeLease(std::function<void()> release);
+  bool WaitsForMemory(const Holding& holding) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
 
   const SchedulerOptions options_;
+  Quota calls_{options_.max_calls, "--max-calls"};
   mutable absl::Mutex mutex_;
   std::shared_ptr<const Epoch> epoch_ ABSL_GUARDED_BY(mutex_);
-  std::shared_ptr<const Epoch> loaded_epoch_ ABSL_GUARDED_BY(mutex_);  // That `loads_` describes.
-  std::map<int, Load> loads_ ABSL_GUARDED_BY(mutex_);
-  std::list<Waiter> waiters_ ABSL_GUARDED_BY(mutex_);
-  std::list<Turn> turns_ ABSL_GUARDED_BY(mutex_);  // Held and wanted, oldest first.
-  int calls_ ABSL_GUARDED_BY(mutex_) = 0;
-  int running_ ABSL_GUARDED_BY(mutex_) = 0;  // Reservations in `loaded_epoch_`.
+  std::list<Holding> holdings_ ABSL_GUARDED_BY(mutex_);
+  FairQueue<Waiter> waiters_ ABSL_GUARDED_BY(mutex_);
   int64_t resident_changes_ ABSL_GUARDED_BY(mutex_) = 0;
   bool draining_ ABSL_GUARDED_BY(mutex_) = false;
 };

@@ -42,13 +42,15 @@ void CancelWith(grpc::ServerContextBase& context, const absl::Status& status) {
 
 Call::Call(CallStream& stream, CallGuard& guard, const char* job, Lease place)
     : stream_(stream),
-      guard_(guard,
-             [this](const absl::Status& cause) {
-               if (absl::IsCancelled(cause)) {
-                 daemon::Log("ending a call from ", context().peer(), ": ", cause.message());
-               }
-               CancelWith(stream_.context, cause);
-             }),
+      guard_(
+          guard,
+          [this](const absl::Status& cause) {
+            if (absl::IsCancelled(cause)) {
+              daemon::Log("ending a call from ", context().peer(), ": ", cause.message());
+            }
+            CancelWith(stream_.context, cause);
+          },
+          stream.requester),
       job_(job),
       place_(std::move(place)) {}
 

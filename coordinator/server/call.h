@@ -8,7 +8,7 @@
 #include <functional>
 
 #include "absl/status/statusor.h"
-#include "coordinator/scheduling/scheduler.h"
+#include "coordinator/scheduling/lease.h"
 #include "coordinator/server/call_guard.h"
 #include "google/protobuf/message.h"
 
@@ -27,6 +27,7 @@ struct CallStream {
   grpc::CompletionQueue& queue;
   grpc::GenericServerContext context;
   grpc::GenericServerAsyncReaderWriter messages{&context};
+  std::shared_ptr<Requester> requester;  // From its admission on.
   std::atomic<bool> cancelled = false;
   bool finished = false;  // Its status has been sent.
 };
@@ -37,6 +38,7 @@ class Call {
   Call(CallStream& stream, CallGuard& guard, const char* job, Lease place);
 
   const grpc::ServerContext& context() const { return stream_.context; }
+  const std::shared_ptr<Requester>& requester() const { return stream_.requester; }
   const char* job() const { return job_; }
   void LeaveQueue() { place_.reset(); }
 

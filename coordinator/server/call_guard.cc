@@ -23,8 +23,9 @@ int64_t ResidentBytes() {
   return resident * sysconf(_SC_PAGE_SIZE);
 }
 
-CallGuard::Entry::Entry(CallGuard& guard, std::function<void(const absl::Status&)> cancel)
-    : guard_(guard), cancel_(std::move(cancel)) {
+CallGuard::Entry::Entry(CallGuard& guard, std::function<void(const absl::Status&)> cancel,
+                        std::shared_ptr<Requester> requester)
+    : guard_(guard), cancel_(std::move(cancel)), requester_(std::move(requester)) {
   const absl::MutexLock lock(&guard_.mutex_);
   place_ = guard_.entries_.insert(guard_.entries_.begin(), this);
 }
@@ -36,12 +37,18 @@ CallGuard::Entry::~Entry() {
 }
 
 void CallGuard::Entry::BeginWait(absl::Time now, bool reading) {
+  requester_->BeginWait(now);
   const absl::MutexLock lock(&guard_.mutex_);
   waiting_since_ = now;
   reading_ = reading;
 }
 
-void CallGuard::Entry::EndWait() { BeginWait(absl::InfiniteFuture(), false); }
+void CallGuard::Entry::EndWait() {
+  requester_->EndWait();
+  const absl::MutexLock lock(&guard_.mutex_);
+  waiting_since_ = absl::InfiniteFuture();
+  reading_ = false;
+}
 
 void CallGuard::Entry::EndInput() {
   const absl::MutexLock lock(&guard_.mutex_);
@@ -63,8 +70,11 @@ void CallGuard::Tick(absl::Time now) {
   {
     const absl::MutexLock lock(&mutex_);
     for (Entry* entry : entries_) {
-      if (!entry->status_.ok() || now - entry->waiting_since_ < idle_limit_) continue;
-      End(*entry, absl::CancelledError("the client was idle past --client-timeout"));
+      absl::Status cause = entry->requester_->eviction();
+      if (now - entry->waiting_since_ >= idle_limit_) {
+        cause = absl::CancelledError("the client was idle past --client-timeout");
+      }
+      if (entry->status_.ok() && !cause.ok()) End(*entry, cause);
     }
   }
   if (measure_() <= limit_) return;

@@ -1,5 +1,5 @@
-// Ends calls from outside their threads: one whose client neither sends nor reads, and some while
-// the coordinator is past its memory limit.
+// Ends calls from outside their threads: one whose client neither sends nor reads, one that has
+// been evicted, and some while the coordinator is past its memory limit.
 //
 // gRPC gathers a whole message before it tells its size, and takes a flow-control window of each
 // stream that nobody reads yet, so that memory can only be measured. Its own ResourceQuota would
@@ -9,11 +9,13 @@
 #include <cstdint>
 #include <functional>
 #include <list>
+#include <memory>
 #include <utility>
 
 #include "absl/status/status.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
+#include "coordinator/scheduling/requester.h"
 
 namespace ringattn::coordinator {
 
@@ -25,7 +27,8 @@ class CallGuard {
   class Entry {
    public:
     // Tick calls `cancel` at most once, with the cause.
-    Entry(CallGuard& guard, std::function<void(const absl::Status&)> cancel);
+    Entry(CallGuard& guard, std::function<void(const absl::Status&)> cancel,
+          std::shared_ptr<Requester> requester = std::make_shared<Requester>());
     Entry(const Entry&) = delete;
     Entry& operator=(const Entry&) = delete;
     ~Entry();
@@ -42,6 +45,7 @@ class CallGuard {
 
     CallGuard& guard_;
     const std::function<void(const absl::Status&)> cancel_;
+    const std::shared_ptr<Requester> requester_;
     // The guard's mutex is for all of these.
     std::list<Entry*>::iterator place_;
     absl::Time waiting_since_ = absl::InfiniteFuture();

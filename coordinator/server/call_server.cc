@@ -1,11 +1,13 @@
 #include "coordinator/server/call_server.h"
 
 #include <algorithm>
+#include <chrono>
 #include <exception>
 #include <system_error>
 #include <utility>
 
 #include "base/status_macros.h"
+#include "coordinator/scheduling/retry_delay.h"
 #include "coordinator/server/heap.h"
 #include "coordinator/server/services.h"
 
@@ -16,7 +18,22 @@ namespace {
 constexpr int64_t kLeastSpareThreads = 1024;
 
 void Finish(const std::shared_ptr<CallStream>& stream, const absl::Status& status) {
-  if (!stream->finished) stream->messages.Finish(ToGrpc(status), Tag([stream](bool) {}));
+  if (stream->finished) return;
+  if (const auto delay = RetryDelayMs(status)) {
+    stream->context.AddTrailingMetadata(kRetryDelayKey, *delay);
+  }
+  stream->messages.Finish(ToGrpc(status), Tag([stream](bool) {}));
+}
+
+// A client is what it calls itself, or else its connection.
+std::shared_ptr<Requester> RequesterOf(const grpc::ServerContext& context) {
+  const auto name = context.client_metadata().find("ringattn-client");
+  const bool endless = context.deadline() == std::chrono::system_clock::time_point::max();
+  return std::make_shared<Requester>(
+      name != context.client_metadata().end()
+          ? std::string(name->second.begin(), name->second.end())
+          : context.peer(),
+      endless ? absl::InfiniteFuture() : absl::FromChrono(context.deadline()));
 }
 
 absl::Status Serve(const Method& method, Cluster& cluster, Call& call) {
@@ -57,10 +74,13 @@ void CallServer::Start() {
 }
 
 void CallServer::Tick(absl::Time now) {
+  cluster_.scheduler.Tick(now);
+  cluster_.backlog.Tick(cluster_.scheduler.epoch().get());
   guard_.Tick(now);
   if (!any_cancelled_.exchange(false)) return;
   cluster_.batcher.WakeCancelled();
   cluster_.scheduler.WakeCancelled();
+  cluster_.turns.WakeCancelled();
 }
 
 void CallServer::Listen() {
@@ -89,12 +109,14 @@ absl::Status CallServer::Admit(const std::shared_ptr<CallStream>& stream) {
     if (method.job != nullptr) cluster_.metrics.CountCall(method.job, cause);
     return cause;
   };
-  absl::StatusOr<Lease> place = method.job != nullptr ? cluster_.scheduler.Enter() : Lease();
+  stream->requester = RequesterOf(stream->context);
+  absl::StatusOr<Lease> place =
+      method.job != nullptr ? cluster_.scheduler.Enter(stream->requester) : Lease();
   if (!place.ok()) return refuse(place.status());
   const int64_t queued = cluster_.options.scheduler.max_calls;
   const int64_t limit = queued + std::max(queued, kLeastSpareThreads);
   if (call_threads_ >= limit) {
-    return refuse(absl::ResourceExhaustedError(
+    return refuse(TryAgainLater(
         absl::StrCat("the service has ", limit, " calls of all kinds, which is its limit")));
   }
   ++call_threads_;

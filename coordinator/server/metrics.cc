@@ -36,6 +36,8 @@ void AddLoad(const Cluster& cluster, Registry& registry) {
   gauge("ringattn_calls", "Calls that are queued or running.", cluster.scheduler.counts().calls);
   gauge("ringattn_calls_limit", "--max-calls.", cluster.options.scheduler.max_calls);
   gauge("ringattn_queued_jobs", "Jobs that wait for ranks.", status.queued_jobs());
+  gauge("ringattn_queued_seconds", "How long the ranks will take over the work that they have.",
+        status.queued_seconds());
   gauge("ringattn_running_jobs", "Jobs that hold memory on ranks.", status.running_jobs());
   gauge("ringattn_contexts", "Resident contexts.", cluster.contexts.count());
   gauge("ringattn_ranks", "Live ranks.", status.ranks_size());

@@ -8,6 +8,7 @@
 #include "base/status_macros.h"
 #include "coordinator/jobs/jobs.h"
 #include "coordinator/jobs/kserve_job.h"
+#include "coordinator/scheduling/retry_delay.h"
 #include "coordinator/server/call.h"
 #include "coordinator/server/services.h"
 #include "daemon/log.h"
@@ -32,21 +33,21 @@ std::string Owner(const Call& call) {
 }
 
 // Counts a request's memory against the queue's. One alone always has room.
-absl::StatusOr<Lease> Hold(Cluster& cluster, const google::protobuf::Message& request,
+absl::StatusOr<Lease> Hold(const Caller& caller, const google::protobuf::Message& request,
                            int64_t more_bytes = 0) {
   const int64_t bytes = static_cast<int64_t>(request.SpaceUsedLong()) + more_bytes;
-  const int64_t held = cluster.request_bytes.fetch_add(bytes);
-  Lease lease(&cluster, [bytes](Cluster* own) { own->request_bytes -= bytes; });
-  if (held == 0 || held + bytes <= cluster.options.queue_bytes) return lease;
-  return absl::ResourceExhaustedError(
-      absl::StrCat("the queue is full: its requests take ", held, " bytes and this one ", bytes,
-                   ", but the limit is ", cluster.options.queue_bytes));
+  Quota& quota = caller.cluster.request_bytes;
+  if (Lease lease = quota.Take(caller.requester, bytes, absl::Now())) return lease;
+  return TryAgainLater(absl::StrCat("the queue is full: its requests take ", quota.used(),
+                                    " bytes and this one ", bytes, ", but the limit is ",
+                                    caller.cluster.options.queue_bytes));
 }
 
 // The call's place is free again before its last response, so the client's next call finds it.
 Outcome RunJob(Cluster& cluster, Call& call, const std::function<Outcome(const Caller&)>& run) {
   const absl::Time start = absl::Now();
-  const Caller caller = {cluster, cluster.NewId(), [&] { return call.Wanted(); }, Owner(call)};
+  const Caller caller = {cluster, cluster.NewId(), [&] { return call.Wanted(); }, Owner(call),
+                         call.requester()};
   Outcome report;
   try {
     report = run(caller);
@@ -59,7 +60,8 @@ Outcome RunJob(Cluster& cluster, Call& call, const std::function<Outcome(const C
     report->mutable_timings()->set_total_ms(absl::ToDoubleMilliseconds(took));
   }
   if (!report.ok()) {
-    daemon::Log("job ", caller.job_id, ": ", call.job(), " failed: ", report.status().ToString());
+    daemon::Log("job ", caller.job_id, ": ", call.job(),
+                " failed: ", report.status().ToString(absl::StatusToStringMode::kWithNoExtraData));
   } else if (cluster.options.log_jobs || took >= cluster.options.slow_job) {
     daemon::Log("job ", caller.job_id, ": ", call.job(), " took ", report->timings().total_ms(),
                 " ms at cp_size ", report->cp_size());
@@ -97,7 +99,7 @@ Method Query(absl::StatusOr<Response> (*answer)(const Cluster&, const Request&))
 Outcome Encode(const Caller& caller, Call& call, v1::EncodeResponse&) {
   v1::EncodeRequest request;
   RETURN_IF_ERROR(call.ReadOne(request));
-  ASSIGN_OR_RETURN(const Lease held, Hold(caller.cluster, request));
+  ASSIGN_OR_RETURN(const Lease held, Hold(caller, request));
   return RunEncode(caller, request, std::bind_front(&Call::Write, &call));
 }
 
@@ -131,7 +133,7 @@ Outcome ModelInfer(const Caller& caller, Call& call, inference::ModelInferRespon
   inference::ModelInferRequest request;
   RETURN_IF_ERROR(call.ReadOne(request));
   return RunInference(caller, request, response, [&](int64_t bytes) -> absl::Status {
-    ASSIGN_OR_RETURN(call.response_memory, Hold(caller.cluster, request, bytes));
+    ASSIGN_OR_RETURN(call.response_memory, Hold(caller, request, bytes));
     return absl::OkStatus();
   });
 }

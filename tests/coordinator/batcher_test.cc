@@ -23,8 +23,8 @@ class BatcherTest : public testing::Test {
   // Returns once the call is queued or in a batch. Batches know it by its tokens.
   std::shared_future<absl::Status> Call(int64_t tokens, const std::string& kind = "",
                                         const CancelCheck& cancelled = absl::OkStatus) {
-    calls_.emplace_back(std::async(std::launch::async, [=, this] {
-      ShortCall call = {request_, cancelled, kind, tokens};
+    calls_.emplace_back(std::async(std::launch::async, [=, this, client = client_] {
+      ShortCall call = {request_, cancelled, kind, tokens, "", client};
       return batcher_.Join(call, limits_, [this](auto calls) { Run(calls); });
     }));
     while (Seen() < calls_.size()) std::this_thread::yield();
@@ -48,6 +48,7 @@ class BatcherTest : public testing::Test {
   }
 
   BatchLimits limits_ = {.ranks = 1, .tokens = 100};
+  size_t client_ = 0;  // Of the next call.
   Batcher batcher_;
 
  private:
@@ -104,6 +105,14 @@ TEST_F(BatcherTest, KindsAreKeptApartAndTheOldestGoesFirst) {
   EXPECT_THAT(Batch(1), ElementsAre(2, 4));
   EndOldestBatch();
   EXPECT_THAT(Batch(2), ElementsAre(3));
+}
+
+TEST_F(BatcherTest, AnotherClientsCallIsInTheNextBatch) {
+  for (const int64_t tokens : {1, 50, 50, 50, 41, 42, 43, 44}) Call(tokens);
+  client_ = 1;
+  Call(8);
+  EndOldestBatch();
+  EXPECT_THAT(Batch(3), ElementsAre(8, 41, 42));
 }
 
 TEST_F(BatcherTest, ACallThatGivesUpLeavesTheQueueToTheOthers) {

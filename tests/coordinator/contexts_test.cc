@@ -59,6 +59,38 @@ TEST_F(ContextsTest, OneExpiresOnlyWhileUnusedAndThenMakesRoom) {
   EXPECT_OK(Create());
 }
 
+TEST(Contexts, AClientWithNoneDisplacesTheStalestOfTheClientWithMost) {
+  Contexts contexts({.count = 3});
+  const auto create = [&](size_t client, const absl::Status& failure = absl::OkStatus()) {
+    const auto hold = [&](const auto&) -> absl::StatusOr<std::shared_ptr<const ContextShards>> {
+      if (!failure.ok()) return failure;
+      return std::make_shared<FakeShards>();
+    };
+    return contexts.Create("", kIdle, hold, client);
+  };
+  ASSERT_OK_AND_ASSIGN(const ContextUse busy, create(1));
+  const std::string stale = create(1)->id;
+  const std::string fresh = create(1)->id;
+  EXPECT_TRUE(FailsWith(create(1), StatusCode::kResourceExhausted));
+  EXPECT_TRUE(FailsWith(create(2, GiveUp()), StatusCode::kCancelled));
+  EXPECT_EQ(contexts.count(), 3);
+
+  EXPECT_OK(create(2));
+  EXPECT_TRUE(FailsWith(contexts.Use(stale, "", Access::kRead, GiveUp), StatusCode::kDataLoss,
+                        "more than its share"));
+  EXPECT_TRUE(FailsWith(create(2), StatusCode::kResourceExhausted));
+  for (const std::string& id : {busy.id, fresh}) {
+    EXPECT_OK(contexts.Use(id, "", Access::kRead, GiveUp));
+  }
+}
+
+TEST_F(ContextsTest, OneThatAnAppendHasSpoiltIsNeverReadAgain) {
+  ASSERT_OK_AND_ASSIGN(const std::string id, Create());
+  contexts_.Spoil(*Use(id, Access::kWrite));
+  EXPECT_TRUE(shards_.expired());
+  EXPECT_TRUE(FailsWith(Use(id), StatusCode::kDataLoss, "an append failed"));
+}
+
 TEST_F(ContextsTest, ReadersShareAndAWriterIsAlone) {
   ASSERT_OK_AND_ASSIGN(const std::string id, Create());
   ASSERT_OK_AND_ASSIGN(ContextUse use, Use(id));

@@ -8,6 +8,7 @@
 #include "absl/synchronization/notification.h"
 #include "coordinator/cluster/membership.h"
 #include "coordinator/scheduling/scheduler.h"
+#include "coordinator/scheduling/turns.h"
 #include "daemon/process.h"
 #include "tests/support/status_matchers.h"
 
@@ -57,14 +58,33 @@ class SchedulerTest : public testing::Test {
   SchedulerTest() { SetRanks(4); }
 
   void SetRanks(int count, bool whole = true, int64_t budget = 100) {
-    auto epoch = std::make_shared<Epoch>(Epoch{.whole = whole});
+    auto epoch = std::make_shared<Epoch>(Epoch{.ended = end_.get_token(), .whole = whole});
     for (int rank = 0; rank < count; ++rank) {
       epoch->budgets[rank] = budget;
       epoch->hosts[rank] = "host";
+      epoch->departures[rank] = departures_[rank].get_token();
     }
     scheduler_.SetEpoch(epoch);
   }
 
+  absl::StatusOr<Lease> TakeTurn(const Reservation& job, const CancelCheck& cancelled) {
+    return turns_.Take(Turns::Lane::kRing, job.ranks, {}, cancelled);
+  }
+
+  // Returns once the job waits.
+  std::future<absl::StatusOr<Reservation>> Queue(const Job& job, const std::string& client) {
+    const int before = scheduler_.counts().queued;
+    auto waiting = std::async(std::launch::async, [this, &job, client] {
+      return scheduler_.Reserve(job, Forever, std::make_shared<Requester>(client));
+    });
+    while (scheduler_.counts().queued == before) std::this_thread::yield();
+    return waiting;
+  }
+
+  const absl::Time now_ = absl::UnixEpoch();
+  std::stop_source end_;
+  std::array<std::stop_source, 4> departures_;
+  Turns turns_;
   Scheduler scheduler_{{.max_calls = 2}};
 };
 
@@ -76,15 +96,15 @@ TEST_F(SchedulerTest, DisjointGroupsComputeAtOnceAndOverlappingOnesInTurn) {
   EXPECT_THAT(b.ranks, ElementsAre(2, 3));
   EXPECT_THAT(c.ranks, ElementsAre(2, 1));
 
-  ASSERT_OK_AND_ASSIGN(Lease first, scheduler_.TakeTurn(a, Briefly()));
-  EXPECT_OK(scheduler_.TakeTurn(b, Briefly()));
-  EXPECT_TRUE(FailsWith(scheduler_.TakeTurn(c, Briefly()), StatusCode::kCancelled));
+  ASSERT_OK_AND_ASSIGN(Lease first, TakeTurn(a, Briefly()));
+  EXPECT_OK(TakeTurn(b, Briefly()));
+  EXPECT_TRUE(FailsWith(TakeTurn(c, Briefly()), StatusCode::kCancelled));
 
   // While c waits for rank 1, b may not overtake it on rank 2.
   absl::Notification waiting;
-  auto second = std::async([&] { return scheduler_.TakeTurn(c, Announcing(waiting)).status(); });
+  auto second = std::async([&] { return TakeTurn(c, Announcing(waiting)).status(); });
   waiting.WaitForNotification();
-  EXPECT_TRUE(FailsWith(scheduler_.TakeTurn(b, Briefly()), StatusCode::kCancelled));
+  EXPECT_TRUE(FailsWith(TakeTurn(b, Briefly()), StatusCode::kCancelled));
   first.reset();
   EXPECT_OK(second.get());
 }
@@ -111,7 +131,7 @@ TEST_F(SchedulerTest, ALargeJobWaitsForMemoryAndIsNotOvertaken) {
 
 TEST_F(SchedulerTest, AnotherThreadMayAskWhoStillWaits) {
   ASSERT_OK_AND_ASSIGN(const Reservation held, scheduler_.Reserve(JobOf(4, 400), Forever));
-  ASSERT_OK_AND_ASSIGN(const Lease turn, scheduler_.TakeTurn(held, Forever));
+  ASSERT_OK_AND_ASSIGN(const Lease turn, TakeTurn(held, Forever));
   // Each learns that it is cancelled only from being asked on this thread.
   std::array<bool, 2> asked = {};
   const auto cancelled = [&, own = std::this_thread::get_id()](int index) {
@@ -122,10 +142,12 @@ TEST_F(SchedulerTest, AnotherThreadMayAskWhoStillWaits) {
       std::async(
           std::launch::async,
           [&] { return scheduler_.Reserve(JobOf(1), std::bind_front(cancelled, 0)).status(); }),
-      std::async(std::launch::async, [&] {
-        return scheduler_.TakeTurn(held, std::bind_front(cancelled, 1)).status();
-      })};
-  for (; !asked[0] || !asked[1]; std::this_thread::yield()) scheduler_.WakeCancelled();
+      std::async(std::launch::async,
+                 [&] { return TakeTurn(held, std::bind_front(cancelled, 1)).status(); })};
+  for (; !asked[0] || !asked[1]; std::this_thread::yield()) {
+    scheduler_.WakeCancelled();
+    turns_.WakeCancelled();
+  }
   for (auto& wait : waits) EXPECT_TRUE(FailsWith(wait.get(), StatusCode::kCancelled));
 }
 
@@ -239,12 +261,70 @@ TEST(Scheduler, ACallsOtherThreadsCountAgainstTheLimitButLeaveHalfOfIt) {
   EXPECT_TRUE(FailsWith(scheduler.Enter(), StatusCode::kResourceExhausted));
 }
 
-TEST_F(SchedulerTest, ANewEpochForgetsOldReservations) {
+TEST_F(SchedulerTest, ANewEpochForgetsTheRingsOfTheLast) {
   ASSERT_OK_AND_ASSIGN(Reservation old, scheduler_.Reserve(JobOf(4, 400), Forever));
+  std::exchange(end_, {}).request_stop();
   SetRanks(4);
   ASSERT_OK_AND_ASSIGN(const Reservation current, scheduler_.Reserve(JobOf(4, 400), Briefly()));
   old = {};
   EXPECT_TRUE(FailsWith(scheduler_.Reserve(JobOf(1), Briefly()), StatusCode::kCancelled));
+}
+
+TEST_F(SchedulerTest, AJobOnOneRankKeepsItsMemoryUntilThatRankIsLost) {
+  ASSERT_OK_AND_ASSIGN(const Reservation old, scheduler_.Reserve(JobOf(1, 100), Forever));
+  std::exchange(end_, {}).request_stop();
+  SetRanks(4);
+  EXPECT_EQ(scheduler_.counts().running, 1);
+  EXPECT_TRUE(FailsWith(scheduler_.Reserve(JobOf(4, 400), Briefly()), StatusCode::kCancelled));
+  std::exchange(departures_[0], {}).request_stop();
+  SetRanks(4);
+  EXPECT_EQ(scheduler_.counts().running, 0);
+  EXPECT_OK(scheduler_.Reserve(JobOf(4, 400), Briefly()));
+}
+
+TEST_F(SchedulerTest, AnotherClientsJobPassesOneClientsBacklog) {
+  SetRanks(1);
+  ASSERT_OK_AND_ASSIGN(Reservation running, scheduler_.Reserve(JobOf(1, 100), Forever));
+  std::vector<std::future<absl::StatusOr<Reservation>>> jobs;
+  for (const char* client : {"greedy", "greedy", "greedy", "other"}) {
+    jobs.push_back(Queue(JobOf(1, 100), client));
+  }
+  running = {};
+  // Each has all the memory until it is destroyed, so any other order would hang.
+  for (const int index : {0, 3, 1, 2}) EXPECT_OK(jobs[index].get());
+}
+
+TEST_F(SchedulerTest, AStalledClientLosesItsSlots) {
+  SetRanks(1);
+  const auto reader = std::make_shared<Requester>("reader");
+  std::vector<Reservation> jobs(SchedulerOptions().slots_per_rank);
+  for (Reservation& job : jobs) {
+    ASSERT_OK_AND_ASSIGN(job, scheduler_.Reserve(JobOf(1), Forever, reader));
+  }
+  auto other = Queue(JobOf(1), "other");
+  reader->BeginWait(now_);
+  scheduler_.Tick(now_ + absl::Milliseconds(10));
+  EXPECT_EQ(scheduler_.counts().queued, 1);
+  scheduler_.Tick(now_ + absl::Minutes(1));
+  EXPECT_OK(other.get());
+  EXPECT_OK(reader->eviction());
+}
+
+TEST_F(SchedulerTest, AStalledClientIsEvictedOnlyIfAnotherWaitsForItsMemory) {
+  SetRanks(1);
+  const auto quiet = std::make_shared<Requester>("quiet");
+  ASSERT_OK_AND_ASSIGN(Reservation held, scheduler_.Reserve(JobOf(1, 100), Forever, quiet));
+  quiet->BeginWait(now_);
+  auto own = Queue(JobOf(1), "quiet");
+  scheduler_.Tick(now_ + 10 * kPatience);
+  auto other = Queue(JobOf(1), "other");
+  scheduler_.Tick(now_ + kPatience / 2);
+  EXPECT_OK(quiet->eviction());
+  scheduler_.Tick(now_ + kPatience);
+  EXPECT_TRUE(FailsWith(quiet->eviction(), StatusCode::kUnavailable, "neither sent nor read"));
+  held = {};
+  EXPECT_OK(own.get());
+  EXPECT_OK(other.get());
 }
 
 TEST_F(SchedulerTest, RefusesCallsWhenFullOrDraining) {
@@ -268,7 +348,7 @@ TEST_F(SchedulerTest, TurnsExcludeEachOtherWhileCallersGiveUpAndEpochsChange) {
       const absl::StatusOr<Lease> place = scheduler_.Enter();
       const auto reservation = scheduler_.Reserve(JobOf(1 + (caller + job) % 4, 60), cancelled);
       if (!reservation.ok()) continue;
-      const absl::StatusOr<Lease> turn = scheduler_.TakeTurn(*reservation, cancelled);
+      const absl::StatusOr<Lease> turn = TakeTurn(*reservation, cancelled);
       if (!turn.ok()) continue;
       for (const int rank : reservation->ranks) {
         const int before = counted[rank];
@@ -411,6 +491,35 @@ TEST_F(MembershipTest, ARankThatRejoinsLetsRunningJobsFinish) {
   EXPECT_FALSE(job.epoch->ended.stop_requested());
   job = {};
   Pass(1, {0, 1, 2});
+  EXPECT_OK(scheduler_.Reserve(JobOf(3), Briefly()));
+}
+
+TEST_F(MembershipTest, ARankThatIsLostEndsNoRingThatItIsNotIn) {
+  StartAll();
+  ASSERT_OK_AND_ASSIGN(Reservation job, scheduler_.Reserve(JobOf(2), Briefly()));
+  membership_.Leave(2, links_[2]);
+  Pass(5, {0, 1});
+  EXPECT_FALSE(job.epoch->ended.stop_requested());
+  EXPECT_TRUE(job.epoch->DepartureOf(2).stop_requested());
+  EXPECT_FALSE(job.epoch->DepartureOf(1).stop_requested());
+  EXPECT_TRUE(FailsWith(scheduler_.Reserve(JobOf(2), Briefly()), StatusCode::kCancelled));
+  EXPECT_THAT(scheduler_.Reserve(JobOf(1), Briefly())->ranks, ElementsAre(0));
+  job = {};
+  Pass(1, {0, 1});
+  EXPECT_OK(scheduler_.Reserve(JobOf(2), Briefly()));
+}
+
+TEST_F(MembershipTest, NeitherAStalledRingNorAJobOnOneRankDelaysARanksReturn) {
+  StartAll();
+  membership_.Leave(1, links_[1]);
+  Pass(1, {0, 2});
+  const auto paused = std::make_shared<Requester>();
+  paused->BeginWait(now_ - kPatience);
+  ASSERT_OK_AND_ASSIGN(const Reservation ring, scheduler_.Reserve(JobOf(2), Briefly(), paused));
+  ASSERT_OK_AND_ASSIGN(const Reservation alone, scheduler_.Reserve(JobOf(1), Briefly()));
+  ASSERT_OK(Join(Hello(1)));
+  Pass(1, {0, 1, 2});
+  EXPECT_EQ(scheduler_.counts().running, 1);
   EXPECT_OK(scheduler_.Reserve(JobOf(3), Briefly()));
 }
 

@@ -68,10 +68,12 @@ class StreamPoolTest : public testing::Test {
     return channel;
   }
 
-  std::shared_ptr<const Epoch> epoch_ = std::make_shared<Epoch>(Epoch{.id = "e"});
+  std::stop_source departure_;
+  std::shared_ptr<const Epoch> epoch_ =
+      std::make_shared<Epoch>(Epoch{.id = "e", .departures = {{3, departure_.get_token()}}});
   std::weak_ptr<void> memory_;
   std::vector<std::string> opened_;
-  StreamPool pool_{[this](const auto&, int, const std::string& name) { opened_.push_back(name); }};
+  StreamPool pool_{[this](int, const std::string& name) { opened_.push_back(name); }};
 };
 
 TEST_F(StreamPoolTest, OneStreamCarriesTaskAfterTask) {
@@ -107,11 +109,16 @@ TEST_F(StreamPoolTest, AStreamThatCannotBeOpenedFailsItsTaskAtOnce) {
   EXPECT_TRUE(FailsWith(channel->Send(0, {}, kNever), StatusCode::kUnavailable, "rank 3"));
 }
 
-TEST_F(StreamPoolTest, ANewEpochUsesNoStreamOfTheLast) {
-  const std::shared_ptr<TaskChannel> channel = Connect();
+TEST_F(StreamPoolTest, AStreamOutlivesItsEpochButNotItsRank) {
+  std::shared_ptr<TaskChannel> channel = Connect();
   FakeStream stream(pool_, "e/1");
-  EXPECT_OK(channel->Send(0, {}, kNever));
-  stream.ReplyDone();
+  for (int epoch = 0; epoch < 2; ++epoch) {
+    if (epoch > 0) channel = Connect();
+    EXPECT_OK(channel->Send(0, {}, kNever));
+    stream.ReplyDone();
+    epoch_ = std::make_shared<Epoch>(*epoch_);
+  }
+  departure_.request_stop();
   epoch_ = std::make_shared<Epoch>(Epoch{.id = "f"});
   Connect();
   stream.AwaitEnd();

@@ -64,7 +64,7 @@ absl::StatusOr<Encoded> Encode(const std::filesystem::path& folder, const Encode
     ASSIGN_OR_RETURN(const auto pass, model->Start(group, job.pass, own_ids));
     RETURN_IF_ERROR(CheckMemory(device.allocated_bytes() - before, model->info(), job.pass,
                                 group.rank, std::ssize(own_ids)));
-    for (int slice = 0; slice < pass->slices(); ++slice) RETURN_IF_ERROR(pass->Advance());
+    for (int layer = 0; layer < pass->layers(); ++layer) RETURN_IF_ERROR(pass->Advance());
     if (job.pass.pooling != encoder::Pooling::kNone) {
       ASSIGN_OR_RETURN(pooled[group.rank], pass->Pool());
     }

@@ -153,7 +153,7 @@ TEST_F(OneRankTest, CallsOutOfOrderAreRefused) {
   std::vector<float> row(model_->info().width);
   EXPECT_TRUE(FailsWith(pass->Pool(), StatusCode::kFailedPrecondition));
   EXPECT_TRUE(FailsWith(pass->ReadHidden(0, row), StatusCode::kFailedPrecondition));
-  for (int slice = 0; slice < pass->slices(); ++slice) ASSERT_OK(pass->Advance());
+  for (int layer = 0; layer < pass->layers(); ++layer) ASSERT_OK(pass->Advance());
   EXPECT_TRUE(FailsWith(pass->Advance(), StatusCode::kFailedPrecondition));
   EXPECT_TRUE(FailsWith(pass->ReadHidden(2, row), StatusCode::kInvalidArgument, "from row 2 of 2"));
 }
@@ -165,7 +165,7 @@ TEST_F(OneRankTest, PassesInterleaveAndFreeTheirMemory) {
   for (const auto& lengths : batches) {
     ASSERT_OK_AND_ASSIGN(passes.emplace_back(), Start(lengths, RandomIds(lengths)));
   }
-  for (int slice = 0; slice < TinyBert::kLayers; ++slice) {
+  for (int layer = 0; layer < TinyBert::kLayers; ++layer) {
     for (const auto& pass : passes) ASSERT_OK(pass->Advance());
   }
   for (size_t i = 0; i < passes.size(); ++i) {

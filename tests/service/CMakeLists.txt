@@ -11,7 +11,7 @@ target_compile_options(ringattn_service_test_support PRIVATE -O0)
 add_dependencies(ringattn_service_test_support breakable_worker ringattn-coordinator ringattn-worker)
 
 ringattn_test(service_test
-  SOURCES resilience_test.cc serving_test.cc
+  SOURCES resilience_test.cc serving_test.cc sharing_test.cc
   DEPS ringattn_bench_proto ringattn_service_test_support)
 
 ringattn_test(client_test SOURCES client_test.cc DEPS ringattn_service_test_support)

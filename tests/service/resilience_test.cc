@@ -11,6 +11,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "ringattn/internal/bench.pb.h"
 #include "tests/service/calls.h"
 #include "tests/service/faults.h"
 #include "tests/service/raw_calls.h"
@@ -70,15 +71,29 @@ TEST(Recovery, TheClientSendsAnAttendAgain) {
   EXPECT_THAT(service.coordinator().Log(), HasSubstr("Attend failed: UNAVAILABLE"));
 }
 
+TEST(Recovery, AJobPastItsTimeoutIsStoppedAndItsWorkerLives) {
+  Service service({.ranks = 1, .coordinator = {"--step-timeout", "2"}});
+  ASSERT_TRUE(service.Start());
+  const int64_t idle = service.MemoryUsed();
+  const AttendCall call({.heads = 4, .head_size = 1, .lengths = {300'000}}, 1);
+  EXPECT_TRUE(FailsWith(FinishUpload(*BeginUpload(service, call), call), StatusCode::kUnavailable,
+                        "did not answer in time"));
+  EXPECT_TRUE(service.IsIdle(idle));
+  EXPECT_EQ(service.Status().ranks_size(), 1);
+}
+
 TEST(Recovery, ALongKernelIsNoStallAndAnAbortThatHangsEndsTheWorker) {
   Service service({.ranks = 1,
                    .coordinator = {"--heartbeat-timeout", "2", "--step-timeout", "2.5"},
                    .worker = {"--abort-timeout", "0.1", "--threads", "1"}});
   ASSERT_TRUE(service.Start());
-  // One kernel of many minutes.
-  const AttendCall call({.heads = 1, .head_size = 1, .lengths = {1'000'000}}, 1);
-  EXPECT_TRUE(FailsWith(FinishUpload(*BeginUpload(service, call), call), StatusCode::kUnavailable,
-                        "did not answer in time"));
+  // One kernel of many minutes, as a benchmark is not cut into slices.
+  internal::BenchRequest bench;
+  bench.mutable_attend()->set_tokens(1'000'000);
+  bench.mutable_attend()->set_heads(1);
+  bench.mutable_attend()->set_head_size(1);
+  EXPECT_TRUE(FailsWith(RawCall(service.address(), kBench).Send(bench.SerializeAsString()).Finish(),
+                        StatusCode::kUnavailable, "did not answer in time"));
   EXPECT_EQ(service.worker(0).Wait(), 1);
   EXPECT_THAT(service.worker(0).Log(), HasSubstr("--abort-timeout"));
   EXPECT_TRUE(Eventually([&] { return !IsServing(service.address()).value_or(true); }));
@@ -266,8 +281,10 @@ TEST(Cancellation, CallsWithShortDeadlinesLeaveNothingBehind) {
     for (int call = 0; call < 250; ++call) {
       const client::CallOptions briefly = {.timeout = absl::Milliseconds(1 + random() % 50)};
       const auto late = [&](const absl::Status& status) {
-        // The deadline may strike at the server first.
-        return (absl::IsDeadlineExceeded(status) || absl::IsCancelled(status)) && ++missed > 0;
+        // The deadline may strike at the server first, or be foreseen there.
+        return (absl::IsDeadlineExceeded(status) || absl::IsCancelled(status) ||
+                FailsWith(status, StatusCode::kResourceExhausted, "must finish within")) &&
+               ++missed > 0;
       };
       if (call % 3 == 0) {
         const auto result = attend.Run(client, briefly);

@@ -30,7 +30,7 @@ std::vector<int32_t> RandomIds(const encoder::ModelInfo& info, std::span<const T
 }
 
 absl::StatusOr<std::vector<float>> Finish(encoder::Pass& pass) {
-  for (int slice = 0; slice < pass.slices(); ++slice) RETURN_IF_ERROR(pass.Advance());
+  for (int layer = 0; layer < pass.layers(); ++layer) RETURN_IF_ERROR(pass.Advance());
   return pass.Pool();
 }
 

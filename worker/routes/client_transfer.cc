@@ -47,7 +47,7 @@ absl::Status Copy(Rank& rank, bool inwards, Region& region, std::byte* host,
 }  // namespace
 
 ClientTransfer::ClientTransfer(Rank& rank, const internal::ClientTransfer& terms, ClientLink client,
-                               std::function<absl::Status(bool)> report)
+                               Report report)
     : rank_(rank), terms_(terms), client_(std::move(client)), report_(std::move(report)) {
   if (client_.stream) {
     client_.stream->SetCancelCheck([this] { return ReportProgress(); },
@@ -66,7 +66,7 @@ absl::Status ClientTransfer::Drain(std::span<const TaskTensor> outputs) {
 absl::Status ClientTransfer::ReportProgress() {
   if (absl::Now() - last_report_ < kReportPeriod) return absl::OkStatus();
   last_report_ = absl::Now();
-  return report_(false);
+  return report_(false, client_.stream ? last_report_ - last_piece_ : absl::ZeroDuration());
 }
 
 absl::Status ClientTransfer::Move(Way way, const AllRows& rows,
@@ -81,7 +81,7 @@ absl::Status ClientTransfer::Move(Way way, const AllRows& rows,
     if (bytes == 0) continue;
     RETURN_IF_ERROR(client_.stream ? Stream(way, tensors[index]) : Share(way, own, tensors[index]));
   }
-  return report_(true);
+  return report_(true, absl::ZeroDuration());
 }
 
 absl::Status ClientTransfer::Stream(Way way, const TaskTensor& tensor) {
@@ -90,8 +90,10 @@ absl::Status ClientTransfer::Stream(Way way, const TaskTensor& tensor) {
     const int64_t count = std::min(tensor.bytes - at, std::ssize(buffer->bytes()));
     const std::span<std::byte> piece = buffer->bytes().first(count);
     const link::Block block = {0, 1, count, count};
+    last_piece_ = absl::Now();
     if (way == Way::kIn) RETURN_IF_ERROR(client_.stream->Receive(piece));
     RETURN_IF_ERROR(Copy(rank_, way == Way::kIn, *buffer, piece.data(), {&block, 1}, tensor, at));
+    last_piece_ = absl::Now();
     if (way == Way::kOut) RETURN_IF_ERROR(client_.stream->Send(piece));
   }
   return absl::OkStatus();

@@ -16,10 +16,13 @@ namespace ringattn::worker {
 // client.
 class ClientTransfer {
  public:
-  // `report` tells the coordinator whether a move has ended, and fails once the task is cancelled.
+  // Tells the coordinator whether a move has ended, and for how long no piece of it has. It fails
+  // once the task is cancelled.
+  using Report = std::function<absl::Status(bool ended, absl::Duration stalled)>;
+
   // `terms` outlives the transfer.
   ClientTransfer(Rank& rank, const internal::ClientTransfer& terms, ClientLink client,
-                 std::function<absl::Status(bool ended)> report);
+                 Report report);
   ClientTransfer(const ClientTransfer&) = delete;
   ClientTransfer& operator=(const ClientTransfer&) = delete;
 
@@ -39,8 +42,9 @@ class ClientTransfer {
   Rank& rank_;
   const internal::ClientTransfer& terms_;
   ClientLink client_;
-  const std::function<absl::Status(bool)> report_;
+  const Report report_;
   absl::Time last_report_;
+  absl::Time last_piece_;
 };
 
 }  // namespace ringattn::worker

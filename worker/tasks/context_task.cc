@@ -12,8 +12,7 @@ namespace {
 
 using internal::KeyStore;
 
-// The context lives as long as this task, and so ends with its stream, its epoch or its
-// coordinator, whichever goes first.
+// The context lives as long as this task, and so ends with its stream or its coordinator.
 class HoldTask final : public Task {
  public:
   explicit HoldTask(const TaskContext& context) : context_(context) {}

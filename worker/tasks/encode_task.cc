@@ -23,18 +23,18 @@ class EncodeTask final : public Task {
     ASSIGN_OR_RETURN(
         pass_, context_.rank.model->Start(context_.group, options_,
                                           std::span(encode_.ids().data(), encode_.ids().size())));
-    slices_ = slices_left_ = pass_->slices();
+    layers_ = layers_left_ = pass_->layers();
     return absl::OkStatus();
   }
 
-  int slices() const override { return slices_; }
+  int layers() const override { return layers_; }
 
-  absl::Status Compute(int slices, internal::Computed& computed) override {
-    for (; slices > 0 && slices_left_ > 0; --slices, --slices_left_) {
+  absl::Status Compute(int layers, internal::Computed& computed) override {
+    for (; layers > 0 && layers_left_ > 0; --layers, --layers_left_) {
       RETURN_IF_ERROR(pass_->Advance());
     }
     computed.set_kernel(daemon::ToProto(pass_->kernel()));
-    if (slices_left_ > 0) return absl::OkStatus();
+    if (layers_left_ > 0) return absl::OkStatus();
     absl::StatusOr<std::vector<float>> pooled = hidden() ? std::vector<float>() : pass_->Pool();
     // A result that is not finite leaves the transport sound, once this rank's exchanges have
     // ended.
@@ -70,8 +70,8 @@ class EncodeTask final : public Task {
   const internal::EncodeTask& encode_;
   const encoder::PassOptions options_;
   std::unique_ptr<encoder::Pass> pass_;
-  int slices_ = 0;
-  int slices_left_ = 0;
+  int layers_ = 0;
+  int layers_left_ = 0;
   std::vector<float> vectors_;  // All the pooled ones, or the latest hidden rows.
   int64_t values_ = 0;          // Of this rank's output.
   int64_t taken_ = 0;

@@ -36,8 +36,9 @@ class Task {
 
   // Reserves the rest.
   virtual absl::Status Prepare() { return absl::OkStatus(); }
-  virtual int slices() const { return 1; }
-  virtual absl::Status Compute(int slices, internal::Computed& computed) = 0;
+  // A task without a model has one.
+  virtual int layers() const { return 1; }
+  virtual absl::Status Compute(int layers, internal::Computed& computed) = 0;
 
   // The next piece of the output, of about daemon::kChunkBytes.
   virtual bool has_output() const { return false; }

@@ -11,6 +11,7 @@
 #include "daemon/wire.h"
 #include "worker/routes/client_transfer.h"
 #include "worker/tasks/task.h"
+#include "worker/tasks/task_pacer.h"
 
 namespace ringattn::worker {
 namespace {
@@ -22,8 +23,13 @@ absl::Status StreamEnded() { return absl::CancelledError("the task was cancelled
 
 class TaskRunner {
  public:
-  TaskRunner(Rank& rank, const internal::Task& assignment, TaskStream& stream)
-      : rank_(rank), assignment_(assignment), stream_(stream) {}
+  TaskRunner(Rank& rank, const internal::Task& assignment, Ring* ring, TaskStream& stream,
+             const std::stop_token& stop)
+      : rank_(rank),
+        assignment_(assignment),
+        ring_(ring),
+        stream_(stream),
+        pacer_(*rank.device, rank.thread, assignment.slice_flops(), stop) {}
 
   ~TaskRunner() {
     if (task_ == nullptr) return;
@@ -35,18 +41,18 @@ class TaskRunner {
         .IgnoreError();
   }
 
-  absl::Status Run(internal::Transport& transport, std::span<const int> members) {
-    RETURN_IF_ERROR(Create(transport, members));
+  absl::Status Run() {
+    RETURN_IF_ERROR(Create());
     if (assignment_.at_once()) {
       RETURN_IF_ERROR(Compute(std::nullopt));
     } else {
       RETURN_IF_ERROR(Load());
-      for (TaskCommand command; task_ != nullptr && slices_done_ < task_->slices();) {
+      for (TaskCommand command; task_ != nullptr && layers_done_ < task_->layers();) {
         RETURN_IF_ERROR(Expect(TaskCommand::kCompute, command));
         RETURN_IF_ERROR(Compute(command.compute()));
       }
     }
-    if (TaskCommand command; transfer_) {
+    if (TaskCommand command; task_ != nullptr && transfer_) {
       RETURN_IF_ERROR(Expect(TaskCommand::kMove, command));
       RETURN_IF_ERROR(transfer_->Drain(task_->outputs()));
     }
@@ -61,7 +67,7 @@ class TaskRunner {
   // A CUDA error may be sticky. To exit without a reply has the job run again on the other ranks.
   void ExitIfDeviceIsBroken() {
     // The device may wait for an exchange. A failed turn ends the epoch in any case.
-    if (computing_) group_.transport->Abort();
+    if (computing_ && ring_ != nullptr) ring_->transport.Abort();
     const absl::Status status = rank_.thread.Run([this] { return rank_.device->Synchronize(); });
     if (status.ok()) return;
     daemon::Exit(absl::InternalError(absl::StrCat("the device has failed: ", status.message())));
@@ -78,9 +84,13 @@ class TaskRunner {
     return stream_.Write(reply) ? absl::OkStatus() : StreamEnded();
   }
 
-  absl::Status Create(internal::Transport& transport, std::span<const int> members) {
+  absl::Status Create() {
     const internal::Task& task = assignment_;
-    group_ = {.transport = &transport, .members = {}};
+    group_ = {.transport = ring_ != nullptr ? &ring_->transport : nullptr,
+              .members = {},
+              .pacer = task.slice_flops() > 0 ? &pacer_ : nullptr};
+    const std::vector<int> members =
+        ring_ != nullptr ? ring_->members : std::vector(task.ranks().begin(), task.ranks().end());
     for (const int rank : task.ranks()) {
       if (rank == rank_.options.rank) group_.rank = group_.size();
       group_.members.push_back(
@@ -109,9 +119,10 @@ class TaskRunner {
                                                      ", but rank ", rank_.options.rank,
                                                      " has accepted no ticket on it"));
     }
-    transfer_.emplace(rank_, terms, std::move(client), [this](bool ended) {
+    transfer_.emplace(rank_, terms, std::move(client), [this](bool ended, absl::Duration stalled) {
       TaskReply report;
       report.set_moved(ended);
+      report.set_stalled_ms(absl::ToDoubleMilliseconds(stalled));
       return Send(report);
     });
     return absl::OkStatus();
@@ -127,26 +138,37 @@ class TaskRunner {
     }
     RETURN_IF_ERROR(rank_.thread.Run([&] { return task_->Prepare(); }));
     TaskReply reply;
-    reply.set_ready(task_->slices());
+    reply.set_ready(task_->layers());
     return Send(reply);
   }
 
-  // Runs so many slices, or with none given prepares the task and runs them all. The last slice's
+  // Runs so many layers, or with none given prepares the task and runs them all. The last layer's
   // reply has the first output, so a short task takes the device's thread once.
-  absl::Status Compute(std::optional<int> slices) {
+  absl::Status Compute(std::optional<int> layers) {
     const absl::Time queued = absl::Now();
     TaskReply reply;
     const auto compute = [&] {
-      reply.mutable_computed()->set_waited_ms(absl::ToDoubleMilliseconds(absl::Now() - queued));
-      if (!slices) RETURN_IF_ERROR(task_->Prepare());
-      const int count = slices.value_or(task_->slices());
-      RETURN_IF_ERROR(task_->Compute(count, *reply.mutable_computed()));
-      slices_done_ += count;
-      return slices_done_ < task_->slices() || transfer_ ? absl::OkStatus() : TakeOutput(reply);
+      const absl::Time began = absl::Now();
+      if (!layers) RETURN_IF_ERROR(task_->Prepare());
+      const int count = layers.value_or(task_->layers());
+      internal::Computed& computed = *reply.mutable_computed();
+      const absl::Status status = task_->Compute(count, computed);
+      // The results of skipped arithmetic need not be finite.
+      computed.set_stopped(pacer_.skipped());
+      if (!computed.stopped() || !absl::IsOutOfRange(status)) RETURN_IF_ERROR(status);
+      const absl::Duration aside = pacer_.TakeTimeAside();
+      computed.set_waited_ms(absl::ToDoubleMilliseconds(began - queued + aside));
+      computed.set_busy_ms(absl::ToDoubleMilliseconds(absl::Now() - began - aside));
+      layers_done_ += count;
+      const bool goes_on = !computed.stopped() && (layers_done_ < task_->layers() || transfer_);
+      return goes_on ? absl::OkStatus() : TakeOutput(reply);
     };
-    const bool here = !slices && rank_.device->info().kind == DeviceKind::kCuda;
+    const bool here = !layers && rank_.device->info().kind == DeviceKind::kCuda;
     computing_ = true;
-    RETURN_IF_ERROR(here ? rank_.thread.RunHereIfFree(compute) : rank_.thread.Run(compute));
+    {
+      const absl::MutexLockMaybe turn(ring_ != nullptr ? &ring_->turn : nullptr);
+      RETURN_IF_ERROR(here ? rank_.thread.RunHereIfFree(compute) : rank_.thread.Run(compute));
+    }
     computing_ = false;
     return Send(reply);
   }
@@ -154,7 +176,9 @@ class TaskRunner {
   // On the device's thread. After the last piece it frees the task, and only then says so: the
   // coordinator may give that memory to the next job at once.
   absl::Status TakeOutput(TaskReply& reply) {
-    const auto has_output = [this] { return !transfer_ && task_->has_output(); };
+    const auto has_output = [this] {
+      return !transfer_ && !pacer_.skipped() && task_->has_output();
+    };
     if (has_output()) RETURN_IF_ERROR(task_->TakeOutput(*reply.mutable_output()));
     if (has_output()) return absl::OkStatus();
     task_.reset();
@@ -164,30 +188,29 @@ class TaskRunner {
 
   Rank& rank_;
   const internal::Task& assignment_;
+  Ring* const ring_;
   TaskStream& stream_;
+  TaskPacer pacer_;
   internal::Group group_;
   std::unique_ptr<Task> task_;
   std::optional<ClientTransfer> transfer_;
-  int slices_done_ = 0;
+  int layers_done_ = 0;
   bool computing_ = false;
 };
 
 }  // namespace
 
-void RunTasks(Rank& rank, internal::Transport& transport, std::span<const int> members,
-              TaskStream& stream) {
-  absl::Status status;
-  for (TaskCommand command; status.ok() && stream.Read(command);) {
-    TaskRunner runner(rank, command.task(), stream);
-    status = runner.Run(transport, members);
-    if (status.ok() || absl::IsCancelled(status)) continue;
-    daemon::Log("job ", command.task().job(), ": failed: ", status.ToString());
-    if (absl::IsInternal(status)) runner.ExitIfDeviceIsBroken();
-    TaskReply reply;
-    *reply.mutable_failure() = daemon::ToProto(status);
-    stream.Write(reply);
-  }
-  stream.Finish();
+bool RunTask(Rank& rank, const internal::Task& task, Ring* ring, TaskStream& stream,
+             const std::stop_token& stop) {
+  TaskRunner runner(rank, task, ring, stream, stop);
+  const absl::Status status = runner.Run();
+  if (status.ok() || absl::IsCancelled(status)) return status.ok();
+  daemon::Log("job ", task.job(), ": failed: ", status.ToString());
+  if (absl::IsInternal(status)) runner.ExitIfDeviceIsBroken();
+  TaskReply reply;
+  *reply.mutable_failure() = daemon::ToProto(status);
+  stream.Write(reply);
+  return false;
 }
 
 }  // namespace ringattn::worker

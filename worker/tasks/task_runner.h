@@ -1,8 +1,12 @@
-// The worker's side of a stream of tasks.
+// The worker's side of one task's conversation.
 #pragma once
 
-#include <span>
+#include <stop_token>
+#include <string>
+#include <utility>
+#include <vector>
 
+#include "absl/synchronization/mutex.h"
 #include "ringattn/internal/cluster.pb.h"
 #include "ringattn/transports/transport.h"
 #include "worker/rank.h"
@@ -18,9 +22,20 @@ class TaskStream {
   virtual void Finish() = 0;
 };
 
-// Runs the tasks that the stream brings, until it ends or one fails. `members` are the ranks of
-// `transport`. Ends the process if a task leaves the device broken.
-void RunTasks(Rank& rank, internal::Transport& transport, std::span<const int> members,
-              TaskStream& stream);
+// An epoch's transport, as its tasks borrow it.
+struct Ring {
+  Ring(std::string id, internal::Transport& connected, std::vector<int> ranks)
+      : epoch(std::move(id)), transport(connected), members(std::move(ranks)) {}
+
+  std::string epoch;
+  internal::Transport& transport;
+  std::vector<int> members;  // In the order of the transport's ranks.
+  absl::Mutex turn;          // Held by the task that computes, also while it steps aside.
+};
+
+// Says whether the stream can carry another task. `ring` is null unless the task names its epoch.
+// After `stop` the task skips its arithmetic. Ends the process if it leaves the device broken.
+bool RunTask(Rank& rank, const internal::Task& task, Ring* ring, TaskStream& stream,
+             const std::stop_token& stop);
 
 }  // namespace ringattn::worker
