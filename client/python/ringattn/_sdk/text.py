@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Self
+from typing import Literal, Self
 
 import tokenizers
 
@@ -66,7 +66,16 @@ class TextTokenizer:
 
     def cut_pair(self, tokens: Tokens) -> tokenizers.Encoding:
         """As transformers does, it takes tokens from whichever text is the longer."""
-        return self._cutting_backend.encode(tokens.texts[0], tokens.texts[1])
+        limit = self._model.max_tokens
+        if min(map(tokens.encoding.sequence_ids.count, (0, 1))) <= limit:
+            return self._cutting_backend.encode(tokens.texts[0], tokens.texts[1])
+        # The library pairs each piece that it cuts off one text with each of the other's, which
+        # takes gigabytes. A cut forgets the pieces of the one before, so both are cut twice.
+        first, second = self._bare_backend.encode_batch(list(tokens.texts))
+        first_is_longer, side = len(first) > len(second), self._side
+        first.truncate(limit + first_is_longer, direction=side)
+        second.truncate(limit, direction=side)
+        return self._cutting_backend.post_process(first, second)
 
     def kept_ends(self, texts: int, prompt: str) -> tuple[list[int], list[int]]:
         """The tokens that a cut leaves before and after a text, such as [CLS] and [SEP]."""
@@ -93,9 +102,18 @@ class TextTokenizer:
     @functools.cached_property
     def _cutting_backend(self) -> tokenizers.Tokenizer:
         backend = self.rules.parse(self._model.lowercase)
-        side = "left" if self.rules.cuts_left else "right"
-        backend.enable_truncation(self._model.max_tokens, direction=side)
+        backend.enable_truncation(self._model.max_tokens, direction=self._side)
         return backend
+
+    @functools.cached_property
+    def _bare_backend(self) -> tokenizers.Tokenizer:
+        backend = self.rules.parse(self._model.lowercase)
+        backend.post_processor = None
+        return backend
+
+    @property
+    def _side(self) -> Literal["left", "right"]:
+        return "left" if self.rules.cuts_left else "right"
 
     def _frame(
         self, texts: Sequence[str], prompt: str, offsets: bool
