@@ -5,8 +5,9 @@ measured piece by piece as it arrives, before any of it is parsed.
 """
 
 import asyncio
+import contextlib
 import time
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 
 from aiohttp import web
 
@@ -91,7 +92,7 @@ def _parse(body: bytearray, fields: Mapping[str, Field]) -> Json:
 
 class BodyReader:
     def __init__(self) -> None:
-        self._large_turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._rest_until = 0.0
 
     async def read(
@@ -110,18 +111,24 @@ class BodyReader:
             lease.take("the body", len(piece), beside=len(body))
             body += piece
             if len(body) > _SMALL_BYTES:
-                gauge.feed(body[measured:])
+                async with self._turn(len(body)):
+                    gauge.feed(body[measured:])
                 measured = len(body)
                 _check_gauge(gauge, model_tokens)
-        if len(body) <= _LARGE_BYTES:
-            lease.take("the parsed body", gauge.values * _BYTES_A_VALUE)
-            return _parse(body, fields)
-        # Large bodies take turns, and get half of the time at most.
-        async with self._large_turn:
-            await asyncio.sleep(self._rest_until - time.monotonic())
+        async with self._turn(len(body)):
             lease.take("the parsed body", min(gauge.values * _BYTES_A_VALUE, limits.MAX_BODY_BYTES))
+            return _parse(body, fields)
+
+    def _turn(self, size: int) -> contextlib.AbstractAsyncContextManager[None]:
+        return contextlib.nullcontext() if size <= _LARGE_BYTES else self._large_turn()
+
+    @contextlib.asynccontextmanager
+    async def _large_turn(self) -> AsyncIterator[None]:
+        """Large bodies take turns, and get at most half of the event loop's time between them."""
+        async with self._lock:
+            await asyncio.sleep(self._rest_until - time.monotonic())
             start = time.monotonic()
             try:
-                return _parse(body, fields)
+                yield
             finally:
                 self._rest_until = 2 * time.monotonic() - start

@@ -1,20 +1,23 @@
 """Takes a request's inputs to the service and its rows back, with whichever model is served."""
 
 import asyncio
+import collections
 import contextlib
 import logging
+import re
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._errors import Error, InvalidInputError
 from .._sdk.encode import groups
+from .._sdk.messages import to_enum
 from .._sdk.tokenizer import TooLongError
 from .._types import EncodeOptions, Input, Item, Pair
 from ..v1 import ringattn_pb2 as pb
@@ -22,7 +25,7 @@ from . import limits, metrics
 from .errors import Fault, ModelChangedError, RequestError, invalid
 from .gather import Gatherer, Kind
 from .model import Sequences, ServedModel, Side
-from .service import CLIENT_HEADER, Service, unavailable
+from .service import CLIENT_HEADER, PRIORITY_HEADER, Service, unavailable
 
 _log = logging.getLogger("ringattn")
 
@@ -35,6 +38,7 @@ _LARGE_SIZE = 1 << 18
 TOKENIZING_THREADS = 3
 # The most that the coordinator still packs into a batch with other calls.
 _CALL_TOKENS_ON_CPU, _CALL_TOKENS_ON_GPU = 512, 8192
+_NAME = re.compile(r"[ -~]{1,128}")
 _MODEL_CHANGES = 3  # That one request follows.
 
 
@@ -67,11 +71,27 @@ class Usage:
 
     @property
     def inference_seconds(self) -> float:
-        return self.report.timings.compute_ms / 1000 if self.report else 0
+        # It is a difference of clocks, which for a tiny job can come out below 0.
+        return max(self.report.timings.compute_ms, 0) / 1000 if self.report else 0
 
     @property
     def queue_seconds(self) -> float:
         return max(self.waiting_seconds - self.inference_seconds, 0)
+
+
+class Caller:
+    """Who sent a request, as its address and headers say."""
+
+    def __init__(self, host: str, headers: Mapping[str, Any]) -> None:
+        self.host = host
+        self.name: str | None = headers.get(CLIENT_HEADER)
+        if self.name is not None and not _NAME.fullmatch(self.name):
+            raise invalid(f"the header {CLIENT_HEADER} must be 1 to 128 printable ASCII characters")
+        priority = headers.get(PRIORITY_HEADER)
+        try:
+            self.priority: Any = priority and to_enum(pb.Priority, priority[:40])
+        except InvalidInputError as error:
+            raise invalid(f"in the header {PRIORITY_HEADER}: {error}") from None
 
 
 class Engine:
@@ -86,6 +106,7 @@ class Engine:
         self.trouble: str | None = "the gateway is starting"
         """Why requests would fail now."""
         self.active = 0
+        self._requests = collections.Counter[str]()  # No client may hold more than it leaves.
         self._folder = folder
         self._refreshing: asyncio.Task[None] | None = None
         self._threads = ThreadPoolExecutor(TOKENIZING_THREADS - 1)
@@ -98,12 +119,14 @@ class Engine:
         await asyncio.shield(self._refreshing)
 
     async def run(
-        self, work: "Callable[[Job], Awaitable[T]]", lease: limits.Lease, caller: "Caller"
+        self, work: "Callable[[Job], Awaitable[T]]", lease: limits.Lease, caller: Caller
     ) -> tuple[T, Usage]:
         """Does `work` again from its start if the model changes under it."""
-        if self.active >= limits.MAX_REQUESTS:
-            message = f"the queue is full: the limit is {limits.MAX_REQUESTS} requests"
+        client = caller.name or caller.host
+        if (own := self._requests[client]) >= 2 * limits.MAX_REQUESTS - self.active:
+            message = f"the queue is full: this client has {own} requests in it"
             raise RequestError(Fault.OVERLOADED, message, retry_seconds=1)
+        self._requests[client] += 1
         self.active += 1
         try:
             for _ in range(_MODEL_CHANGES):
@@ -117,6 +140,9 @@ class Engine:
             raise ModelChangedError
         finally:
             self.active -= 1
+            self._requests[client] -= 1
+            if not self._requests[client]:
+                del self._requests[client]
 
     async def current_model(self) -> ServedModel:
         if self.model is None:
@@ -158,20 +184,6 @@ class Engine:
         # For each rank, one call that computes and one that comes or goes.
         self.gatherer.most_calls = 2 * max(len(status.ranks), 1)
         self.trouble = None
-
-
-@dataclass(slots=True)
-class Caller:
-    host: str
-    name: str | None
-    """From its header, by which the service shares its ranks."""
-
-    def __post_init__(self) -> None:
-        name = self.name
-        if name is not None and not (
-            0 < len(name) <= 128 and name.isascii() and name.isprintable()
-        ):
-            raise invalid(f"the header {CLIENT_HEADER} must be 1 to 128 printable ASCII characters")
 
 
 class Job:
@@ -237,6 +249,8 @@ class Job:
         self.lease.take("the ids", len(data))
         self.lease.take("the result", 4 * rows * width)
         settings.model_fingerprint = self.model.description.fingerprint
+        if caller.priority:
+            settings.execution.priority = caller.priority
         kind = Kind(settings.SerializeToString(), width, caller.name)
         if pooled and tokens <= engine.gatherer.call_tokens:
             values, self.usage.report = await engine.gatherer.encode(kind, data, tokens, rows)

@@ -17,7 +17,6 @@ from .credentials import Credentials, Identity
 from .engine import Caller, Engine, Usage
 from .errors import Fault, RequestError
 from .routes import Api, Json, Route, to_json
-from .service import CLIENT_HEADER
 
 _log = logging.getLogger("ringattn")
 
@@ -174,7 +173,7 @@ class HttpServer:
         engine = self._engine
         self._credentials.check(request.headers.get("Authorization", ""))
         _check_method(request, route.method)
-        caller = Caller(request.remote or "", request.headers.get(CLIENT_HEADER))
+        caller = Caller(request.remote or "", request.headers)
         with limits.Lease(engine.memory) as lease:
             asked: Json
             if route.method == "POST":

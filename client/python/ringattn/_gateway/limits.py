@@ -1,10 +1,11 @@
 """The stated limits of one process, and the account of its memory. docs/http.md lists them."""
 
+import gc
 from typing import Self
 
 from .errors import Fault, RequestError
 
-MAX_REQUESTS = 1024
+MAX_REQUESTS = 1024  # Of one client. All clients together may have twice as many.
 MAX_INPUTS = 2048  # OpenAI's own limit.
 MAX_BODY_BYTES = 128 << 20
 MAX_GRPC_MESSAGE_BYTES = 4 << 20
@@ -32,6 +33,8 @@ class Memory:
 
     def __init__(self, size: int = MEMORY_BYTES) -> None:
         self.size = self.free = size
+        self.abandoned = 0
+        """What failed requests have held since the last collection."""
 
 
 class Lease:
@@ -66,5 +69,12 @@ class Lease:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self._memory.free += self._held
+    def __exit__(self, kind: object, *exception: object) -> None:
+        memory = self._memory
+        memory.free += self._held
+        # An exception keeps its request alive in a cycle, and Python's collector counts objects,
+        # not bytes.
+        memory.abandoned += 0 if kind is None else self._held
+        if memory.abandoned > memory.size // 8:
+            memory.abandoned = 0
+            gc.collect()

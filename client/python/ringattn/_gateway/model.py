@@ -16,6 +16,7 @@ from .._sdk.tokenizer import Tokenizer
 from .._types import EncodeOptions, Item, Pair
 from ..v1 import ringattn_pb2 as pb
 from .errors import Fault, RequestError, invalid
+from .limits import MAX_TOKENIZE_SIZE
 
 _log = logging.getLogger("ringattn")
 
@@ -113,9 +114,14 @@ class ServedModel:
 
     def shorten(self, text: str, tokens: int) -> str:
         """The start of `text` that holds at most so many."""
-        backend = self._text().backend
-        offsets = backend.encode_batch([text[: 64 * tokens]], add_special_tokens=False)[0].offsets
-        return text if len(offsets) <= tokens else text[: offsets[tokens - 1][1]]
+        backend, size = self._text().backend, 16 * tokens + 256
+        while True:
+            offsets = backend.encode_batch([text[:size]], add_special_tokens=False)[0].offsets
+            if len(offsets) > tokens:
+                return text[: offsets[tokens - 1][1]]
+            if size >= min(len(text), MAX_TOKENIZE_SIZE):
+                return text[:size]
+            size *= 4
 
     def tokenize(
         self, texts: list[str], add_special_tokens: bool, prompt_name: str | None

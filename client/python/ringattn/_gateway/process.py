@@ -10,6 +10,7 @@ import gc
 import logging
 import os
 import pickle
+import resource
 import shutil
 import signal
 import socket
@@ -90,6 +91,8 @@ def main() -> None:
     assignment = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_end_with_supervisor, args=[assignment], daemon=True).start()
     os.set_blocking(sys.stdout.fileno(), False)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     # How long the event loop waits for Python's lock, each time, while a thread computes.
     sys.setswitchinterval(0.0005)
     gc.set_threshold(20_000)

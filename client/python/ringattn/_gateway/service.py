@@ -17,6 +17,7 @@ from .credentials import Credentials
 from .errors import Fault, ModelChangedError, RequestError
 
 CLIENT_HEADER = "ringattn-client"
+PRIORITY_HEADER = "ringattn-priority"
 PUSHBACK_TRAILER = "grpc-retry-pushback-ms"
 
 _STATUS_SECONDS = 5
@@ -39,10 +40,8 @@ def _translate(error: grpc.aio.AioRpcError) -> RequestError:
     match error.code():
         case StatusCode.INVALID_ARGUMENT:
             return RequestError(Fault.INVALID, details)
-        case StatusCode.FAILED_PRECONDITION if details.startswith("model_fingerprint"):
-            return ModelChangedError()
         case StatusCode.FAILED_PRECONDITION:
-            return RequestError(Fault.WRONG_MODEL, details)
+            return ModelChangedError()
         case StatusCode.RESOURCE_EXHAUSTED:
             return RequestError(Fault.OVERLOADED, details, retry_seconds=seconds)
         case StatusCode.UNAUTHENTICATED:
@@ -65,6 +64,7 @@ class Service:
         self._credentials = credentials
         self._refused_token: str | None = None
         self._last_ready = -math.inf
+        self._ending: set[object] = set()
         self._connect()
 
     async def status(self) -> pb.ServiceStatus:
@@ -145,19 +145,14 @@ class Service:
         token = self._token()
         call = self._encode_method(request, metadata=_metadata(token, client))
         try:
-            async for reply in call:
-                match reply.WhichOneof("kind"):
-                    case "embeddings":
-                        first = reply.embeddings.first_vector
-                        block = np.asarray(reply.embeddings.values, np.float32)
-                    case "hidden":
-                        first = reply.hidden.first_token
-                        block = np.frombuffer(reply.hidden.data, "<f4")
-                    case "report":
-                        report = reply.report
-                        continue
-                    case _:
-                        continue
+            while (reply := await call.read()) and not reply.HasField("report"):
+                if reply.HasField("embeddings"):
+                    first = reply.embeddings.first_vector
+                    block = np.asarray(reply.embeddings.values, np.float32)
+                elif reply.HasField("hidden"):
+                    first, block = reply.hidden.first_token, np.frombuffer(reply.hidden.data, "<f4")
+                else:
+                    continue
                 rows = slice(first, first + len(block) // shape[1])
                 values[rows], filled[rows] = block.reshape(-1, shape[1]), True
         except grpc.aio.AioRpcError as error:
@@ -167,9 +162,12 @@ class Service:
             if (task := asyncio.current_task()) and not task.cancelling():  # The channel's doing.
                 raise unavailable("it dropped the call") from None
             raise
-        if not filled.all():
+        # The report is the last message. The call ends by itself, unless it is collected first.
+        self._ending.add(call)
+        call.add_done_callback(self._ending.discard)
+        if not (reply and filled.all()):
             raise RequestError(Fault.FAILED, "the service ended the call with rows missing")
-        return Rows(values, report)
+        return Rows(values, reply.report)
 
 
 def _metadata(token: str | None, client: str | None) -> tuple[tuple[str, str], ...]:

@@ -57,6 +57,7 @@ def _reserve(listener: socket.socket) -> socket.socket:
     listener.close()
     holder = socket.socket(family)
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     holder.bind(place)
     return holder
 
@@ -121,7 +122,17 @@ class Gateway:
             self._http = _bind("--http", settings.http, settings)
         if settings.tei_grpc is not None:
             self._grpc = _reserve(_bind("--tei-grpc", settings.tei_grpc, settings))
+        self._processes: list[_Process] = []
         self._stopping = threading.Event()
+
+    @property
+    def http_port(self) -> int:
+        assert self._http is not None
+        return int(self._http.getsockname()[1])
+
+    @property
+    def pids(self) -> list[int]:
+        return [process.child.pid for process in self._processes]
 
     @contextlib.contextmanager
     def serving(self, server: str) -> Iterator[None]:
@@ -160,7 +171,7 @@ class Gateway:
     def _run(self, server: str, started: Future[None]) -> None:
         cores = len(os.sched_getaffinity(0))
         count = self._settings.processes or min(max(cores // 2, 1), _MOST_BY_DEFAULT)
-        processes: list[_Process] = []
+        processes = self._processes
         with contextlib.ExitStack() as stack:
             try:
                 folder = tempfile.TemporaryDirectory(prefix="ringattn-", ignore_cleanup_errors=True)

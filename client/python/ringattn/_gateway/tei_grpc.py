@@ -19,7 +19,7 @@ from . import limits, metrics, operations
 from .credentials import Credentials, Identity, Watched
 from .engine import Caller, Engine, Job, Reading, Usage
 from .errors import Fault, RequestError, invalid
-from .service import CLIENT_HEADER, PUSHBACK_TRAILER
+from .service import PUSHBACK_TRAILER
 
 _log = logging.getLogger("ringattn")
 
@@ -246,8 +246,8 @@ class _Method:
         start, status = time.perf_counter(), grpc.StatusCode.CANCELLED
         try:
             lease.take("the request", size)
-            name: Any = dict(context.invocation_metadata() or ()).get(CLIENT_HEADER)
-            caller = Caller(context.peer().partition(":")[2].rpartition(":")[0], name)
+            headers = dict(context.invocation_metadata() or ())
+            caller = Caller(context.peer().partition(":")[2].rpartition(":")[0], headers)
             reply, usage = await self._engine.run(
                 lambda job: self._answer(job, request), lease, caller
             )

@@ -1,0 +1,205 @@
+"""How much of `bench encode`'s rate reaches callers of the gateway, with BERT-base's shape.
+
+With --device cpu, a model of one thin layer stands in, and only the gateway's own CPU time for a
+request is reported.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import dataclasses
+import json
+import os
+import random
+import statistics
+import string
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+
+import numpy as np
+import uvloop
+from safetensors.numpy import save_file
+
+import ringattn
+from latency import verdict
+from ringattn._gateway.settings import Settings
+from ringattn._gateway.supervisor import Gateway
+from ringattn.internal import bench_pb2
+
+WIDTH = 768
+LEAST_SHARES = {(32, 50): 0.80, (8, 512): 0.85}  # By texts and tokens in a request.
+LEAST_SINGLE_TEXTS = 6000
+MOST_IDLE_MS = 4.0
+CALLERS = {(32, 50): 96, (8, 512): 48, (1, 50): 256}
+ROUTES = {
+    "embed": ("/embed", "inputs", {}),
+    "openai": ("/v1/embeddings", "input", {"encoding_format": "base64"}),  # As its client asks.
+}
+
+
+@dataclasses.dataclass
+class Load:
+    port: int
+    requests: list[bytes]
+    callers: int
+    seconds: float
+
+
+def save_weights(folder: Path, layers: int, inner: int) -> None:
+    """Real files, since a service with --random-weights has no tokenizer."""
+    tables = {"word": 30_522, "position": 512, "token_type": 2}
+    shapes: dict[str, tuple[int, ...]] = {
+        f"embeddings.{name}_embeddings.weight": (rows, WIDTH) for name, rows in tables.items()
+    }
+    parts: dict[str, tuple[int, ...]] = {"embeddings.LayerNorm": (WIDTH,)}
+    for layer in (f"encoder.layer.{number}" for number in range(layers)):
+        square = ["self.query", "self.key", "self.value", "output.dense"]
+        parts |= {f"{layer}.attention.{name}": (WIDTH, WIDTH) for name in square}
+        parts |= {f"{layer}.{name}.LayerNorm": (WIDTH,) for name in ("attention.output", "output")}
+        parts[f"{layer}.intermediate.dense"] = inner, WIDTH
+        parts[f"{layer}.output.dense"] = WIDTH, inner
+    for name, shape in parts.items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    chance = np.random.default_rng(0)
+    tensors = {
+        name: (0.02 * chance.standard_normal(shape, "f") + name.endswith("Norm.weight")).astype("e")
+        for name, shape in shapes.items()
+    }
+    save_file(tensors, folder / "model.safetensors")
+    config = {"model_type": "bert", "num_hidden_layers": layers, "intermediate_size": inner}
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def save_vocabulary(folder: Path) -> list[str]:
+    """For WordPiece, and of BERT's size. Returns its words, which are a token each."""
+    chance = random.Random(0)
+    drawn = ("".join(chance.choices(string.ascii_lowercase, k=3 + n % 4)) for n in range(40_000))
+    words = list(dict.fromkeys(drawn))[:30_000]
+    special = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+    (folder / "vocab.txt").write_text("\n".join(special + words))
+    return words
+
+
+def make_requests(words: list[str], route: str, texts: int, tokens: int) -> list[bytes]:
+    path, field, more = ROUTES[route]
+    chance, requests = random.Random(1), []
+    for _ in range(64):
+        inputs = [" ".join(chance.choices(words, k=tokens - 2)) for _ in range(texts)]
+        body = json.dumps({field: inputs} | more)
+        head = f"POST {path} HTTP/1.1\r\nHost: bench\r\nContent-Length: {len(body)}\r\n\r\n"
+        requests.append((head + body).encode())
+    return requests
+
+
+async def call_until(load: Load, end: float, times: list[float]) -> None:
+    """A bare client, which reads each reply whole and does not parse it."""
+    reader, writer = await asyncio.open_connection("127.0.0.1", load.port, limit=1 << 22)
+    with contextlib.closing(writer):
+        while (start := time.perf_counter()) < end:
+            writer.write(load.requests[len(times) % len(load.requests)])
+            head = await reader.readuntil(b"\r\n\r\n")
+            body = await reader.readexactly(int(head.split(b"Content-Length: ")[1].split()[0]))
+            if not head.startswith(b"HTTP/1.1 200"):
+                raise RuntimeError(body.decode())
+            times.append(time.perf_counter() - start)
+
+
+def drive(load: Load) -> tuple[list[float], float]:
+    """Each request's seconds, and those of the whole run."""
+
+    async def run() -> tuple[list[float], float]:
+        times: list[float] = []
+        start = time.perf_counter()
+        end = start + load.seconds
+        await asyncio.gather(*(call_until(load, end, times) for _ in range(load.callers)))
+        return times, time.perf_counter() - start
+
+    return uvloop.run(run())
+
+
+def cpu_seconds(pids: list[int]) -> float:
+    stats = [Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split() for pid in pids]
+    return sum(int(stat[11]) + int(stat[12]) for stat in stats) / os.sysconf("SC_CLK_TCK")
+
+
+def bench_rate(client: ringattn.Client, tokens: int) -> float:
+    """In tokens a second, on a batch as large as those that the coordinator packs."""
+    job = bench_pb2.EncodeBench(batch=16_384 // tokens, tokens=tokens)
+    request, method = bench_pb2.BenchRequest(encode=job, seconds=1), "/ringattn.internal.Bench/Run"
+    result = client._channel.call(method, request, bench_pb2.BenchResult, None)
+    return float(1000 * job.batch * tokens / result.ms)
+
+
+@dataclasses.dataclass
+class Bench:
+    options: argparse.Namespace
+    client: ringattn.Client
+    gateway: Gateway
+    pool: ProcessPoolExecutor
+    words: list[str]
+
+    def measure(self, route: str, shape: tuple[int, int], callers: int) -> tuple[float, float, str]:
+        """Requests a second, their median in ms, and the gateway's cost in words."""
+        drivers = min(self.options.drivers, callers)
+        requests = make_requests(self.words, route, *shape)
+        load = Load(self.gateway.http_port, requests, callers // drivers, self.options.seconds)
+        list(self.pool.map(drive, [dataclasses.replace(load, seconds=0.5)] * drivers))
+        before = cpu_seconds(self.gateway.pids)
+        runs = list(self.pool.map(drive, [load] * drivers))
+        times = [each for own, _ in runs for each in own]
+        cost = 1000 * (cpu_seconds(self.gateway.pids) - before) / len(times)
+        rate = sum(len(own) / seconds for own, seconds in runs)
+        return rate, 1000 * statistics.median(times), f"{cost:.2f} ms of gateway CPU a request"
+
+    def run(self, route: str) -> list[bool]:
+        met = []
+        for shape, callers in [*CALLERS.items(), ((1, 50), 1)]:
+            if self.options.device == "cpu" and shape[0] > 1:
+                callers = 3  # A CPU takes seconds over the requests of more.
+            rate, median, cost = self.measure(route, shape, callers)
+            name = f"{route}, {shape[0]} x {shape[1]}, {callers} at a time: {cost}"
+            if self.options.device == "cpu":
+                print(name, flush=True)
+            elif callers == 1:
+                figures = f"{name}, median {median:.2f} ms (under {MOST_IDLE_MS:g})"
+                met.append(verdict(figures, median < MOST_IDLE_MS))
+            elif least := LEAST_SHARES.get(shape):
+                tokens = rate * shape[0] * shape[1]
+                share = tokens / bench_rate(self.client, shape[1])
+                figures = f"{name}, {tokens:,.0f} tokens/s, {share:.0%} of bench encode"
+                met.append(verdict(f"{figures} (at least {least:.0%})", share >= least))
+            else:
+                figures = f"{name}, {rate:,.0f} texts/s (at least {LEAST_SINGLE_TEXTS:,})"
+                met.append(verdict(figures, rate >= LEAST_SINGLE_TEXTS))
+        return met
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--route", choices=list(ROUTES), action="append", help="By default both.")
+    parser.add_argument("--processes", type=int, help="Of the gateway.")
+    parser.add_argument("--drivers", type=int, default=3, help="Processes that send the requests.")
+    parser.add_argument("--seconds", type=float, default=5, help="For each figure.")
+    options = parser.parse_args()
+    with contextlib.ExitStack() as stack:
+        model = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        save_weights(model, *((1, 16) if options.device == "cpu" else (12, 4 * WIDTH)))
+        words = save_vocabulary(model)
+        service = stack.enter_context(
+            ringattn.LocalService(model=model, ranks=1, device=options.device)
+        )
+        gateway = Gateway(Settings(http="127.0.0.1:0", processes=options.processes))
+        stack.enter_context(gateway.serving(service.address))
+        pool = stack.enter_context(ProcessPoolExecutor(options.drivers, get_context("spawn")))
+        bench = Bench(options, stack.enter_context(service.client()), gateway, pool, words)
+        met = [each for route in options.route or ROUTES for each in bench.run(route)]
+    return 0 if all(met) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
