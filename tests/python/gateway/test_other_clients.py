@@ -1,7 +1,9 @@
 """Other projects' clients, unmodified, get sentence-transformers' values."""
 
 import json
+import re
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -115,3 +117,20 @@ def test_grpcurl(embedder, reranker, vectors, assert_ranked):
     request = {"query": QUERY, "texts": PASSAGES, "truncate": True}
     (reply,) = messages(grpcurl(reranker, "tei.v1.Rerank/Rerank", request))
     assert_ranked([(rank["index"], rank["score"]) for rank in reply["ranks"]])
+
+
+GUIDE = (Path(__file__).parents[3] / "docs/from-tei.md").read_text()
+
+
+@pytest.mark.parametrize(
+    "snippet",
+    re.findall(r"```python\n(.*?)```", GUIDE, re.DOTALL),
+    ids=lambda code: code.split()[1],
+)
+def test_the_guides_snippets_run(embedder, reranker, snippet):
+    library(snippet.split()[1])
+    names = {}
+    code = snippet.replace("http://127.0.0.1:8080", embedder.url)
+    exec(code.replace("http://127.0.0.1:8090", reranker.url), names)
+    got = names.get("vectors", names.get("vector"))
+    assert names["best"] == 1 if got is None else np.shape(got)[-1] == 384

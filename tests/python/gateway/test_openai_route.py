@@ -1,4 +1,4 @@
-"""`serve --http`, through OpenAI's own client and through plain requests."""
+"""OpenAI's routes under `serve --http`, through its own client and through plain requests."""
 
 import contextlib
 import http.client
