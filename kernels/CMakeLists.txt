@@ -1,6 +1,6 @@
 # The contract and the capability table, free of CUDA.
 ringattn_library(ringattn_kernel_contract
-  SOURCES capabilities.cc convert.cc quantizer.cc tiles.cc
+  SOURCES capabilities.cc convert.cc embedded_ptx.cc quantizer.cc tiles.cc
   PUBLIC absl::status absl::statusor absl::strings absl::str_format)
 target_include_directories(ringattn_kernel_contract
   PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
@@ -27,10 +27,17 @@ if(RINGATTN_CUDA)
   target_link_libraries(ringattn_kernels PRIVATE CUDA::cublasLt)
   add_subdirectory(hopper)
 
-  list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "[^0-9]" "" OUTPUT_VARIABLE capabilities)
-  list(JOIN capabilities "," capabilities)
+  # "90" is machine code and PTX, "90-real" the first alone, and "90-virtual" the second. PTX with a
+  # letter, like "90a", suits no later generation. No GPU has the capability 0.
+  list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^[0-9]+-virtual$" 0 OUTPUT_VARIABLE machine_code)
+  list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^.*([af]|[af]-virtual|-real)$" 0 OUTPUT_VARIABLE ptx)
+  foreach(kind machine_code ptx)
+    list(JOIN ${kind} "," ${kind})
+    string(REGEX REPLACE "[^0-9,]" "" ${kind} "${${kind}}")
+  endforeach()
   set_source_files_properties(cuda/device.cc
-    PROPERTIES COMPILE_DEFINITIONS "RINGATTN_CUDA_CAPABILITIES=${capabilities}")
+    PROPERTIES COMPILE_DEFINITIONS "RINGATTN_CUDA_CAPABILITIES=${machine_code}")
+  set_source_files_properties(embedded_ptx.cc PROPERTIES COMPILE_DEFINITIONS "RINGATTN_PTX=${ptx}")
 endif()
 
 add_subdirectory(encoder)

@@ -69,8 +69,8 @@ absl::Status CheckGpuIsServed(const DeviceInfo& gpu, std::span<const int> built_
   const std::string remedy = has_kernel
                                  ? absl::StrFormat(
                                        "this build has no code for it. Build again with "
-                                       "-DCMAKE_CUDA_ARCHITECTURES=%d%s",
-                                       capability, capability < 75 ? " and a CUDA 12 toolkit" : "")
+                                       "-DCMAKE_CUDA_ARCHITECTURES=%d, or for pip CUDAARCHS=%d%s",
+                                       capability, capability, capability < 75 ? ", and a CUDA 12 toolkit" : "")
                                  : "no kernel runs on it. Use another GPU";
   return absl::FailedPreconditionError(
       absl::StrFormat("GPU %d (%s) has compute capability %d.%d, and %s, or use --device cpu",

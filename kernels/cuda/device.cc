@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/cuda/elementwise.h"
 #include "kernels/cuda/runtime.h"
+#include "kernels/embedded_ptx.h"
 #include "kernels/hopper/attention.h"
 #include "kernels/portable/attention.h"
 #include "kernels/sage/quantizer.h"
@@ -222,7 +223,7 @@ absl::Status ReleaseSpareMemory(Device& device) {
 
 absl::StatusOr<std::unique_ptr<Device>> Open(const DeviceOptions& options) {
   ASSIGN_OR_RETURN(DeviceInfo info, Describe(options.ordinal));
-  RETURN_IF_ERROR(CheckGpuIsServed(info, kBuiltFor));
+  RETURN_IF_ERROR(CheckGpuIsServed(info, WithCompiledPtx(info, kBuiltFor, EmbeddedPtx())));
   RETURN_IF_CUDA_ERROR(cudaSetDevice(options.ordinal));
   CudaDevice::Resources resources;
   ASSIGN_OR_RETURN(resources.own, CreateStream(Priority::kNormal));

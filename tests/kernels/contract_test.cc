@@ -4,6 +4,7 @@
 
 #include "kernels/convert.h"
 #include "kernels/device.h"
+#include "kernels/embedded_ptx.h"
 #include "kernels/tiles.h"
 #include "tests/support/status_matchers.h"
 
@@ -79,6 +80,21 @@ TEST(Dispatch, RefusesAGpuThatTheBuildCannotServe) {
   EXPECT_TRUE(FailsWith(t4, kRefused, "-DCMAKE_CUDA_ARCHITECTURES=75"));
   EXPECT_TRUE(FailsWith(CheckGpuIsServed(Gpu("V100", 70), kBuiltFor), kRefused, "CUDA 12"));
   EXPECT_TRUE(FailsWith(CheckGpuIsServed(Gpu("P100", 60), kBuiltFor), kRefused, "another GPU"));
+}
+
+TEST(Dispatch, TakesAGpuThatTheDriverCanCompilePtxFor) {
+  const auto served = [](int capability, std::vector<int> machine_code, std::vector<int> ptx) {
+    const DeviceInfo gpu = Gpu("GPU", capability);
+    return CheckGpuIsServed(gpu, WithCompiledPtx(gpu, machine_code, ptx)).ok();
+  };
+  EXPECT_TRUE(served(100, {80, 90}, {80, 0}));  // The default preset, on a B200.
+  EXPECT_TRUE(served(90, {0}, {80}));
+  EXPECT_TRUE(served(103, {100}, {0}));
+  EXPECT_TRUE(served(75, {70}, {70}));
+  EXPECT_FALSE(served(100, {80, 90}, {0, 0}));
+  EXPECT_FALSE(served(75, {80, 90}, {80, 0}));
+  EXPECT_FALSE(served(110, {100, 120}, {0, 120}));
+  EXPECT_FALSE(served(80, {75}, {75}));  // Its portable kernel would compute nothing.
 }
 
 TEST(Tiles, CarryStateOnlyWhereAWindowReachesAnotherStep) {
