@@ -12,14 +12,14 @@ ringattn_library(ringattn_coordination
           requests/request_limits.cc scheduling/backlog.cc scheduling/batcher.cc
           scheduling/contexts.cc scheduling/cost.cc scheduling/memory.cc scheduling/placement.cc
           scheduling/precision.cc scheduling/quota.cc scheduling/scheduler.cc scheduling/turns.cc
-          server/access.cc server/call_guard.cc server/metrics.cc
+          server/access.cc server/call_guard.cc server/credentials.cc server/metrics.cc
           server/thread_pool.cc
   PUBLIC ringattn_daemon ringattn_bench_proto ringattn_kserve_proto absl::cord absl::synchronization
   PRIVATE absl::str_format prometheus-cpp::core)
 
 add_executable(ringattn-coordinator
   main.cc server/call.cc server/call_server.cc server/cluster_service.cc server/heap.cc
-  server/metrics_server.cc server/public_service.cc server/server.cc)
+  server/metrics_server.cc server/public_service.cc server/server.cc server/tls.cc)
 target_link_libraries(ringattn-coordinator
   PRIVATE ringattn_coordination civetweb::civetweb civetweb::civetweb-cpp gRPC::grpc++_reflection)
 if(TARGET PkgConfig::jemalloc)

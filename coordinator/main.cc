@@ -4,6 +4,7 @@
 #include <fstream>
 #include <optional>
 #include <string>
+#include <thread>
 
 #include "base/status_macros.h"
 #include "coordinator/requests/request_limits.h"
@@ -21,6 +22,9 @@ struct Options {
   int64_t ranks = 0;
   std::string address_file;
   std::optional<daemon::Address> metrics;
+  Access paths;
+  bool insecure = false;
+  absl::Duration token_grace = absl::Seconds(10);
   ClusterOptions cluster;
   ServerOptions server;
 };
@@ -31,8 +35,7 @@ absl::StatusOr<Options> ParseOptions(int argc, char** argv) {
   ServerOptions& server = options.server;
   std::string listen = "127.0.0.1:50051";
   std::string metrics;
-  Access paths;
-  bool insecure = false;
+  Access& paths = options.paths;
   daemon::Flags flags("Serves ringattn's API, and runs its jobs on the workers that dial in.");
   flags.Text("listen", "HOST:PORT", &listen, "For clients and workers. Default: " + listen + ".");
   flags.Text("socket", "PATH", &server.socket,
@@ -70,22 +73,29 @@ absl::StatusOr<Options> ParseOptions(int argc, char** argv) {
              "The one that workers must send. Default: that of --token-file.");
   flags.Text("metrics-token-file", "PATH", &paths.metrics_token,
              "The one that scrapers must send. Default: that of --token-file.");
+  flags.Seconds("token-grace", &options.token_grace,
+                "How long a token stays good after its file is replaced.");
   flags.Text("tls-cert", "PATH", &paths.certificate, "Serve TLS, with this PEM certificate chain.");
   flags.Text("tls-key", "PATH", &paths.key, "Its private key.");
   flags.Text("tls-client-ca", "PATH", &paths.client_authority,
              "Require certificates from this authority, of clients and workers.");
-  flags.Switch("insecure", &insecure, "Listen beyond loopback without credentials.");
+  flags.Switch("insecure", &options.insecure, "Listen beyond loopback without credentials.");
   RETURN_IF_ERROR(flags.Parse(argc, argv));
 
   if (server.max_bytes == 0) server.max_bytes = cluster.queue_bytes + (int64_t{2} << 30);
   ASSIGN_OR_RETURN(server.listen, daemon::Address::Parse("--listen", listen));
-  ASSIGN_OR_RETURN(server.access, ReadAccess(paths));
-  if (!insecure) RETURN_IF_ERROR(CheckExposure(server.listen, server.access));
-  cluster.data_ports = {server.listen, !server.access.certificate.empty(), server.client_timeout};
+  cluster.data_ports = {server.listen, !paths.certificate.empty(), server.client_timeout};
   if (metrics.empty()) return options;
   ASSIGN_OR_RETURN(options.metrics, daemon::Address::Parse("--metrics", metrics));
-  if (!insecure) RETURN_IF_ERROR(CheckMetricsExposure(*options.metrics, server.access));
   return options;
+}
+
+absl::StatusOr<Access> ReadSafeAccess(const Options& options) {
+  ASSIGN_OR_RETURN(Access access, ReadAccess(options.paths));
+  if (options.insecure) return access;
+  RETURN_IF_ERROR(CheckExposure(options.server.listen, access));
+  if (options.metrics) RETURN_IF_ERROR(CheckMetricsExposure(*options.metrics, access));
+  return access;
 }
 
 absl::Status WriteAddresses(const std::string& path, const std::string& text) {
@@ -125,6 +135,9 @@ absl::Status Main(int argc, char** argv) {
   daemon::SkipDeadlockChecks();
   daemon::SetLogName("coordinator");
   ASSIGN_OR_RETURN(Options options, ParseOptions(argc, argv));
+  ASSIGN_OR_RETURN(const Access access, ReadSafeAccess(options));
+  Credentials credentials(access, options.token_grace);
+  const std::jthread watcher = credentials.Watch([options] { return ReadSafeAccess(options); });
   const bool mpi = MeetsWorkersThroughMpi(options);
   if (mpi) {
     ASSIGN_OR_RETURN(const auto place, daemon::BeginIntroduction(daemon::Role::kCoordinator));
@@ -137,11 +150,11 @@ absl::Status Main(int argc, char** argv) {
   std::unique_ptr<MetricsServer> metrics;
   if (options.metrics) {
     ASSIGN_OR_RETURN(metrics,
-                     MetricsServer::Start(*options.metrics, options.server.access.metrics_token,
+                     MetricsServer::Start(*options.metrics, credentials.metrics_token(),
                                           [&] { return cluster.metrics.Render(cluster); }));
     options.metrics = metrics->address();
   }
-  ASSIGN_OR_RETURN(const auto server, Server::Start(cluster, options.server));
+  ASSIGN_OR_RETURN(const auto server, Server::Start(cluster, options.server, credentials));
   // From here on nothing returns, since the server's destructor would wait for the workers.
   if (const absl::Status status = Announce(options, server->port(), mpi); !status.ok()) {
     daemon::Exit(status);

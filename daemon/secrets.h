@@ -14,8 +14,10 @@ absl::StatusOr<std::string> ReadPem(const std::string& flag, const std::string& 
 // The same, for a file that holds one word.
 absl::StatusOr<std::string> ReadToken(const std::string& flag, const std::string& path);
 
-// Whether an Authorization header bears `token`, or that is empty. It takes the same time wherever
-// the two differ.
+// It takes the same time wherever the two differ.
+bool SameSecret(const std::string& a, const std::string& b);
+
+// Whether an Authorization header bears `token`, or that is empty.
 bool BearsToken(const std::string& header, const std::string& token);
 
 }  // namespace ringattn::daemon

@@ -9,7 +9,9 @@
 #include "daemon/address.h"
 #include "daemon/flags.h"
 #include "daemon/introduction.h"
-#include "daemon/secrets.h"
+#include "daemon/log.h"
+#include "daemon/process.h"
+#include "worker/dialer.h"
 #include "worker/gpus.h"
 
 namespace ringattn::worker {
@@ -27,7 +29,6 @@ struct RawFlags {
   std::string device = "auto";
   std::string transport = "auto";
   std::string dtype;
-  Credentials paths;
 };
 
 template <typename... Parts>
@@ -73,24 +74,14 @@ absl::Status ParseFlags(int argc, char** argv, RawFlags& raw, Options& options) 
                 "Exit if the coordinator stays away for this long.");
   flags.Seconds("abort-timeout", &options.abort_timeout,
                 "Exit if an ended epoch's work has not stopped after this long.");
-  flags.Text("token-file", "PATH", &raw.paths.token, "The token that the coordinator asks for.");
-  flags.Text("tls-ca", "PATH", &raw.paths.authority, "Dial with TLS, trusting this authority.");
-  flags.Text("tls-cert", "PATH", &raw.paths.certificate, "This worker's, for mutual TLS.");
-  flags.Text("tls-key", "PATH", &raw.paths.key, "Its private key.");
+  flags.Text("token-file", "PATH", &options.credentials.token,
+             "The token that the coordinator asks for.");
+  flags.Text("tls-ca", "PATH", &options.credentials.authority,
+             "Dial with TLS, trusting this authority.");
+  flags.Text("tls-cert", "PATH", &options.credentials.certificate,
+             "This worker's, for mutual TLS.");
+  flags.Text("tls-key", "PATH", &options.credentials.key, "Its private key.");
   return flags.Parse(argc, argv);
-}
-
-absl::StatusOr<Credentials> ReadCredentials(const Credentials& paths) {
-  if (paths.certificate.empty() != paths.key.empty()) {
-    return Invalid("--tls-cert and --tls-key must be given together");
-  }
-  if (!paths.key.empty() && paths.authority.empty()) return Invalid("--tls-cert needs --tls-ca");
-  Credentials read;
-  ASSIGN_OR_RETURN(read.token, daemon::ReadToken("--token-file", paths.token));
-  ASSIGN_OR_RETURN(read.authority, daemon::ReadPem("--tls-ca", paths.authority));
-  ASSIGN_OR_RETURN(read.certificate, daemon::ReadPem("--tls-cert", paths.certificate));
-  ASSIGN_OR_RETURN(read.key, daemon::ReadPem("--tls-key", paths.key));
-  return read;
 }
 
 // The worker will empty and remove it, so it must not be some other file named by mistake.
@@ -112,9 +103,9 @@ absl::Status FindPlace(RawFlags& raw, const std::vector<Gpu>& gpus, Options& opt
     ASSIGN_OR_RETURN(const std::string address, daemon::FinishIntroduction(""));
     if (options.coordinator.empty()) options.coordinator = address;
     raw.rank = place.rank;
-    if (raw.local_rank == kUnset && raw.local_ranks == kUnset) {
+    if (raw.local_rank == kUnset) {
       raw.local_rank = place.local_rank;
-      raw.local_ranks = place.local_ranks;
+      if (raw.local_ranks == kUnset) raw.local_ranks = place.local_ranks;
     }
   }
   if (options.coordinator.empty()) return Invalid("--coordinator is missing, and MPI started none");
@@ -146,6 +137,8 @@ absl::Status ChooseDevice(const RawFlags& raw, const std::vector<Gpu>& gpus, Opt
   device.threads = static_cast<int>(raw.threads);
   device.ordinal = assigned.ordinal;
   device.sharers = assigned.sharers;
+  daemon::Log("rank ", options.rank, " is local rank ", raw.local_rank, " of ", daemon::HostName(),
+              ", and takes ", gpus.empty() ? "the CPU" : absl::StrCat("GPU ", assigned.ordinal));
   if (cpu_set_t allowed; !gpus.empty() && sched_getaffinity(0, sizeof allowed, &allowed) == 0) {
     if (const auto cores = CoresNear(gpus[assigned.ordinal], allowed)) BindProcess(*cores);
   }
@@ -180,7 +173,7 @@ absl::StatusOr<Options> ParseOptions(int argc, char** argv) {
   RawFlags raw;
   Options options;
   RETURN_IF_ERROR(ParseFlags(argc, argv, raw, options));
-  ASSIGN_OR_RETURN(options.credentials, ReadCredentials(raw.paths));
+  RETURN_IF_ERROR(ReadCredentials(options.credentials).status());
   RETURN_IF_ERROR(ClearReadyFile(options.ready_file));
   RETURN_IF_ERROR(ChooseModel(raw, options));
   if (options.check_model) return options;

@@ -31,8 +31,8 @@ struct Options {
   std::string model_folder;  // Empty if there is no model.
   std::string model_name;
   encoder::ModelOptions model;
-  Credentials credentials;
-  std::string ready_file;  // Empty if there is none.
+  Credentials credentials;  // The paths of their files.
+  std::string ready_file;   // Empty if there is none.
   absl::Duration coordinator_timeout = absl::Seconds(60);
   absl::Duration abort_timeout = absl::Seconds(60);
 };

@@ -1,8 +1,5 @@
 #include "worker/session.h"
 
-#include <grpcpp/create_channel.h>
-#include <grpcpp/security/credentials.h>
-
 #include <atomic>
 #include <cstdio>
 #include <fstream>
@@ -12,8 +9,8 @@
 #include "absl/time/clock.h"
 #include "daemon/log.h"
 #include "daemon/process.h"
-#include "daemon/wire.h"
 #include "ringattn/internal/cluster.grpc.pb.h"
+#include "worker/dialer.h"
 #include "worker/epoch.h"
 
 namespace ringattn::worker {
@@ -26,34 +23,11 @@ constexpr absl::Duration kRedialDelay = absl::Milliseconds(200);
 // A little longer than the coordinator gives running jobs.
 constexpr absl::Duration kLeaveTimeout = absl::Seconds(12);
 
-// Each stub has a connection of its own.
-std::unique_ptr<Stub> Dial(const Options& options) {
-  grpc::ChannelArguments arguments;
-  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
-  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
-  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 10'000);
-  arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
-  arguments.SetMaxReceiveMessageSize(daemon::kMaxMessageBytes);
-  const Credentials& own = options.credentials;
-  const auto credentials = own.authority.empty()
-                               ? grpc::InsecureChannelCredentials()
-                               : grpc::SslCredentials({own.authority, own.key, own.certificate});
-  return internal::Cluster::NewStub(
-      grpc::CreateCustomChannel(options.coordinator, credentials, arguments));
-}
-
-grpc::ClientContext* WithToken(grpc::ClientContext& context, const Options& options) {
-  const std::string& token = options.credentials.token;
-  if (!token.empty()) context.AddMetadata("authorization", "Bearer " + token);
-  return &context;
-}
-
 class GrpcTaskStream final : public TaskStream {
  public:
-  GrpcTaskStream(Stub& stub, const Options& options, const std::stop_token& stop)
+  GrpcTaskStream(Dialer& dialer, const std::stop_token& stop)
       : on_stop_(stop, [this] { context_.TryCancel(); }),
-        stream_(stub.RunTasks(WithToken(context_, options))) {}
+        stream_(Stub(dialer.ForTasks(context_)).RunTasks(&context_)) {}
 
   bool Read(internal::TaskCommand& command) override { return stream_->Read(&command); }
   bool Write(const internal::TaskReply& reply) override { return stream_->Write(reply); }
@@ -74,12 +48,11 @@ class GrpcTaskStream final : public TaskStream {
 // One Join stream.
 class Session final : public CoordinatorLink {
  public:
-  Session(Rank& rank, std::atomic<bool>& joined)
+  Session(Rank& rank, Dialer& dialer, std::atomic<bool>& joined)
       : rank_(rank),
         joined_(joined),
-        control_(Dial(rank.options)),
-        data_(Dial(rank.options)),
-        stream_(control_->Join(WithToken(context_, rank.options))) {}
+        dialer_(dialer),
+        stream_(Stub(dialer.ForJoin(context_)).Join(&context_)) {}
 
   bool accepted() const { return accepted_; }
 
@@ -110,7 +83,7 @@ class Session final : public CoordinatorLink {
   }
 
   std::unique_ptr<TaskStream> OpenStream(const std::stop_token& stop) override {
-    return std::make_unique<GrpcTaskStream>(*data_, rank_.options, stop);
+    return std::make_unique<GrpcTaskStream>(dialer_, stop);
   }
 
  private:
@@ -140,8 +113,7 @@ class Session final : public CoordinatorLink {
   Rank& rank_;
   std::atomic<bool>& joined_;
   bool accepted_ = false;
-  const std::unique_ptr<Stub> control_;
-  const std::unique_ptr<Stub> data_;
+  Dialer& dialer_;
   grpc::ClientContext context_;
   absl::Mutex write_mutex_;
   const std::unique_ptr<
@@ -169,13 +141,16 @@ void Serve(Rank& rank) {
   daemon::DeferStop();
 
   internal::Hello hello = rank.Introduce();
+  Dialer dialer(options);
   for (absl::Time last_contact = absl::Now();; absl::SleepFor(kRedialDelay)) {
-    Session session(rank, joined);
+    Session session(rank, dialer, joined);
     const absl::Status status = session.Run(hello);
     if (daemon::StopRequested()) daemon::Exit(absl::OkStatus());
     const std::string peer = "the coordinator at " + options.coordinator;
-    if (absl::IsInvalidArgument(status) || absl::IsFailedPrecondition(status) ||
-        absl::IsUnauthenticated(status) || absl::IsUnimplemented(status)) {
+    // A token that was right before may be on its way to being replaced, here or there.
+    const bool wrong_token = absl::IsUnauthenticated(status) && !hello.rejoining();
+    if (absl::IsInvalidArgument(status) || absl::IsFailedPrecondition(status) || wrong_token ||
+        absl::IsUnimplemented(status)) {
       daemon::Exit({status.code(), absl::StrCat(peer, " refused this worker: ", status.message())});
     }
     if (session.accepted()) {

@@ -28,6 +28,11 @@ absl::StatusOr<Access> ReadAccess(const Access& paths) {
   return access;
 }
 
+bool SameTls(const Access& a, const Access& b) {
+  return a.certificate == b.certificate && a.key == b.key &&
+         a.client_authority == b.client_authority;
+}
+
 absl::Status CheckExposure(const daemon::Address& listen, const Access& access) {
   if (listen.IsLoopback() || !access.client_token.empty() || !access.client_authority.empty()) {
     return absl::OkStatus();

@@ -21,6 +21,8 @@ struct Access {
 // Each field of `paths` names the file that holds it.
 absl::StatusOr<Access> ReadAccess(const Access& paths);
 
+bool SameTls(const Access& a, const Access& b);
+
 // Refuses an address that would let anybody on another host in.
 absl::Status CheckExposure(const daemon::Address& listen, const Access& access);
 // The same for metrics, which have no TLS, and so must not give away a token that TLS protects.

@@ -46,11 +46,11 @@ absl::Status Serve(const Method& method, Cluster& cluster, Call& call) {
 
 }  // namespace
 
-CallServer::CallServer(Cluster& cluster, Methods methods, std::string token,
+CallServer::CallServer(Cluster& cluster, Methods methods, const BearerToken& token,
                        absl::Duration idle_limit, int64_t max_bytes)
     : cluster_(cluster),
       methods_(std::move(methods)),
-      token_(std::move(token)),
+      token_(token),
       guard_(idle_limit, max_bytes, ResidentBytes, ReleaseFreeMemory) {}
 
 CallServer::~CallServer() {

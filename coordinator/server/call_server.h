@@ -20,6 +20,7 @@
 #include "absl/time/time.h"
 #include "coordinator/cluster.h"
 #include "coordinator/server/call.h"
+#include "coordinator/server/credentials.h"
 #include "coordinator/server/thread_pool.h"
 
 namespace ringattn::coordinator {
@@ -33,7 +34,7 @@ using Methods = std::map<std::string, Method>;  // By path.
 
 class CallServer {
  public:
-  CallServer(Cluster& cluster, Methods methods, std::string token, absl::Duration idle_limit,
+  CallServer(Cluster& cluster, Methods methods, const BearerToken& token, absl::Duration idle_limit,
              int64_t max_bytes);
   // After the gRPC server's.
   ~CallServer();
@@ -49,7 +50,7 @@ class CallServer {
 
   Cluster& cluster_;
   const Methods methods_;
-  const std::string token_;
+  const BearerToken& token_;
   CallGuard guard_;
   grpc::AsyncGenericService service_;
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;

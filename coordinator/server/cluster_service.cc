@@ -1,12 +1,16 @@
+#include <algorithm>
 #include <deque>
+#include <map>
 #include <thread>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_replace.h"
 #include "absl/time/clock.h"
 #include "base/status_macros.h"
 #include "coordinator/server/services.h"
 #include "daemon/address.h"
 #include "daemon/log.h"
+#include "daemon/secrets.h"
 #include "ringattn/internal/cluster.grpc.pb.h"
 
 namespace ringattn::coordinator {
@@ -79,8 +83,7 @@ class GrpcTaskStream final : public TaskStream {
 
 class ClusterService final : public internal::Cluster::Service {
  public:
-  ClusterService(Cluster& cluster, std::string token)
-      : cluster_(cluster), token_(std::move(token)) {}
+  ClusterService(Cluster& cluster, const BearerToken& token) : cluster_(cluster), token_(token) {}
 
   grpc::Status Join(grpc::ServerContext* context, JoinStream* stream) override {
     const absl::Status status = Serve(*context, *stream);
@@ -89,15 +92,35 @@ class ClusterService final : public internal::Cluster::Service {
   }
 
   grpc::Status RunTasks(grpc::ServerContext* context, TasksStream* stream) override {
-    const absl::Status status = Authenticate(*context, token_);
+    const absl::Status status =
+        HasJoined(*context) ? absl::OkStatus() : Authenticate(*context, token_);
     GrpcTaskStream task(*context, *stream);
     if (status.ok()) cluster_.streams.Serve(task);
     return ToGrpc(status);
   }
 
  private:
+  // A worker keeps the token that it joined with, since its file may be replaced before or after
+  // the coordinator's. No other host may use that token once it has lapsed.
+  bool HasJoined(const grpc::ServerContext& context) {
+    const std::string host = PeerHost(context);
+    const std::string authorization = Authorization(context);
+    const absl::MutexLock lock(&mutex_);
+    const auto [first, last] = joined_.equal_range(host);
+    return std::any_of(first, last, [&](const auto& entry) {
+      return daemon::SameSecret(entry.second, authorization);
+    });
+  }
+
   absl::Status Serve(grpc::ServerContext& context, JoinStream& stream) {
     RETURN_IF_ERROR(Authenticate(context, token_));
+    mutex_.Lock();
+    const auto entry = joined_.emplace(PeerHost(context), Authorization(context));
+    mutex_.Unlock();
+    const absl::Cleanup forget = [&] {
+      const absl::MutexLock lock(&mutex_);
+      joined_.erase(entry);
+    };
     internal::WorkerMessage message;
     if (!stream.Read(&message) || !message.has_hello()) {
       return absl::InvalidArgumentError("hello is unset in the first message");
@@ -115,12 +138,15 @@ class ClusterService final : public internal::Cluster::Service {
   }
 
   Cluster& cluster_;
-  const std::string token_;
+  const BearerToken& token_;
+  absl::Mutex mutex_;
+  // The host and the Authorization header of each Join.
+  std::multimap<std::string, std::string> joined_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeClusterService(Cluster& cluster, const std::string& token) {
+std::unique_ptr<grpc::Service> MakeClusterService(Cluster& cluster, const BearerToken& token) {
   return std::make_unique<ClusterService>(cluster, token);
 }
 

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "daemon/secrets.h"
+#include "absl/time/clock.h"
 
 namespace ringattn::coordinator {
 namespace {
@@ -14,10 +14,10 @@ namespace {
 // prometheus-cpp's Exposer is this same server, but it knows no bearer tokens.
 class CivetMetricsServer final : public MetricsServer, private CivetHandler {
  public:
-  CivetMetricsServer(const daemon::Address& listen, std::string token,
+  CivetMetricsServer(const daemon::Address& listen, const BearerToken& token,
                      std::function<std::string()> render)
       : host_(listen.host),
-        token_(std::move(token)),
+        token_(token),
         render_(std::move(render)),
         server_(std::vector<std::string>{"listening_ports", listen.ToString(), "num_threads", "4",
                                          "request_timeout_ms", "5000"}) {
@@ -31,7 +31,7 @@ class CivetMetricsServer final : public MetricsServer, private CivetHandler {
 
   bool handleGet(CivetServer*, mg_connection* connection) override {
     const char* authorization = mg_get_header(connection, "Authorization");
-    const bool admitted = daemon::BearsToken(authorization == nullptr ? "" : authorization, token_);
+    const bool admitted = token_.Admits(authorization == nullptr ? "" : authorization, absl::Now());
     const std::string body = admitted ? render_() : "the bearer token is missing or wrong\n";
     const std::string reply = absl::StrCat(
         "HTTP/1.1 ", admitted ? "200 OK" : "401 Unauthorized\r\nWWW-Authenticate: Bearer",
@@ -42,7 +42,7 @@ class CivetMetricsServer final : public MetricsServer, private CivetHandler {
   }
 
   const std::string host_;
-  const std::string token_;
+  const BearerToken& token_;
   const std::function<std::string()> render_;
   CivetServer server_;
 };
@@ -50,9 +50,9 @@ class CivetMetricsServer final : public MetricsServer, private CivetHandler {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<MetricsServer>> MetricsServer::Start(
-    const daemon::Address& listen, std::string token, std::function<std::string()> render) {
+    const daemon::Address& listen, const BearerToken& token, std::function<std::string()> render) {
   try {
-    return std::make_unique<CivetMetricsServer>(listen, std::move(token), std::move(render));
+    return std::make_unique<CivetMetricsServer>(listen, token, std::move(render));
   } catch (const CivetException&) {
     return absl::InvalidArgumentError(
         absl::StrCat("cannot serve --metrics on ", listen.ToString(),

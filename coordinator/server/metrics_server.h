@@ -6,15 +6,16 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "coordinator/server/credentials.h"
 #include "daemon/address.h"
 
 namespace ringattn::coordinator {
 
 class MetricsServer {
  public:
-  // A scraper must bear `token`, unless that is empty. `render` runs on the server's threads.
+  // A scraper must bear `token`. `render` runs on the server's threads.
   static absl::StatusOr<std::unique_ptr<MetricsServer>> Start(const daemon::Address& listen,
-                                                              std::string token,
+                                                              const BearerToken& token,
                                                               std::function<std::string()> render);
   virtual ~MetricsServer() = default;
 

@@ -13,6 +13,7 @@
 #include "absl/strings/match.h"
 #include "absl/time/clock.h"
 #include "coordinator/server/services.h"
+#include "coordinator/server/tls.h"
 #include "daemon/log.h"
 #include "daemon/process.h"
 #include "daemon/wire.h"
@@ -25,20 +26,10 @@ namespace {
 
 constexpr absl::Duration kTick = absl::Milliseconds(20);
 
-std::shared_ptr<grpc::ServerCredentials> CredentialsOf(const Access& access) {
-  if (access.certificate.empty()) return grpc::InsecureServerCredentials();
-  grpc::SslServerCredentialsOptions tls(
-      access.client_authority.empty() ? GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE
-                                      : GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
-  tls.pem_root_certs = access.client_authority;
-  tls.pem_key_cert_pairs.push_back({access.key, access.certificate});
-  return grpc::SslServerCredentials(tls);
-}
-
 // The reflection service is gRPC's own, so its token is checked before the call reaches it.
 class ReflectionGuard final : public grpc::experimental::ServerInterceptorFactoryInterface {
  public:
-  explicit ReflectionGuard(std::string token) : token_(std::move(token)) {}
+  explicit ReflectionGuard(const BearerToken& token) : token_(token) {}
 
   grpc::experimental::Interceptor* CreateServerInterceptor(
       grpc::experimental::ServerRpcInfo* call) override {
@@ -48,7 +39,7 @@ class ReflectionGuard final : public grpc::experimental::ServerInterceptorFactor
 
  private:
   struct Check final : grpc::experimental::Interceptor {
-    Check(grpc::ServerContextBase& call, const std::string& expected)
+    Check(grpc::ServerContextBase& call, const BearerToken& expected)
         : context(call), token(expected) {}
 
     void Intercept(grpc::experimental::InterceptorBatchMethods* batch) override {
@@ -62,25 +53,26 @@ class ReflectionGuard final : public grpc::experimental::ServerInterceptorFactor
     }
 
     grpc::ServerContextBase& context;
-    const std::string& token;
+    const BearerToken& token;
   };
 
-  const std::string token_;
+  const BearerToken& token_;
 };
 
 class GrpcServer final : public Server {
  public:
-  GrpcServer(Cluster& cluster, const ServerOptions& options)
+  GrpcServer(Cluster& cluster, const ServerOptions& options, const Credentials& credentials)
       : cluster_(cluster),
         drain_timeout_(options.drain_timeout),
-        calls_(cluster, PublicMethods(), options.access.client_token, options.client_timeout,
+        calls_(cluster, PublicMethods(), credentials.client_token(), options.client_timeout,
                options.max_bytes),
-        workers_(MakeClusterService(cluster, options.access.worker_token)) {
-    const Access& access = options.access;
+        workers_(MakeClusterService(cluster, credentials.worker_token())),
+        security_(credentials.current().certificate.empty() ? grpc::InsecureServerCredentials()
+                                                            : RenewableTls(credentials)) {
     grpc::EnableDefaultHealthCheckService(true);
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     grpc::ServerBuilder builder;
-    builder.AddListeningPort(options.listen.ToString(), CredentialsOf(access), &port_);
+    builder.AddListeningPort(options.listen.ToString(), security_, &port_);
     if (!options.socket.empty()) {
       builder.AddListeningPort("unix:" + options.socket, grpc::InsecureServerCredentials());
     }
@@ -95,7 +87,7 @@ class GrpcServer final : public Server {
     }
     builder.RegisterService(workers_.get());
     std::vector<std::unique_ptr<grpc::experimental::ServerInterceptorFactoryInterface>> guards;
-    guards.push_back(std::make_unique<ReflectionGuard>(access.client_token));
+    guards.push_back(std::make_unique<ReflectionGuard>(credentials.client_token()));
     builder.experimental().SetInterceptorCreators(std::move(guards));
     server_ = builder.BuildAndStart();
     if (server_ == nullptr) return;
@@ -136,6 +128,7 @@ class GrpcServer final : public Server {
   const absl::Duration drain_timeout_;
   CallServer calls_;
   const std::unique_ptr<grpc::Service> workers_;
+  const std::shared_ptr<grpc::ServerCredentials> security_;
   v1::RingAttention::Service v1_;
   internal::Bench::Service bench_;
   inference::GRPCInferenceService::Service kserve_;
@@ -146,13 +139,14 @@ class GrpcServer final : public Server {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(Cluster& cluster,
-                                                      const ServerOptions& options) {
-  auto server = std::make_unique<GrpcServer>(cluster, options);
+                                                      const ServerOptions& options,
+                                                      const Credentials& credentials) {
+  auto server = std::make_unique<GrpcServer>(cluster, options, credentials);
   if (server->started()) return server;
   return absl::InvalidArgumentError(absl::StrCat(
       "cannot listen on ", options.listen.ToString(),
       ": the port is in use, or the address is not this host's",
-      options.access.certificate.empty() ? "" : ", or --tls-cert and --tls-key are no pair",
+      credentials.current().certificate.empty() ? "" : ", or --tls-cert and --tls-key are no pair",
       options.socket.empty() ? "" : ", or --socket cannot be made"));
 }
 

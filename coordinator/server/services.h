@@ -9,29 +9,31 @@
 
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 #include "coordinator/cluster.h"
 #include "coordinator/server/call_server.h"
-#include "daemon/secrets.h"
+#include "coordinator/server/credentials.h"
 
 namespace ringattn::coordinator {
 
 // What clients may call.
 Methods PublicMethods();
 
-std::unique_ptr<grpc::Service> MakeClusterService(Cluster& cluster, const std::string& token);
+std::unique_ptr<grpc::Service> MakeClusterService(Cluster& cluster, const BearerToken& token);
 
 inline grpc::Status ToGrpc(const absl::Status& status) {
   return {static_cast<grpc::StatusCode>(status.code()), absl::StrCat(status.message())};
 }
 
-// OK if `token` is empty, or the call bears it.
-inline absl::Status Authenticate(const grpc::ServerContextBase& context, const std::string& token) {
-  if (token.empty()) return absl::OkStatus();
+// The call's Authorization header, or nothing.
+inline std::string Authorization(const grpc::ServerContextBase& context) {
   const auto header = context.client_metadata().find("authorization");
-  if (header != context.client_metadata().end() &&
-      daemon::BearsToken({header->second.begin(), header->second.end()}, token)) {
-    return absl::OkStatus();
-  }
+  if (header == context.client_metadata().end()) return "";
+  return {header->second.begin(), header->second.end()};
+}
+
+inline absl::Status Authenticate(const grpc::ServerContextBase& context, const BearerToken& token) {
+  if (token.Admits(Authorization(context), absl::Now())) return absl::OkStatus();
   return absl::UnauthenticatedError("the bearer token is missing or wrong");
 }
 
