@@ -66,12 +66,12 @@ absl::Status CheckGpuIsServed(const DeviceInfo& gpu, std::span<const int> built_
   });
   const bool has_kernel = !KernelsFor(gpu).empty();
   if (has_code && has_kernel) return absl::OkStatus();
-  const std::string remedy = has_kernel
-                                 ? absl::StrFormat(
-                                       "this build has no code for it. Build again with "
-                                       "-DCMAKE_CUDA_ARCHITECTURES=%d, or for pip CUDAARCHS=%d%s",
-                                       capability, capability, capability < 75 ? ", and a CUDA 12 toolkit" : "")
-                                 : "no kernel runs on it. Use another GPU";
+  const std::string remedy =
+      has_kernel ? absl::StrFormat(
+                       "this build has no code for it. Build again with "
+                       "-DCMAKE_CUDA_ARCHITECTURES=%d, or for pip CUDAARCHS=%d%s",
+                       capability, capability, capability < 75 ? ", and a CUDA 12 toolkit" : "")
+                 : "no kernel runs on it. Use another GPU";
   return absl::FailedPreconditionError(
       absl::StrFormat("GPU %d (%s) has compute capability %d.%d, and %s, or use --device cpu",
                       gpu.ordinal, gpu.name, capability / 10, capability % 10, remedy));

@@ -30,7 +30,5 @@ if [[ -z ${RINGATTN_TOKEN_FILE:-}${RINGATTN_TLS_CLIENT_CA:-}${RINGATTN_INSECURE:
 fi
 
 # SLURM numbers the tasks, so no MPI plugin is needed. The step goes on when a task is lost.
-# shellcheck disable=SC2016  # Each task expands its own variables.
 exec ringattn-launch srun --mpi=none --export=ALL --cpu-bind=none \
-  --ntasks="$RINGATTN_RANKS" --no-kill --kill-on-bad-exit=0 --wait=0 \
-  bash -c 'exec ringattn-worker --rank "$SLURM_PROCID" --local-rank "$SLURM_LOCALID"'
+  --ntasks="$RINGATTN_RANKS" --no-kill --kill-on-bad-exit=0 --wait=0 ringattn-rank

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("calls", "harness", "hosts", "pods")
+pytest.register_assert_rewrite("calls", "clusters", "harness", "hosts", "pods", "slurm")
 
 import harness  # noqa: E402
 from calls import TEXT  # noqa: E402
+from clusters import Cluster  # noqa: E402
 from hosts import Host, check  # noqa: E402
 
 
@@ -75,3 +76,11 @@ def new_host(tmp_path):
     yield make
     for host in reversed(hosts):
         host.close()
+
+
+@pytest.fixture
+def lay_out(new_host, tool, root, prefix, minilm):
+    def lay_out(name, nodes, local_ranks=None, within=root / "deploy/kubernetes"):
+        return Cluster(new_host, tool, root, prefix, minilm, within / name, nodes, local_ranks)
+
+    return lay_out

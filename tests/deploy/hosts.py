@@ -7,6 +7,7 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -79,6 +80,10 @@ class Process(Log):
     def terminate(self):
         os.kill(children_of(self._entry.pid)[0], signal.SIGTERM)  # nsenter passes on no signal.
 
+    def interrupt(self):
+        """Ctrl-C, for a command that was started under setsid."""
+        os.killpg(children_of(self._entry.pid)[0], signal.SIGINT)
+
     def wait(self):
         return self._entry.wait(90)
 
@@ -129,6 +134,19 @@ class Host:
     def name_hosts(self, addresses):
         lines = [f"{address} {name}\n" for name, address in addresses.items()]
         self.write("/etc/hosts", "".join(["127.0.0.1 localhost\n", *lines]))
+
+    def pid_of(self, command):
+        """Of this host's oldest process whose command line has that text, after a slash or none."""
+        script = 'for p in /proc/[0-9]*; do echo "${p#/proc/}" `tr "\\0" " " <$p/cmdline`; done'
+        lines = self.run("sh", "-c", script).splitlines()
+        return min(int(line.split()[0]) for line in lines if re.search(rf"[ /]{command} ", line))
+
+    def get(self, url):
+        """The text at an address on this host's network, or None if it is refused."""
+        fetch = "import sys, urllib.request as u; print(u.urlopen(sys.argv[1]).read().decode())"
+        command = [*self.network(), sys.executable, "-c", fetch, url]
+        reply = subprocess.run(command, capture_output=True, text=True, env={}, timeout=60)
+        return None if reply.returncode else reply.stdout
 
     def kill(self, pid, name="KILL"):
         self.run("sh", "-c", f"kill -{name} {pid}")

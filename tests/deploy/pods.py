@@ -1,5 +1,6 @@
 """Runs a manifest's pod on a test host, doing the part of the kubelet that the manifests use."""
 
+import copy
 import os
 import re
 import subprocess
@@ -42,11 +43,12 @@ class Pod:
 
     def __init__(self, host, template, settings, fields, injected):
         self.host = host
-        self._spec = template["spec"]
+        self._spec = copy.deepcopy(template["spec"])
         [self.container] = self._spec["containers"]
         self._settings = settings
         self._fields = fields
         self._injected = injected
+        self._kept = []  # Capabilities that its user has.
 
     def _environment(self, container):
         env = {"PATH": PATH}
@@ -61,14 +63,14 @@ class Pod:
                 env[entry["name"]] = self._fields[entry["valueFrom"]["fieldRef"]["fieldPath"]]
         return env
 
-    def prepare(self, prefix, model):
+    def prepare(self, prefix, model=None):
         """Lays out the image and the volumes, and runs the init containers."""
         run = self.host.run
         for folder in ("bin", "share"):
             run("mount", "--bind", prefix / folder, f"/usr/local/{folder}")
-        run(
-            "sh", "-ec", f'mkdir /run/volume; cp -rL "$0" {MODEL}; chmod -R a+rX /run/volume', model
-        )
+        if "initContainers" in self._spec:
+            script = f'mkdir /run/volume; cp -rL "$0" {MODEL}; chmod -R a+rX /run/volume'
+            run("sh", "-ec", script, model)
         volumes = {volume["name"]: volume for volume in self._spec["volumes"]}
         for mount in self.container["volumeMounts"]:
             path, volume = mount["mountPath"], volumes[mount["name"]]
@@ -83,22 +85,34 @@ class Pod:
             env["PATH"] += f"{os.pathsep}{Path(sys.executable).parent}"
             run(*container["command"], env=env)
 
+    def add_python(self):
+        """Gives it the `ringattn` command, and the right to read that wherever it is installed."""
+        self._injected = self._injected | {"PATH": f"{PATH}:{Path(sys.executable).parent}"}
+        self._kept = ["dac_read_search"]
+
     def _as_container(self, command):
-        security = self._spec["securityContext"]
+        security = self._spec["securityContext"] | self.container["securityContext"]
         user = [f"--reuid={security['runAsUser']}", f"--regid={security['runAsGroup']}"]
+        added = security["capabilities"].get("add", [])
+        user.append(",+".join(["--bounding-set=-all", *map(str.lower, added), *self._kept]))
+        user += [f"--{kind}-caps=+{name}" for kind in ("inh", "ambient") for name in self._kept]
         env = self._environment(self.container)
         words = [_expand(word, env) for word in command]
         return ["setpriv", *user, "--clear-groups", "--no-new-privs", *words], env
 
-    def start(self, command=None):
+    def start(self):
         self.host.run("mount", "-t", "tmpfs", "volume", "/tmp")
         assert self.container["securityContext"]["readOnlyRootFilesystem"]
         self.host.run("mount", "-o", "remount,bind,ro", "/")
-        words, env = self._as_container(command or self.container["command"])
+        words, env = self._as_container(self.container["command"] + self.container.get("args", []))
         self.process = self.host.start(self.container["name"], *words, env=env)
         return self.process
 
     def passes(self, probe):
+        if request := self.container[probe].get("httpGet"):
+            ports = {port["name"]: port["containerPort"] for port in self.container["ports"]}
+            url = f"http://127.0.0.1:{ports[request['port']]}{request['path']}"
+            return self.host.get(url) is not None
         words, env = self._as_container(self.container[probe]["exec"]["command"])
         reply = subprocess.run([*self.host.inside(), *words], env=env, capture_output=True)
         return reply.returncode == 0

@@ -105,7 +105,8 @@ def test_strict_dry_run(rendered, dry_run, name):
     if name != "base":
         [custom] = [one for one in objects if (one["apiVersion"], one["kind"]) in OPERATORS]
         assert_conforms(custom["spec"], OPERATORS[custom["apiVersion"], custom["kind"]])
-        assert not {"Deployment", "StatefulSet"} & {one["kind"] for one in objects}
+        workloads = [key for key in rendered[name] if key[0] in ("Deployment", "StatefulSet")]
+        assert workloads == [("Deployment", "ringattn-gateway")]
         objects.remove(custom)
         objects += map(as_deployment, templates_of(rendered[name]))
     reply = dry_run(objects)
@@ -137,3 +138,8 @@ def test_the_counts_and_the_version_agree(rendered):
         [coordinator], [ranks] = (one["spec"]["containers"] for one in templates_of(objects))
         assert ranks["resources"]["limits"]["nvidia.com/gpu"] == local
         assert coordinator["image"] == ranks["image"] == f"ringattn:{ringattn.__version__}"
+        template = objects["Deployment", "ringattn-gateway"]["spec"]["template"]
+        [gateway] = template["spec"]["containers"]
+        assert gateway["image"] == ranks["image"]
+        ports = [f"0.0.0.0:{port['containerPort']}" for port in gateway["ports"]]
+        assert ports == [settings["RINGATTN_HTTP"], settings["RINGATTN_TEI_GRPC"]]

@@ -1,14 +1,13 @@
 """deploy/mpirun/serve on one host. test_pods.py runs it on several, as the MPIJob does."""
 
 import os
-import sys
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from calls import Caller, assert_embeds
+from calls import GATEWAY, Caller, assert_embeds, assert_gateway_embeds, assert_recovers
 from harness import MINILM, wait_for
-from hosts import check
 
 
 @pytest.fixture
@@ -22,44 +21,40 @@ def host(new_host):
 def serve(request, host, tool, prefix, environment):
     env = dict(environment, HF_HUB_OFFLINE="1")
     script = prefix / "share/ringattn/mpirun/serve"
-    command = [script, 3, "--allow-run-as-root", "--oversubscribe"]
+    command = ["setsid", script, 3, "--allow-run-as-root", "--oversubscribe"]
     if request.param == 5:
         folder = tool("openmpi", "mpirun").parent
         env["PATH"] = f"{folder}{os.pathsep}{env['PATH']}"
-        # Its library has the interface of version 4's, so the worker need not be built again.
-        command += ["-x", f"LD_LIBRARY_PATH={folder.parent}/lib"]
     return lambda **more: host.start("serve", *command, env=env | more)
 
 
-def test_survives_a_lost_rank_and_drains(host, serve, expected):
-    patience = {"RINGATTN_HEARTBEAT_TIMEOUT": "90", "RINGATTN_DRAIN_TIMEOUT": "90"}
-    service = serve(RINGATTN_MODEL=MINILM, RINGATTN_METRICS="127.0.0.1:9464", **patience)
+def test_serves_text_mends_itself_and_drains(host, serve, tool, expected):
+    settings = {"RINGATTN_HEARTBEAT_TIMEOUT": "90", "RINGATTN_DRAIN_TIMEOUT": "90"}
+    settings |= {"RINGATTN_LISTEN": "127.0.0.1:0", "RINGATTN_METRICS": "127.0.0.1:9464"}
+    service = serve(RINGATTN_MODEL=MINILM, RINGATTN_MAX_CALL="1", **settings, **GATEWAY)
     caller = Caller(host, service.expect(r"ringattn is at (\S+),")[1])
+    assert re.findall(r"(\w+) is set, but nothing reads", service.text()) == ["RINGATTN_MAX_CALL"]
     service.expect("is up: 3 of 3 ranks")
     assert_embeds(caller.encode(3), expected, 3)
 
+    assert_recovers(caller, service, host, host, 3)
+    host.kill(host.pid_of("ringattn gateway"))
+    service.expect("the gateway ended with status 137")
+    assert_gateway_embeds(host, tool, expected)
     ranks = caller.ranks()
-    host.kill(ranks[1]["pid"])
-    service.expect("is up: 2 of 3 ranks")
-    assert_embeds(caller.encode(2), expected, 2)
 
     def calls_wait():
-        fetch = (
-            "import urllib.request as u; print(u.urlopen('http://127.0.0.1:9464/metrics').read())"
-        )
-        return r"\nringattn_calls 1\n" in check(
-            [*host.network(), sys.executable, "-c", fetch], env={}
-        )
+        return "\nringattn_calls 1\n" in host.get("http://127.0.0.1:9464/metrics")
 
     # A paused rank holds a call open while the signal comes.
     with ThreadPoolExecutor(1) as pool:
         host.kill(ranks[0]["pid"], "STOP")
-        call = pool.submit(caller.encode, 2)
+        call = pool.submit(caller.encode, 3)
         wait_for(calls_wait, "the call to arrive", 60)
-        service.terminate()
+        service.interrupt()
         service.expect("stopping, with 1 calls to finish")
         host.kill(ranks[0]["pid"], "CONT")
-        assert_embeds(call.result(), expected, 2)
+        assert_embeds(call.result(), expected, 3)
     assert service.wait() == 0
     assert "ringattn" not in host.run("sh", "-c", "cat /proc/[0-9]*/comm || true")
 
@@ -69,6 +64,14 @@ def test_fails_when_no_worker_can_start(serve, tmp_path):
     assert service.wait() == 1
     assert f"{tmp_path}/absent" in service.text()
     assert service.text().endswith("error: every worker has ended\n")
+
+
+def test_fails_when_the_gateway_cannot_start(host, environment):
+    env = environment | {"RINGATTN_RANKS": "1", "RINGATTN_HTTP": "0.0.0.0:8080"}
+    service = host.start("launch", "ringattn-launch", "sleep", 600, env=env)
+    assert service.wait() == 1
+    assert "--http is 0.0.0.0:8080, which is open to other hosts" in service.text()
+    assert service.text().endswith("error: the gateway could not start\n")
 
 
 def test_names_an_mpirun_that_does_not_match(host, tool, environment):

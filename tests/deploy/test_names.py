@@ -4,14 +4,16 @@ import re
 
 import pytest
 
+from harness import run
 from hosts import check
 from ringattn._local.daemon import find_program
 
 DAEMONS = ["ringattn-coordinator", "ringattn-worker"]
-# Read by ringattn-node, `ringattn fetch`, the bundle's command and the build.
+# Read by the launchers, `ringattn fetch`, the bundle's command and the build.
 OTHER_VARIABLES = {
     "NODE",
     "FIRST_NODE",
+    "ENV_FILE",
     "REVISION",
     "BIN_DIR",
     "PYTHON",
@@ -23,7 +25,11 @@ OTHER_VARIABLES = {
 @pytest.fixture(scope="module")
 def flags():
     helps = {name: check([find_program(name), "--help"]) for name in DAEMONS}
-    return {name: set(re.findall(r"^  --([\w-]+)", text, re.M)) for name, text in helps.items()}
+    helps["gateway"] = run("gateway", "--help").stdout
+    return {
+        name: set(re.findall(r"^  (?:-h, ?)?--([\w-]+)", text, re.M))
+        for name, text in helps.items()
+    }
 
 
 def unknown_names(text, flags):

@@ -96,7 +96,8 @@ def test_wheel(repository, compiling, expected, tmp_path):
         ):
             assert f"=> {venv.bin.parent}/" in line
     assert not list(venv.bin.parent.glob("lib/ringattn/libibverbs*"))
-    assert "Usage" in venv.run("ringattn-launch", "--help")
+    for script in ("ringattn-launch", "ringattn-node", "ringattn-rank"):
+        assert "Usage" in venv.run(script, "--help")
     assert os.access(venv.bin.parent / "share/ringattn/mpirun/serve", os.X_OK)
 
     # PyTorch takes minutes to install, so it is borrowed. The wheel's own folder comes first.
@@ -107,6 +108,20 @@ def test_wheel(repository, compiling, expected, tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--master-addr", "127.0.0.1", "--nproc-per-node", 2]
     output = venv.run("python", *torchrun, example, GLOO_SOCKET_IFNAME="lo")
     assert output.count("is right") == 2
+
+
+def test_cudaarchs_picks_the_gpus(root, tmp_path):
+    if not shutil.which("nvcc"):
+        pytest.skip("needs nvcc")
+    configure = ["cmake", "-GNinja", "-S", root, "-B", tmp_path, "-DRINGATTN_BUILD_TESTS=OFF"]
+    check(configure, env=os.environ | {"CUDAARCHS": "100-real;120-virtual"})
+    commands = json.loads((tmp_path / "compile_commands.json").read_text())
+    by_file = {Path(one["file"]): one["command"] for one in commands}
+    cuda = [command for file, command in by_file.items() if file.suffix == ".cu"]
+    targets = {tuple(re.findall(r",code=\[?(\w+)", command)) for command in cuda}
+    assert targets == {("sm_100", "compute_120"), ("sm_90a",)}  # The second is the hopper kernel's.
+    assert "-DRINGATTN_CUDA_CAPABILITIES=100,0 " in by_file[root / "kernels/cuda/device.cc"]
+    assert "-DRINGATTN_PTX=0,120 " in by_file[root / "kernels/embedded_ptx.cc"]
 
 
 def test_git_url(repository, compiling, expected, tmp_path):

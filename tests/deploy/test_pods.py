@@ -3,47 +3,13 @@
 One host has the coordinator's pod, and two have a pod of two ranks each.
 """
 
-from types import SimpleNamespace
+import shutil
 
-import pytest
-
-from calls import Caller, assert_embeds
+from calls import assert_embeds, assert_gateway_embeds, assert_recovers
 from harness import wait_for
-from hosts import Switch, check
-from pods import MODEL, TOKENS, Pod, render, templates_of
+from pods import TOKENS
 
-SETTINGS = {
-    "RINGATTN_MODEL_NAME": MODEL,
-    "RINGATTN_RANKS": "4",
-    "RINGATTN_LOCAL_RANKS": "2",
-    "RINGATTN_DEVICE": "cpu",
-}
-
-
-@pytest.fixture
-def lay_out(new_host, tool, root, prefix, minilm, tmp_path):
-    def lay_out(kustomization, coordinator_name, index_fields, injected):
-        objects = render(tool("kubernetes", "kubectl"), root / "deploy/kubernetes" / kustomization)
-        settings = objects["ConfigMap", "ringattn"]["data"]
-        assert SETTINGS.keys() <= settings.keys()
-        coordinator, worker = templates_of(objects)
-        hosts = [new_host(name) for name in (coordinator_name, "worker-0", "worker-1")]
-        switch = Switch(new_host("switch"), hosts)
-        address = switch.addresses[coordinator_name]
-        fields = [{"status.podIP": address}, *index_fields]
-        pods = []
-        for host, template, own in zip(hosts, [coordinator, worker, worker], fields, strict=True):
-            pods.append(Pod(host, template, settings | SETTINGS, own, injected))
-            pods[-1].prepare(prefix, minilm)
-        (tmp_path / "token").write_text(TOKENS["client"])
-        caller = Caller(hosts[1], f"{address}:50051", tmp_path / "token")
-        return SimpleNamespace(pods=pods, switch=switch, caller=caller, objects=objects)
-
-    return lay_out
-
-
-def labelled(label, *values):
-    return [{f"metadata.labels['{label}']": value} for value in values]
+CAP_IPC_LOCK = 14
 
 
 def hosts_of(caller):
@@ -51,10 +17,8 @@ def hosts_of(caller):
 
 
 def test_base_carries_on_without_a_host_and_takes_it_back(lay_out, expected):
-    cluster = lay_out(
-        "base", "ringattn-coordinator", labelled("apps.kubernetes.io/pod-index", *"01"), {}
-    )
-    coordinator, near, far = cluster.pods
+    cluster = lay_out("base", nodes=2, local_ranks=2)
+    coordinator, (near, far) = cluster.coordinator, cluster.workers
     assert ("Service", coordinator.host.name) in cluster.objects
     near.start()
     far.start()
@@ -94,61 +58,46 @@ def test_base_carries_on_without_a_host_and_takes_it_back(lay_out, expected):
     assert "rank 2 left" in log.text()
 
 
-def test_leader_worker_set(lay_out, expected):
-    fields = labelled("leaderworkerset.sigs.k8s.io/worker-index", *"12")
-    leader = "ringattn-group-0.ringattn-group.default"
-    cluster = lay_out("leader-worker-set", leader, fields, {"LWS_LEADER_ADDRESS": leader})
-    log, *_ = [pod.start() for pod in cluster.pods]
-    log.expect("is up: 4 of 4 ranks")
+def test_leader_worker_set_and_its_gateway(lay_out, tool, expected):
+    cluster = lay_out("leader-worker-set", nodes=2, local_ranks=2)
+    gateway = cluster.start_gateway()  # It comes up before the service does.
+    cluster.start().expect("is up: 4 of 4 ranks")
     assert_embeds(cluster.caller.encode(4), expected, 4)
+    wait_for(lambda: gateway.passes("readinessProbe"), "the gateway")
+    assert_gateway_embeds(gateway.host, tool, expected, TOKENS["client"])
+    gateway.process.terminate()
+    assert gateway.process.wait() == 0
 
 
-def add_ssh(pod, openssh, root, folder):
-    """What the image and the MPI operator give each pod."""
-    host = pod.host
-    host.run("sh", "-ec", 'mkdir /run/openssh; mount --bind "$0" /run/openssh', openssh)
-    host.write(
-        "/etc/passwd", "root:x:0:0::/:/bin/sh\nringattn:*:10001:10001::/home/ringattn:/bin/sh\n"
-    )
-    host.run("sh", "-ec", "mount -t tmpfs -o mode=755 home /home; mkdir -pm755 /home/ringattn/.ssh")
-    files = {
-        "id_rsa": folder / "key",
-        "authorized_keys": folder / "key.pub",
-        "config": root / "deploy/image/ssh_config",
-        "sshd_config": root / "deploy/image/sshd_config",
+def test_mpi_job_with_rdma(lay_out, root, expected, tmp_path):
+    manifests = shutil.copytree(root / "deploy/kubernetes", tmp_path / "manifests")
+    with (manifests / "base/kustomization.yaml").open("a") as file:
+        file.write("components: [../rdma/efa, ../rdma/infiniband, ../rdma/locked-memory]\n")
+    cluster = lay_out("mpi-job", nodes=2, local_ranks=2, within=manifests)
+    far = cluster.workers[1]
+    assert far.container["resources"]["limits"].keys() == {
+        "nvidia.com/gpu",
+        "vpc.amazonaws.com/efa",
+        "hugepages-2Mi",
+        "rdma/rdma_shared_device_a",
     }
-    for name, source in files.items():
-        host.run(
-            "sh", "-c", f"umask 022; cat >/home/ringattn/.ssh/{name}", input=source.read_text()
-        )
-
-
-def test_mpi_job(lay_out, tool, root, expected, tmp_path):
-    openssh = tool("openssh", "sshd").parents[1]
-    injected = {
-        "OMPI_MCA_orte_default_hostfile": "/run/mpi/hostfile",
-        "OMPI_MCA_plm_rsh_agent": "/run/openssh/bin/ssh -F /home/ringattn/.ssh/config",
-    }
-    cluster = lay_out("mpi-job", "launcher", [{}, {}], injected)
-    launcher, *workers = cluster.pods
-    check([openssh / "bin/ssh-keygen", "-q", "-t", "ecdsa", "-N", "", "-f", tmp_path / "key"])
-    for pod in cluster.pods:
-        add_ssh(pod, openssh, root, tmp_path)
-    for pod in workers:
-        flags = pod.container["command"][1:-1]
-        flags.append("/home/ringattn/.ssh/sshd_config")
-        flags += [
-            f"-oSshd{part}Path=/run/openssh/libexec/sshd-{part}" for part in ("auth", "session")
-        ]
-        pod.start(["/run/openssh/bin/sshd", *flags]).expect("listening")
-    launcher.host.write("/run/mpi/hostfile", "worker-0 slots=2\nworker-1 slots=2\n")
-    log = launcher.start()
+    cluster.settings["NCCL_IB_HCA"] = "everywhere"
+    far.container["env"].append({"name": "NCCL_IB_HCA", "value": "=mlx5_0, $here"})
+    forwarded = dict.fromkeys(["NCCL_A", "FI_A", "OFI_NCCL_A", "UCX_A", "CUDA_A"], "a b")
+    launcher = cluster.coordinator
+    launcher.container["env"] += [{"name": name, "value": "a b"} for name in forwarded]
+    log = cluster.start()
     log.expect("is up: 4 of 4 ranks")
     assert hosts_of(cluster.caller) == ["worker-0"] * 2 + ["worker-1"] * 2
+    assert_recovers(cluster.caller, log, launcher.host, far.host, 4)
     assert_embeds(cluster.caller.encode(4), expected, 4)
 
-    workers[1].host.kill(cluster.caller.ranks()[2]["pid"])
-    log.expect("is up: 3 of 4 ranks")
-    assert_embeds(cluster.caller.encode(3), expected, 3)
+    process = f"/proc/{cluster.caller.ranks()[3]['pid']}"
+    variables = far.host.run("cat", f"{process}/environ").split("\0")
+    wanted = forwarded | {"NCCL_IB_HCA": "=mlx5_0, $here", "FI_PROVIDER": "efa"}
+    assert {f"{name}={value}" for name, value in wanted.items()} <= set(variables)
+    status = far.host.run("cat", f"{process}/status")
+    assert "Uid:\t10001\t10001\t10001" in status
+    assert f"CapEff:\t{1 << CAP_IPC_LOCK:016x}" in status
     log.terminate()
     assert log.wait() == 0

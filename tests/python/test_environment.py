@@ -46,11 +46,14 @@ def test_a_ready_file_never_replaces_another(tmp_path):
 
 def test_serve_reads_it_and_passes_on_the_rest(tmp_path):
     env = {"RANKS": "2", "DEVICE": "cpu", "LISTEN": "127.0.0.1:0", "MEMORY_BUDGET": "12345678"}
+    env |= {"MEMORY_BUGDET": "1", "SOCKET": "withheld", "EMPTY": ""}
     log = tmp_path / "log"
     with background([*COMMAND, "serve"], log, **{f"RINGATTN_{k}": v for k, v in env.items()}):
         match = wait_for(lambda: re.search(r"serving on (\S+)\n", log.read_text()), "the service")
         with ringattn.Client(match[1]) as client:
             assert [rank.memory_budget_bytes for rank in client.status().ranks] == [12345678] * 2
+    unread = re.findall(r"warning: RINGATTN_(\w+) is set, but nothing reads it", log.read_text())
+    assert {*unread} & {*env} == {"MEMORY_BUGDET", "SOCKET"}
 
 
 def test_a_job_on_its_own_ranks_ignores_a_services_settings(minilm):

@@ -25,7 +25,20 @@ spec:
   ports:
     - {name: grpc, port: 50051, targetPort: grpc}
 ---
-# Ranks trust each other, on ports that NCCL picks, so only the service's own pods reach them.
+# For clients that send text.
+apiVersion: v1
+kind: Service
+metadata:
+  name: ringattn-gateway
+spec:
+  selector:
+    app.kubernetes.io/name: ringattn
+    app.kubernetes.io/component: gateway
+  ports:
+    - {name: http, port: 80, targetPort: http}
+    - {name: tei-grpc, port: 8081, targetPort: tei-grpc, appProtocol: grpc}
+---
+# Ranks trust each other, on ports that NCCL picks, so only the daemons' own pods reach them.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -40,6 +53,8 @@ spec:
         - podSelector:
             matchLabels:
               app.kubernetes.io/name: ringattn
+            matchExpressions:
+              - {key: app.kubernetes.io/component, operator: In, values: [coordinator, worker]}
     - from:
         - podSelector: {}
         - namespaceSelector:
@@ -47,9 +62,12 @@ spec:
               ringattn-client: "true"
       ports:
         - port: grpc
+        - port: http
+        - port: tei-grpc
     - from:
         - namespaceSelector:
             matchLabels:
               kubernetes.io/metadata.name: monitoring
       ports:
         - port: metrics
+        - port: http

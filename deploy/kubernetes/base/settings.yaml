@@ -1,4 +1,4 @@
-# Both daemons read their flags from here: RINGATTN_MAX_CALLS is --max-calls, and so on.
+# The daemons and the gateway read their flags from here: RINGATTN_MAX_CALLS is --max-calls, and so on.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -14,6 +14,11 @@ data:
   RINGATTN_DEVICE: cuda
   RINGATTN_DRAIN_TIMEOUT: "45"
   RINGATTN_COORDINATOR_TIMEOUT: "600"
+  # Each node's kubelet brings a changed Secret in its own time, which may pass a minute.
+  RINGATTN_TOKEN_GRACE: "180"
+  # The gateway's. If you change a port, change it in gateway.yaml too.
+  RINGATTN_HTTP: "0.0.0.0:8080"
+  RINGATTN_TEI_GRPC: "0.0.0.0:8081"
 ---
 # It is shipped empty, and no pod starts until it has the keys client, worker and metrics.
 apiVersion: v1

@@ -9,7 +9,7 @@ components:
 patches:
   - path: workers.yaml
 replacements:
-  - source: {kind: Deployment, fieldPath: spec.template}
+  - source: {kind: Deployment, name: ringattn-coordinator, fieldPath: spec.template}
     targets:
       - select: {kind: LeaderWorkerSet}
         fieldPaths: [spec.leaderWorkerTemplate.leaderTemplate]

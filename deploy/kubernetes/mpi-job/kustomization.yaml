@@ -19,7 +19,7 @@ patches:
         maxUnavailable: null
         minAvailable: 2
 replacements:
-  - source: {kind: Deployment, fieldPath: spec.template}
+  - source: {kind: Deployment, name: ringattn-coordinator, fieldPath: spec.template}
     targets:
       - select: {kind: MPIJob}
         fieldPaths: [spec.mpiReplicaSpecs.Launcher.template]

@@ -7,9 +7,12 @@ spec:
     spec:
       containers:
         - name: ranks
-          command: [/usr/sbin/sshd, -De, -f, /etc/ringattn/sshd_config]
-          envFrom: null
-          env: null
+          args: [host, /usr/sbin/sshd, -De, -f, /etc/ringattn/sshd_config]
+          env:
+            - {name: RINGATTN_ENV_FILE, value: /run/ringattn/environment}
+            # mpirun gives these.
+            - {name: RINGATTN_NODE, $patch: delete}
+            - {name: RINGATTN_COORDINATOR, $patch: delete}
           readinessProbe:
             exec: null
             tcpSocket: {port: 2222}

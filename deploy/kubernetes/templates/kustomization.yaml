@@ -2,8 +2,8 @@
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 patches:
-  # The base's workloads lend their pod templates, and are left out of the output.
-  - target: {group: apps}
+  # The base's daemons lend their pod templates, and are left out of the output.
+  - target: {group: apps, name: "ringattn-(coordinator|worker)"}
     patch: |-
       apiVersion: apps/v1
       kind: Any

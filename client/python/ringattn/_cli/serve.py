@@ -1,6 +1,7 @@
 """`ringattn serve`."""
 
 import contextlib
+import inspect
 import logging
 from pathlib import Path
 from typing import Annotated
@@ -58,7 +59,10 @@ def serve(
     console.log.setLevel(logging.INFO)
     try:
         from .._local.service import LocalService
+        from .._local.variables import unread_variables
 
+        for name in unread_variables(inspect.signature(serve).parameters):
+            console.log.warning("%s is set, but nothing reads it", name)
         front = None
         if http is not None or tei_grpc is not None:
             from .._gateway.settings import Settings

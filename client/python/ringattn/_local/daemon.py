@@ -30,7 +30,7 @@ if os.getppid() == int(sys.argv[1]):
 """
 
 # The daemons read flags from the environment. These are for LocalService's arguments alone.
-_WITHHELD = re.compile(
+WITHHELD = re.compile(
     r"RINGATTN_(MODEL.*|CHECK_MODEL|DTYPE|MAX_TOKENS|RANDOM_WEIGHTS|.*TOKEN_FILE|TLS_.*|INSECURE|METRICS"
     r"|SOCKET|READY_FILE)"
 )
@@ -84,9 +84,7 @@ class Daemon:
         self._tail: collections.deque[str] = collections.deque(maxlen=10)
         self.process = subprocess.Popen(
             [sys.executable, "-IS", "-c", _EXEC_TIED_TO_PARENT, str(os.getpid()), *self.command],
-            env={
-                name: value for name, value in os.environ.items() if not _WITHHELD.fullmatch(name)
-            },
+            env={name: value for name, value in os.environ.items() if not WITHHELD.fullmatch(name)},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
