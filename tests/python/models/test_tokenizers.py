@@ -1,6 +1,7 @@
 """The tokenizer's files and settings, against sentence-transformers."""
 
 import io
+import json
 import subprocess
 import sys
 
@@ -70,6 +71,17 @@ def test_a_setting_that_cannot_be_obeyed_is_refused_at_start(bert, fields, name)
 def test_a_vocabulary_alone_is_a_tokenizer(bert):
     (bert / "tokenizer.json").unlink()
     tiny.assert_same_embeddings(bert)
+
+
+def test_a_bare_tokenizer_of_another_algorithm_is_taken_as_it_is(bert):
+    for name in ("tokenizer_config.json", "special_tokens_map.json", "vocab.txt"):
+        (bert / name).unlink(missing_ok=True)
+    model = {"type": "WordLevel", "vocab": {"?": 0, "one": 1, "two": 2}, "unk_token": "?"}
+    tokenizer = {"version": "1.0", "pre_tokenizer": {"type": "Whitespace"}, "model": model}
+    (bert / "tokenizer.json").write_text(json.dumps(tokenizer))
+    with tiny.serve(bert) as client:
+        got, expected = (client.encode([text]).values for text in ("two one three", [2, 1, 0]))
+    np.testing.assert_array_equal(got, expected)
 
 
 def test_an_empty_vocabulary_is_named(bert):

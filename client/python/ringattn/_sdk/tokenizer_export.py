@@ -2,7 +2,8 @@
 
     tokenizer_export.py FOLDER OUTPUT
 
-It runs in a process of its own, so that its caller never imports transformers' models or PyTorch.
+It rewrites the folder's files, and runs in a process of its own, so that its caller never imports
+transformers' models or PyTorch.
 """
 
 import inspect
@@ -46,18 +47,30 @@ def _keep_end_token(backend: Any, token: str | None) -> None:
     )
 
 
+def _load(folder: Path, arguments: dict[str, Any]) -> Any:
+    from tokenizers import Tokenizer
+    from transformers import AutoTokenizer, TokenizersBackend
+
+    file = folder / "tokenizer.json"
+    saved = Tokenizer.from_file(str(file)) if file.exists() else None
+    if saved is not None:
+        saved.save(str(file))  # transformers needs its optional fields.
+    arguments = arguments | {"trust_remote_code": False, "local_files_only": True}
+    tokenizer = AutoTokenizer.from_pretrained(folder, **arguments)
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        sys.exit(f"its tokenizer_class, {type(tokenizer).__name__}, runs only in Python")
+    if saved is None or type(saved.model) is type(tokenizer.backend_tokenizer.model):
+        return tokenizer
+    # The family's usual class has put the vocabulary into an algorithm that it was not made for.
+    return TokenizersBackend.from_pretrained(folder, **arguments)
+
+
 def export(folder: Path) -> dict[str, Any]:
     sys.modules["torch"] = None  # type: ignore[assignment]  # It would take seconds to load.
-    from transformers import AutoTokenizer
-
     module = _read(folder / "sentence_bert_config.json")
     given = module.get("tokenizer_args") or module.get("processor_kwargs") or {}
     arguments = {name: value for name, value in given.items() if name not in _IGNORED}
-    tokenizer = AutoTokenizer.from_pretrained(
-        folder, trust_remote_code=False, local_files_only=True, **arguments
-    )
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        sys.exit(f"its tokenizer_class, {type(tokenizer).__name__}, runs only in Python")
+    tokenizer = _load(folder, arguments)
     settings = _read(folder / "tokenizer_config.json") | arguments
     if settings.get("add_eos_token"):
         _keep_end_token(tokenizer.backend_tokenizer, _end_token(tokenizer, settings))
