@@ -46,7 +46,9 @@ void Flags::Integer(const std::string& name, int64_t min, int64_t max, int64_t* 
 }
 
 void Flags::Seconds(const std::string& name, absl::Duration* target, const std::string& help) {
-  Add(name, "SECONDS", absl::StrCat(help, " Default: ", absl::ToDoubleSeconds(*target), "."),
+  const bool endless = *target == absl::InfiniteDuration();
+  Add(name, "SECONDS",
+      endless ? help : absl::StrCat(help, " Default: ", absl::ToDoubleSeconds(*target), "."),
       "a number above 0 and up to 1e6", [=](const std::string& value) {
         double seconds = 0;
         if (!absl::SimpleAtod(value, &seconds)) return false;
