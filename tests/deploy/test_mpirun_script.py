@@ -66,6 +66,22 @@ def test_fails_when_no_worker_can_start(serve, tmp_path):
     assert service.text().endswith("error: every worker has ended\n")
 
 
+def test_a_task_replaces_a_frozen_worker_and_reads_its_nodes_settings(host, environment, tmp_path):
+    settings = tmp_path / "settings"
+    text = "export RINGATTN_DEVICE=cpu\nexport RINGATTN_HEARTBEAT_TIMEOUT=1\n"
+    settings.write_text(text, encoding="utf-8-sig", newline="\r\n")
+    env = environment | {"SLURM_PROCID": "0", "SLURM_LOCALID": "0", "RINGATTN_RANKS": "1"}
+    env |= {"RINGATTN_DEVICE": "wrong", "RINGATTN_ENV_FILE": str(settings)}
+    env |= {"RINGATTN_HEARTBEAT_TIMEOUT": "90", "RINGATTN_READY_FILE": str(tmp_path / "ready")}
+    service = host.start("launch", "ringattn-launch", "ringattn-rank", env=env)
+    service.expect("is up: 1 of 1 ranks")
+    wait_for((tmp_path / "ready").exists, "a heartbeat")
+    host.kill(host.pid_of("ringattn-worker"), "STOP")
+    service.expect("rank 0 has stalled, and will be killed(?s:.*)is up: 1 of 1 ranks")
+    service.terminate()
+    assert service.wait() == 0
+
+
 def test_fails_when_the_gateway_cannot_start(host, environment):
     env = environment | {"RINGATTN_RANKS": "1", "RINGATTN_HTTP": "0.0.0.0:8080"}
     service = host.start("launch", "ringattn-launch", "sleep", 600, env=env)
