@@ -3,7 +3,8 @@
 add_compile_options(${RINGATTN_LIGHT_OPTIMIZATION})
 
 ringattn_library(ringattn_coordination
-  SOURCES cluster/membership.cc cluster/stream_pool.cc cluster/task_channel.cc jobs/attempt.cc
+  SOURCES cluster/faults.cc cluster/membership.cc cluster/roster.cc cluster/warnings.cc
+          cluster/stream_pool.cc cluster/task_channel.cc jobs/attempt.cc
           jobs/attend_job.cc jobs/batch_runner.cc jobs/bench_job.cc jobs/client_transfer.cc
           jobs/context_jobs.cc jobs/encode_job.cc jobs/kserve_job.cc jobs/plan_job.cc jobs/report.cc
           jobs/row_owners.cc jobs/short_encode.cc jobs/transfer_plan.cc requests/attend_request.cc

@@ -60,6 +60,8 @@ absl::StatusOr<Options> ParseOptions(int argc, char** argv) {
                 "The longest that a resident context may go unused.");
   flags.Seconds("heartbeat-timeout", &cluster.membership.heartbeat_timeout,
                 "A worker that is silent for this long has stalled.");
+  flags.Seconds("connect-timeout", &cluster.membership.connect_timeout,
+                "Go on without the ranks at fault, if connecting and measuring take this long.");
   flags.Seconds("step-timeout", &cluster.turn_timeout,
                 "The longest that one layer, or one Attend, may take.");
   flags.Seconds("client-timeout", &server.client_timeout,

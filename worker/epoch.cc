@@ -7,14 +7,33 @@
 #include "base/status_macros.h"
 #include "daemon/process.h"
 #include "daemon/wire.h"
+#include "ringattn/transports/links.h"
 #include "worker/bench/bench.h"
+#include "worker/peers.h"
+#include "worker/topology.h"
 #include "worker/watchdog.h"
 
 namespace ringattn::worker {
 namespace {
 
-// After this many in a row the worker gives way, so that the others can connect without it.
+// A worker that fails so often with no peer is broken, and only a new process can mend it.
 constexpr int kMaxFailedConnections = 5;
+
+void ListWarnings(TransportKind asked, const internal::Transport& transport, const Peers& peers,
+                  int64_t shortfall, internal::Formed& formed) {
+  std::vector<PeerLink> links;
+  for (int peer = 0; peer < transport.size(); ++peer) {
+    if (peer == transport.rank()) continue;
+    links.push_back({peers.hosts[peer] == peers.hosts[transport.rank()], KindTo(transport, peer)});
+  }
+  for (const std::string& warning : LinkWarnings(asked, DescribeFabric(), links)) {
+    formed.add_warnings(warning);
+  }
+  if (shortfall == 0) return;
+  formed.add_warnings(
+      "jobs get less than the memory budget, because NCCL or another program holds the rest. "
+      "nvidia-smi shows which.");
+}
 
 }  // namespace
 
@@ -51,41 +70,52 @@ internal::Transport* Epoch::transport() {
   return transport_.get();
 }
 
-void Epoch::Connect(const internal::FormEpoch& form) {
+absl::Status Epoch::OpenTransport(const internal::FormEpoch& form, internal::Formed& formed) {
   const Options& options = rank_.options;
+  kernels::Device& device = *rank_.device;
+  const internal::TransportOptions connecting = {
+      .kind = options.transport,
+      .rank = static_cast<int>(std::ranges::find(members_, options.rank) - members_.begin()),
+      .size = static_cast<int>(members_.size()),
+      .rendezvous = [this](std::string own) { return Rendezvous(std::move(own)); },
+      .address = options.address.empty() ? form.address() : options.address,
+      .stop = stop_.get_token(),
+      .connect_timeout = absl::ToChronoMilliseconds(absl::Seconds(form.connect_seconds()))};
+  ASSIGN_OR_RETURN(const Peers peers, DialPeers(connecting));
+  for (const int peer : peers.unreachable) formed.add_unreachable(members_[peer]);
+  if (!peers.all_connected) return absl::UnavailableError("some ranks cannot reach each other");
+
+  // Tasks from earlier epochs may hold memory, which the coordinator counts for itself.
+  const int64_t task_bytes = device.allocated_bytes() - tasks_.resting_bytes();
+  ASSIGN_OR_RETURN(auto connected, internal::Connect(device, connecting));
+  const int64_t free_bytes = device.memory_budget() - device.allocated_bytes() + task_bytes;
+  formed.set_transport(std::string(Name(connected->kind())));
+  formed.set_inbox_bytes(connected->fixed_inbox_bytes());
+  {
+    const absl::MutexLock lock(&mutex_);
+    transport_ = std::move(connected);
+    if (ended_) transport_->Abort();
+  }
+  if (!form.hosts().empty()) {
+    const std::vector<std::string> hosts(form.hosts().begin(), form.hosts().end());
+    ASSIGN_OR_RETURN(const auto hardware, MeasureRates(device, *transport(), hosts));
+    *formed.mutable_rates() = daemon::ToProto(hardware);
+  }
+  ASSIGN_OR_RETURN(const int64_t shortfall, MeasureShortfall(device));
+  formed.set_free_bytes(free_bytes - shortfall);
+  ListWarnings(options.transport, *transport(), peers, shortfall, formed);
+  return absl::OkStatus();
+}
+
+void Epoch::Connect(const internal::FormEpoch& form) {
   internal::WorkerMessage message;
   internal::Formed& formed = *message.mutable_formed();
   formed.set_epoch(id_);
-  const absl::Status status = rank_.thread.Run([&]() -> absl::Status {
-    const internal::TransportOptions connecting = {
-        .kind = options.transport,
-        .rank = static_cast<int>(std::ranges::find(members_, options.rank) - members_.begin()),
-        .size = static_cast<int>(members_.size()),
-        .rendezvous = [this](std::string own) { return Rendezvous(std::move(own)); },
-        .address = options.address.empty() ? form.address() : options.address,
-        .stop = stop_.get_token()};
-    // Tasks from earlier epochs may hold memory, which the coordinator counts for itself.
-    const int64_t task_bytes = rank_.device->allocated_bytes() - tasks_.resting_bytes();
-    ASSIGN_OR_RETURN(auto connected, internal::Connect(*rank_.device, connecting));
-    formed.set_transport(std::string(Name(connected->kind())));
-    formed.set_free_bytes(rank_.device->memory_budget() - rank_.device->allocated_bytes() +
-                          task_bytes);
-    formed.set_inbox_bytes(connected->fixed_inbox_bytes());
-    {
-      const absl::MutexLock lock(&mutex_);
-      transport_ = std::move(connected);
-      if (ended_) transport_->Abort();
-    }
-    if (form.hosts().empty()) return absl::OkStatus();
-    const std::vector<std::string> hosts(form.hosts().begin(), form.hosts().end());
-    ASSIGN_OR_RETURN(const auto hardware, MeasureRates(*rank_.device, *transport(), hosts));
-    *formed.mutable_rates() = daemon::ToProto(hardware);
-    return absl::OkStatus();
-  });
+  const absl::Status status = rank_.thread.Run([&] { return OpenTransport(form, formed); });
   if (stop_.stop_requested()) return;
   // No later epoch would fare better with a transport that this device or this build lacks.
   if (absl::IsInvalidArgument(status) || absl::IsUnimplemented(status)) daemon::Exit(status);
-  rank_.failed_connections = status.ok() ? 0 : rank_.failed_connections + 1;
+  rank_.failed_connections = status.ok() || members_.size() > 1 ? 0 : rank_.failed_connections + 1;
   if (rank_.failed_connections == kMaxFailedConnections) daemon::Exit(status);
   if (absl::IsResourceExhausted(status)) tasks_.CancelAll();  // Makes room for the next try.
   if (status.ok()) {

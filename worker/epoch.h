@@ -32,6 +32,7 @@ class Epoch {
 
  private:
   void Connect(const internal::FormEpoch& form);
+  absl::Status OpenTransport(const internal::FormEpoch& form, internal::Formed& formed);
   absl::StatusOr<std::vector<std::string>> Rendezvous(std::string own);
   bool HasNews() const { return offers_ || ended_; }
   internal::Transport* transport();

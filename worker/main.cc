@@ -1,4 +1,6 @@
 // ringattn-worker: one rank of the service.
+#include <cstdlib>
+
 #include "base/status_macros.h"
 #include "daemon/log.h"
 #include "daemon/process.h"
@@ -11,6 +13,8 @@ namespace ringattn::worker {
 namespace {
 
 absl::Status Main(int argc, char** argv) {
+  // Rings never use NVLink's multicast, and NCCL fails to connect if it cannot set that up.
+  setenv("NCCL_NVLS_ENABLE", "0", /*overwrite=*/0);
   daemon::HandleSignals();
   daemon::SkipDeadlockChecks();
   ASSIGN_OR_RETURN(const Options options, ParseOptions(argc, argv));

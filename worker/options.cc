@@ -51,7 +51,7 @@ absl::Status ParseFlags(int argc, char** argv, RawFlags& raw, Options& options) 
   flags.Choice("transport", {"auto", "nccl", "peer-copy", "gloo"}, &raw.transport,
                "On GPUs, auto is peer-copy within a host and nccl beyond. On CPUs it is gloo.");
   flags.Text("address", "HOST", &options.address,
-             "Where Gloo's peers reach this host. Default: as the coordinator sees it.");
+             "Where the other ranks dial this host. Default: as the coordinator sees it.");
   flags.Integer("data-port", 0, 65535, &raw.data_port,
                 "For direct streams, plus the rank. Default: any free one.");
   flags.Text("model", "DIR", &options.model_folder, "A Hugging Face checkpoint, for Encode.");

@@ -5,6 +5,7 @@
 #include "base/status_macros.h"
 #include "daemon/process.h"
 #include "daemon/wire.h"
+#include "worker/topology.h"
 
 namespace ringattn::worker {
 namespace {
@@ -78,11 +79,15 @@ internal::Hello Rank::Introduce() const {
   rank.set_pid(getpid());
   rank.set_device(info.kind == DeviceKind::kCpu ? "cpu" : absl::StrCat("cuda:", info.ordinal));
   rank.set_device_name(info.name);
+  rank.set_device_uuid(GpuUuid(info));
   for (const KernelKind kernel : kernels::KernelsFor(info)) {
     rank.add_kernels(std::string(Name(kernel)));
   }
   rank.set_memory_budget_bytes(device->memory_budget());
   rank.set_memory_used_bytes(device->allocated_bytes());
+  for (const std::string& warning : DeviceWarnings(info, options.device.sharers)) {
+    hello.add_warnings(warning);
+  }
   if (model != nullptr) Describe(model->info(), options.model_name, *hello.mutable_model());
   return hello;
 }

@@ -26,7 +26,7 @@ struct Rank {
   std::unique_ptr<kernels::Device> device;
   std::unique_ptr<DataPort> data_port;
   std::unique_ptr<encoder::Model> model;  // May be null.
-  int failed_connections = 0;             // In a row. One epoch at a time counts them.
+  int failed_connections = 0;             // In a row, and with no peer to blame.
   // By id. Only for the device's thread.
   std::map<std::string, std::shared_ptr<internal::KeyStore>> contexts;
 };

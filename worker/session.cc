@@ -1,5 +1,6 @@
 #include "worker/session.h"
 
+#include <algorithm>
 #include <atomic>
 #include <cstdio>
 #include <fstream>
@@ -102,7 +103,11 @@ class Session final : public CoordinatorLink {
   void Obey(const internal::CoordinatorMessage& message) {
     if (message.has_form()) {
       epoch_.reset();
-      epoch_ = std::make_unique<Epoch>(rank_, *this, *tasks_, message.form());
+      if (std::ranges::count(message.form().members(), rank_.options.rank) > 0) {
+        epoch_ = std::make_unique<Epoch>(rank_, *this, *tasks_, message.form());
+      } else {
+        daemon::Log("the service goes on without this rank. `ringattn status` says why");
+      }
     }
     if (message.has_open()) tasks_->Open(message.open().stream());
     if (message.has_stop_task()) tasks_->Stop(message.stop_task());

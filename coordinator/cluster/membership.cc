@@ -7,12 +7,12 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
+#include "coordinator/cluster/faults.h"
 #include "coordinator/requests/request_limits.h"
 #include "coordinator/scheduling/precision.h"
 #include "daemon/log.h"
 #include "daemon/process.h"
 #include "daemon/wire.h"
-#include "google/protobuf/util/message_differencer.h"
 
 namespace ringattn::coordinator {
 namespace {
@@ -20,17 +20,11 @@ namespace {
 using daemon::Log;
 
 constexpr absl::Duration kRetryDelay = absl::Milliseconds(500);
+// After one rank fails to connect, for the others to report, or for a dead one to be noticed.
+constexpr absl::Duration kReportDelay = absl::Seconds(1);
 
 DeviceKind DeviceOf(const internal::Hello& hello) {
   return hello.rank().device() == "cpu" ? DeviceKind::kCpu : DeviceKind::kCuda;
-}
-
-// Workspace figures may differ between devices, and between hosts a folder's name, with the
-// revision that its path tells.
-bool SameModel(const v1::Model& a, v1::Model b) {
-  b.set_name(a.name());
-  b.set_revision(a.revision());
-  return google::protobuf::util::MessageDifferencer::Equals(a, b);
 }
 
 }  // namespace
@@ -56,19 +50,11 @@ absl::Status Membership::CheckHello(const internal::Hello& hello) const {
                                                  workers_.at(rank).description.pid()));
   }
   if (workers_.empty()) return absl::OkStatus();
-  if (DeviceOf(hello) != service_->device) {
-    return differs("device", hello.rank().device(), std::string(Name(service_->device)));
+  if (DeviceOf(hello) != device_) {
+    return differs("device", hello.rank().device(), std::string(Name(*device_)));
   }
   if (hello.transport() != asked_transport_) {
     return differs("--transport", hello.transport(), asked_transport_);
-  }
-  const v1::Model& model =
-      service_->model ? service_->model->description() : v1::Model::default_instance();
-  if (!SameModel(model, hello.model().description())) {
-    return absl::FailedPreconditionError(absl::StrCat(
-        "rank ", rank, "'s model ", Quoted(hello.model().description().name()),
-        " differs from the service's ", Quoted(model.name()),
-        ": every worker needs the same --model, --dtype and --max-tokens, and the same files"));
   }
   return absl::OkStatus();
 }
@@ -78,15 +64,17 @@ absl::Status Membership::Join(const internal::Hello& hello, const std::string& a
   const absl::MutexLock lock(&mutex_);
   RETURN_IF_ERROR(CheckHello(hello));
   if (workers_.empty()) {
-    service_ = {DeviceOf(hello), nullptr};
-    if (hello.has_model()) service_->model = std::make_shared<internal::ServedModel>(hello.model());
+    device_ = DeviceOf(hello);
     asked_transport_ = hello.transport();
   }
   if (hello.rejoining()) partial_at_ = std::min(partial_at_, now + options_.regroup);
   const v1::Rank& rank = hello.rank();
-  workers_[rank.rank()] = {&link, rank, address, now};
+  workers_[rank.rank()] = {
+      &link, rank, address, now, {hello.warnings().begin(), hello.warnings().end()}};
+  roster_.Add(hello);
   link.Send({});
-  Log("rank ", rank.rank(), " joined from ", rank.host(), " on ", rank.device());
+  Log("rank ", rank.rank(), " joined from ", rank.host(), " on ", rank.device(),
+      roster_.Admits(rank.rank()) ? "" : ", with another model than the service's");
   return absl::OkStatus();
 }
 
@@ -122,6 +110,7 @@ void Membership::Leave(int rank, const WorkerLink& link) {
 
 void Membership::Remove(int rank, const std::string& why) {
   Worker worker = std::move(workers_.extract(rank).mapped());
+  roster_.Remove(rank);
   worker.link->Close();
   const std::string cause = absl::StrCat("rank ", rank, " ", why);
   if (worker.member && phase_ == Phase::kForming) {
@@ -134,10 +123,11 @@ void Membership::Remove(int rank, const std::string& why) {
   worker.departure.request_stop();
 }
 
-void Membership::Tick(absl::Time now) {
-  const absl::MutexLock lock(&mutex_);
+void Membership::RemoveStalled(absl::Time now) {
   // If this process was itself held up, the workers' silence says nothing about them.
-  const bool paused = now - std::exchange(last_tick_, now) > options_.heartbeat_timeout / 2;
+  const absl::Duration gap = now - std::exchange(last_tick_, now);
+  const bool paused = gap > options_.heartbeat_timeout / 2;
+  if (paused) form_by_ += gap;
   std::vector<int> stalled;
   for (auto& [rank, worker] : workers_) {
     if (paused) worker.last_heard = now;
@@ -146,15 +136,28 @@ void Membership::Tick(absl::Time now) {
   for (const int rank : stalled) Remove(rank, "stalled");
   history_.stalled += std::ssize(stalled);
   recovering_ |= !stalled.empty();
+}
+
+void Membership::Tick(absl::Time now) {
+  const absl::MutexLock lock(&mutex_);
+  RemoveStalled(now);
+  if (phase_ == Phase::kForming && now >= form_by_) JudgeFailure(now);
+  if (roster_.ChooseModel()) Log("the service turns to the model that most workers have");
+  roster_.StartTrial(phase_ == Phase::kUp, now);
 
   std::vector<int> leavers;
+  std::vector<int> outgoing;
   bool changing = false;
+  bool anyone = false;
   for (const auto& [rank, worker] : workers_) {
+    const bool wanted = roster_.Admits(rank) && !worker.leaving;
     if (worker.leaving) leavers.push_back(rank);
-    changing |= worker.leaving || !worker.member;
+    if (worker.member && !wanted) outgoing.push_back(rank);
+    changing |= worker.member != wanted;
+    anyone |= wanted;
   }
   if (changing && (phase_ == Phase::kUp || phase_ == Phase::kRetiring)) Retire();
-  if (phase_ == Phase::kRetiring && scheduler_.WouldInterrupt(leavers, now) && now < retire_by_) {
+  if (phase_ == Phase::kRetiring && scheduler_.WouldInterrupt(outgoing, now) && now < retire_by_) {
     return;
   }
   if (phase_ == Phase::kRetiring || (changing && phase_ == Phase::kForming)) {
@@ -163,7 +166,7 @@ void Membership::Tick(absl::Time now) {
   for (const int rank : leavers) Remove(rank, "left");
 
   const bool enough = std::ssize(workers_) == options_.ranks || was_up_ || now >= partial_at_;
-  if (phase_ == Phase::kDown && !workers_.empty() && enough && now >= retry_at_) BeginEpoch();
+  if (phase_ == Phase::kDown && anyone && enough && now >= retry_at_) BeginEpoch(now);
 }
 
 void Membership::MoveTo(Phase phase) {
@@ -185,7 +188,8 @@ void Membership::Retire() {
   if (before == nullptr) return;
   auto rest = std::make_shared<Epoch>(*before);
   const size_t gone = std::erase_if(rest->budgets, [&](const auto& budget) {
-    return !workers_.contains(budget.first) || workers_.at(budget.first).leaving;
+    return !workers_.contains(budget.first) || workers_.at(budget.first).leaving ||
+           !roster_.Admits(budget.first);
   });
   if (std::exchange(rest->retiring, true) && gone == 0) return;
   rest->whole &= gone == 0;
@@ -198,25 +202,53 @@ void Membership::EndEpoch(const std::string& cause) {
   epoch_end_.request_stop();
 }
 
-void Membership::BeginEpoch() {
+void Membership::BeginEpoch(absl::Time now) {
   MoveTo(Phase::kForming);
   epoch_ = absl::StrCat(incarnation_, ".", ++epochs_);
   epoch_end_ = {};
+  forming_since_ = now;
+  form_by_ = now + options_.connect_timeout;
   internal::CoordinatorMessage message;
-  message.mutable_form()->set_epoch(epoch_);
+  internal::FormEpoch& form = *message.mutable_form();
+  form.set_epoch(epoch_);
+  form.set_connect_seconds(absl::ToDoubleSeconds(options_.connect_timeout));
   for (const auto& [rank, worker] : workers_) {
-    message.mutable_form()->add_members(rank);
-    if (workers_.size() > measured_ranks_) {
-      message.mutable_form()->add_hosts(worker.description.host());
-    }
+    if (!roster_.Admits(rank)) continue;
+    form.add_members(rank);
+    form.add_hosts(worker.description.host());
   }
+  if (std::cmp_less_equal(form.members_size(), measured_ranks_)) form.clear_hosts();
   for (auto& [rank, worker] : workers_) {
-    worker.member = true;
+    const bool was_member = std::exchange(worker.member, roster_.Admits(rank));
     worker.offer.reset();
     worker.formed.reset();
-    message.mutable_form()->set_address(worker.address);
-    worker.link->Send(message);
+    form.set_address(worker.address);
+    // One that is no longer a member must let go of its last transport, and of its tasks.
+    if (worker.member || was_member) worker.link->Send(message);
+    if (!worker.member) std::exchange(worker.departure, {}).request_stop();
   }
+}
+
+void Membership::JudgeFailure(absl::Time now) {
+  const bool awaited =
+      std::ranges::any_of(workers_, [](const auto& one) { return one.second.offer.has_value(); });
+  std::vector<ConnectReport> reports;
+  for (const auto& [rank, worker] : workers_) {
+    if (!worker.member) continue;
+    const internal::Formed formed = worker.formed.value_or(internal::Formed());
+    reports.push_back({.rank = rank,
+                       .host = worker.description.host(),
+                       .on_trial = roster_.OnTrial(rank),
+                       .late = awaited && !worker.offer,
+                       .failure = formed.failure().message(),
+                       .unreachable = {formed.unreachable().begin(), formed.unreachable().end()}});
+  }
+  EndEpoch("its ranks could not all connect");
+  for (const auto& [rank, reason] : FindFaults(reports)) {
+    Log("rank ", rank, " is kept out, because ", reason);
+    roster_.KeepOut(rank, reason, now - forming_since_, now);
+  }
+  retry_at_ = now + kRetryDelay;
 }
 
 void Membership::ShareOffers() {
@@ -233,22 +265,23 @@ void Membership::ShareOffers() {
 }
 
 void Membership::OnFormed(int rank, const internal::Formed& formed, absl::Time now) {
+  workers_.at(rank).formed = formed;
   if (formed.has_failure()) {
-    EndEpoch(absl::StrCat("rank ", rank, " could not connect: ", formed.failure().message()));
-    retry_at_ = now + kRetryDelay;
+    form_by_ = std::min(form_by_, now + kReportDelay);
     return;
   }
-  workers_.at(rank).formed = formed;
   // The last heartbeat may have counted what connecting and measuring took for a moment. The next
   // will add what tasks from earlier epochs hold.
   v1::Rank& description = workers_.at(rank).description;
   description.set_memory_used_bytes(description.memory_budget_bytes() - formed.free_bytes());
-  Epoch epoch = {epoch_, formed.transport(), service_->device, {}, epoch_end_.get_token()};
+  Epoch epoch = {epoch_, formed.transport(), *device_, {}, epoch_end_.get_token()};
   epoch.inbox_bytes = formed.inbox_bytes();
+  std::vector<int> members;
   std::vector<internal::Hardware> measured;
   for (const auto& [member, worker] : workers_) {
     if (!worker.member) continue;
-    if (!worker.formed) return;
+    if (!worker.formed || worker.formed->has_failure()) return;
+    members.push_back(member);
     epoch.budgets[member] = worker.formed->free_bytes();
     epoch.departures[member] = worker.departure.get_token();
     epoch.hosts[member] = worker.description.host();
@@ -264,6 +297,7 @@ void Membership::OnFormed(int rank, const internal::Formed& formed, absl::Time n
   epoch.whole = std::ssize(epoch.budgets) == options_.ranks;
   MoveTo(Phase::kUp);
   was_up_ = true;
+  roster_.Connected(members, now);
   history_.recoveries += std::exchange(recovering_, false);
   transport_ = epoch.transport;
   Log("epoch ", epoch_, " is up: ", epoch.budgets.size(), " of ", options_.ranks, " ranks over ",
@@ -300,6 +334,7 @@ void Membership::Close() {
   closed_ = true;
   if (phase_ != Phase::kDown) EndEpoch("the coordinator is shutting down");
   for (auto& [rank, worker] : std::exchange(workers_, {})) {
+    roster_.Remove(rank);
     worker.link->Close();
     worker.departure.request_stop();
   }
@@ -314,13 +349,25 @@ v1::ServiceStatus Membership::Describe() const {
   v1::ServiceStatus status;
   status.set_ready(ready());
   const absl::MutexLock lock(&mutex_);
-  for (const auto& [rank, worker] : workers_) *status.add_ranks() = worker.description;
+  std::vector<RankWarning> warnings = roster_.Warnings();
+  for (const auto& [rank, worker] : workers_) {
+    if (!roster_.Serves(rank)) continue;
+    *status.add_ranks() = worker.description;
+    const auto add = [&own = worker.description, &warnings](const std::string& text) {
+      warnings.push_back({own.rank(), own.host(), text});
+    };
+    std::ranges::for_each(worker.warnings, add);
+    if (worker.formed) std::ranges::for_each(worker.formed->warnings(), add);
+  }
+  std::ranges::move(SharedGpus(status), std::back_inserter(warnings));
+  std::ranges::move(OddGpus(status), std::back_inserter(warnings));
+  for (const std::string& sentence : MergeWarnings(warnings)) status.add_warnings(sentence);
   status.set_expected_ranks(options_.ranks);
   status.set_transport(transport_);
-  if (service_ && service_->model) {
-    status.set_model(service_->model->description().name());
-    status.set_model_fingerprint(service_->model->description().fingerprint());
-    status.set_model_revision(service_->model->description().revision());
+  if (const auto& model = roster_.model()) {
+    status.set_model(model->description().name());
+    status.set_model_fingerprint(model->description().fingerprint());
+    status.set_model_revision(model->description().revision());
   }
   status.set_version(daemon::kVersion);
   const Scheduler::Counts counts = scheduler_.counts();
@@ -342,16 +389,16 @@ std::string Membership::AddressOf(int rank) const {
 
 DeviceKind Membership::device() const {
   const absl::MutexLock lock(&mutex_);
-  return service_ ? service_->device : DeviceKind::kCpu;
+  return device_.value_or(DeviceKind::kCpu);
 }
 
 absl::StatusOr<std::shared_ptr<const internal::ServedModel>> Membership::model() const {
   const absl::MutexLock lock(&mutex_);
-  if (!service_) return absl::UnavailableError("no rank has joined yet");
-  if (!service_->model) {
+  if (!device_) return absl::UnavailableError("no rank has joined yet");
+  if (roster_.model() == nullptr) {
     return absl::FailedPreconditionError("the service has no model: start it with --model");
   }
-  return service_->model;
+  return roster_.model();
 }
 
 }  // namespace ringattn::coordinator

@@ -7,10 +7,12 @@
 #include <optional>
 #include <stop_token>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
+#include "coordinator/cluster/roster.h"
 #include "coordinator/scheduling/scheduler.h"
 #include "ringattn/internal/cluster.pb.h"
 
@@ -31,6 +33,8 @@ struct MembershipOptions {
   absl::Duration grace = absl::Seconds(10);
   // How long a restarted coordinator waits for all its workers before it starts with some.
   absl::Duration regroup = absl::Seconds(5);
+  // How long an epoch's members may take to connect, and to measure their rates.
+  absl::Duration connect_timeout = absl::Minutes(2);
 };
 
 class Membership {
@@ -50,7 +54,8 @@ class Membership {
                absl::Time now);
   void Leave(int rank, const WorkerLink& link);
 
-  // Call often. Finds stalled workers, and starts the next epoch when one is due.
+  // Call often. Finds workers that have stalled or cannot connect, and starts the next epoch when
+  // one is due.
   void Tick(absl::Time now);
 
   // Ends `epoch`, if it is still the current one, because its transport cannot be trusted.
@@ -85,17 +90,12 @@ class Membership {
     kRetiring,  // The jobs that need it are finishing, so that the membership can change.
   };
 
-  // What all workers have in common.
-  struct Service {
-    DeviceKind device = DeviceKind::kCpu;
-    std::shared_ptr<const internal::ServedModel> model;  // Null if there is none.
-  };
-
   struct Worker {
     WorkerLink* link = nullptr;
     v1::Rank description;
     std::string address;
     absl::Time last_heard;
+    std::vector<std::string> warnings;  // Of its Hello.
     bool leaving = false;
     bool member = false;  // Of the current epoch.
     std::optional<std::string> offer;
@@ -108,8 +108,10 @@ class Membership {
   void MoveTo(Phase phase) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Retire() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void EndEpoch(const std::string& cause) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void BeginEpoch() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void BeginEpoch(absl::Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void RemoveStalled(absl::Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Remove(int rank, const std::string& why) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void JudgeFailure(absl::Time now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void ShareOffers() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void OnFormed(int rank, const internal::Formed& formed, absl::Time now)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -120,7 +122,8 @@ class Membership {
 
   mutable absl::Mutex mutex_;
   std::map<int, Worker> workers_ ABSL_GUARDED_BY(mutex_);
-  std::optional<Service> service_ ABSL_GUARDED_BY(mutex_);
+  Roster roster_ ABSL_GUARDED_BY(mutex_){options_.ranks};     // It has the same ranks.
+  std::optional<DeviceKind> device_ ABSL_GUARDED_BY(mutex_);  // Once a worker has joined.
   std::string asked_transport_ ABSL_GUARDED_BY(mutex_);
   std::string transport_ ABSL_GUARDED_BY(mutex_);
   Phase phase_ ABSL_GUARDED_BY(mutex_) = Phase::kDown;
@@ -139,6 +142,9 @@ class Membership {
   absl::Time retry_at_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
   absl::Time partial_at_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteFuture();
   absl::Time retire_by_ ABSL_GUARDED_BY(mutex_);
+  // When the epoch began to form, and when it has failed unless it is up.
+  absl::Time forming_since_ ABSL_GUARDED_BY(mutex_);
+  absl::Time form_by_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ringattn::coordinator

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "coordinator/cluster.h"
+#include "coordinator/cluster/warnings.h"
 #include "coordinator/server/call_guard.h"
 
 namespace ringattn::coordinator {
@@ -40,7 +41,9 @@ void AddLoad(const Cluster& cluster, Registry& registry) {
         status.queued_seconds());
   gauge("ringattn_running_jobs", "Jobs that hold memory on ranks.", status.running_jobs());
   gauge("ringattn_contexts", "Resident contexts.", cluster.contexts.count());
-  gauge("ringattn_ranks", "Live ranks.", status.ranks_size());
+  gauge("ringattn_ranks", "Live ranks that are not kept out.", status.ranks_size());
+  gauge("ringattn_warnings", "Those that `ringattn status` prints.", status.warnings_size());
+  gauge("ringattn_ranks_sharing_gpus", "Ranks whose GPU another uses.", SharedGpus(status).size());
   gauge("ringattn_expected_ranks", "--ranks.", status.expected_ranks());
   gauge("process_resident_memory_bytes", "The coordinator's.", ResidentBytes());
 

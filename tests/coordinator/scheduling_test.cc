@@ -1,15 +1,13 @@
-// The scheduler and the membership, on a fake clock and with no process.
+// The scheduler, on a fake clock and with no process.
 #include <algorithm>
 #include <array>
-#include <deque>
 #include <future>
 #include <thread>
 
 #include "absl/synchronization/notification.h"
-#include "coordinator/cluster/membership.h"
 #include "coordinator/scheduling/scheduler.h"
 #include "coordinator/scheduling/turns.h"
-#include "daemon/process.h"
+#include "tests/coordinator/jobs.h"
 #include "tests/support/status_matchers.h"
 
 namespace ringattn::coordinator {
@@ -21,36 +19,12 @@ using testing::ElementsAre;
 
 absl::Status Forever() { return absl::OkStatus(); }
 
-// Gives up once it has been asked a few times, which only a caller that waits does.
-CancelCheck Briefly() {
-  return [asked = 0]() mutable {
-    return ++asked > 3 ? absl::CancelledError("gave up") : absl::OkStatus();
-  };
-}
-
 // Tells when its caller has begun to wait.
 CancelCheck Announcing(absl::Notification& waiting) {
   return [&waiting, asked = 0]() mutable {
     if (++asked == 3) waiting.Notify();
     return absl::OkStatus();
   };
-}
-
-// `bytes` in all, spread over its ranks: an Encode by a model that takes a byte for each token. A
-// reservation refers to its job, so jobs are kept.
-Job& JobOf(int cp_size, int64_t bytes = 1, std::vector<int> group = {}) {
-  ABSL_CONST_INIT static absl::Mutex mutex(absl::kConstInit);
-  static std::deque<Job> jobs;
-  auto model = std::make_shared<internal::ServedModel>();
-  model->set_bytes_per_token(1);
-  const absl::MutexLock lock(&mutex);
-  jobs.push_back({.spec = *internal::ValidSpec::From(
-                      {.dtype = DType::kF32, .heads = 1, .head_size = 4, .lengths = {bytes}}),
-                  .kind = Job::Kind::kEncode,
-                  .cp_group = std::move(group),
-                  .model = model});
-  jobs.back().execution.set_cp_size(cp_size);
-  return jobs.back();
 }
 
 class SchedulerTest : public testing::Test {
@@ -374,179 +348,6 @@ TEST_F(SchedulerTest, TurnsExcludeEachOtherWhileCallersGiveUpAndEpochsChange) {
 TEST(Scheduler, GivesUpWhenNoRankComesBack) {
   Scheduler scheduler({.outage = absl::ZeroDuration()});
   EXPECT_TRUE(FailsWith(scheduler.Reserve(JobOf(0), Forever), StatusCode::kUnavailable, "no rank"));
-}
-
-struct FakeLink : WorkerLink {
-  void Send(const internal::CoordinatorMessage& message) override {
-    if (message.has_form()) form = message.form();
-    if (message.has_offers()) offers = message.offers();
-  }
-  void Close() override { closed = true; }
-
-  internal::FormEpoch form;
-  internal::Offers offers;
-  bool closed = false;
-};
-
-class MembershipTest : public testing::Test {
- protected:
-  static internal::Hello Hello(int rank) {
-    internal::Hello hello;
-    hello.set_version(daemon::kVersion);
-    hello.mutable_rank()->set_rank(rank);
-    hello.mutable_rank()->set_device("cpu");
-    return hello;
-  }
-
-  absl::Status Join(const internal::Hello& hello) {
-    return membership_.Join(hello, "", links_[hello.rank().rank() % 3], now_);
-  }
-
-  // The `alive` ranks beat, and connect when asked.
-  void Pass(int seconds, const std::vector<int>& alive) {
-    for (int second = 0; second < seconds; ++second) {
-      membership_.Tick(now_ += absl::Seconds(1));
-      for (const int rank : alive) {
-        internal::WorkerMessage message;
-        message.mutable_formed()->set_epoch(links_[rank].form.epoch());
-        message.mutable_formed()->set_free_bytes(100);
-        membership_.Receive(rank, links_[rank], message, now_);
-      }
-    }
-  }
-
-  void StartAll() {
-    for (const int rank : {0, 1, 2}) ASSERT_OK(Join(Hello(rank)));
-    Pass(1, {0, 1, 2});
-  }
-
-  absl::Time now_ = absl::UnixEpoch();
-  std::array<FakeLink, 3> links_;
-  Scheduler scheduler_{{}};
-  Membership membership_{{.ranks = 3}, scheduler_};
-};
-
-TEST_F(MembershipTest, IsReadyOnlyOnceEveryRankHasJoined) {
-  for (const int rank : {0, 2}) ASSERT_OK(Join(Hello(rank)));
-  Pass(60, {0, 2});
-  EXPECT_FALSE(membership_.ready());
-  ASSERT_OK(Join(Hello(1)));
-  Pass(1, {0, 1, 2});
-  EXPECT_TRUE(membership_.ready());
-}
-
-TEST_F(MembershipTest, ARestartedCoordinatorMakesDoWithTheSurvivors) {
-  internal::Hello hello = Hello(1);
-  hello.set_rejoining(true);
-  ASSERT_OK(Join(hello));
-  Pass(6, {1});
-  EXPECT_TRUE(membership_.ready());
-}
-
-TEST_F(MembershipTest, DropsASilentRankAndEndsItsEpoch) {
-  StartAll();
-  ASSERT_OK_AND_ASSIGN(const Reservation job, scheduler_.Reserve(JobOf(3), Briefly()));
-  Pass(9, {0, 2});
-  EXPECT_FALSE(job.epoch->ended.stop_requested());
-  Pass(2, {0, 2});
-  EXPECT_TRUE(job.epoch->ended.stop_requested());
-  EXPECT_TRUE(links_[1].closed);
-  ASSERT_OK_AND_ASSIGN(const Reservation next, scheduler_.Reserve(JobOf(2), Briefly()));
-  EXPECT_THAT(next.ranks, ElementsAre(0, 2));
-}
-
-TEST_F(MembershipTest, ItsOwnPauseIsNoRanksFault) {
-  StartAll();
-  membership_.Tick(now_ += absl::Minutes(1));
-  EXPECT_EQ(membership_.Describe().ranks_size(), 3);
-}
-
-TEST_F(MembershipTest, IgnoresAnOldEpochsMessages) {
-  StartAll();
-  const std::string old = links_[0].form.epoch();
-  membership_.Abandon(old, "a test");
-  membership_.Tick(now_);
-  internal::WorkerMessage message;
-  const auto offer = [&](const std::string& epoch) {
-    for (const int rank : {2, 0, 1}) {
-      message.mutable_offer()->set_epoch(epoch);
-      message.mutable_offer()->set_value(std::to_string(rank));
-      membership_.Receive(rank, links_[rank], message, now_);
-    }
-  };
-  offer(old);
-  membership_.Abandon(old, "a late failure");
-  EXPECT_EQ(links_[0].offers.values_size(), 0);
-  offer(links_[0].form.epoch());
-  EXPECT_THAT(links_[0].offers.values(), ElementsAre("0", "1", "2"));
-}
-
-TEST_F(MembershipTest, ARankThatRejoinsLetsRunningJobsFinish) {
-  StartAll();
-  membership_.Leave(1, links_[1]);
-  Pass(1, {0, 2});
-  ASSERT_OK_AND_ASSIGN(Reservation job, scheduler_.Reserve(JobOf(2), Briefly()));
-  ASSERT_OK(Join(Hello(1)));
-  Pass(5, {0, 1, 2});
-  EXPECT_FALSE(job.epoch->ended.stop_requested());
-  job = {};
-  Pass(1, {0, 1, 2});
-  EXPECT_OK(scheduler_.Reserve(JobOf(3), Briefly()));
-}
-
-TEST_F(MembershipTest, ARankThatIsLostEndsNoRingThatItIsNotIn) {
-  StartAll();
-  ASSERT_OK_AND_ASSIGN(Reservation job, scheduler_.Reserve(JobOf(2), Briefly()));
-  membership_.Leave(2, links_[2]);
-  Pass(5, {0, 1});
-  EXPECT_FALSE(job.epoch->ended.stop_requested());
-  EXPECT_TRUE(job.epoch->DepartureOf(2).stop_requested());
-  EXPECT_FALSE(job.epoch->DepartureOf(1).stop_requested());
-  EXPECT_TRUE(FailsWith(scheduler_.Reserve(JobOf(2), Briefly()), StatusCode::kCancelled));
-  EXPECT_THAT(scheduler_.Reserve(JobOf(1), Briefly())->ranks, ElementsAre(0));
-  job = {};
-  Pass(1, {0, 1});
-  EXPECT_OK(scheduler_.Reserve(JobOf(2), Briefly()));
-}
-
-TEST_F(MembershipTest, NeitherAStalledRingNorAJobOnOneRankDelaysARanksReturn) {
-  StartAll();
-  membership_.Leave(1, links_[1]);
-  Pass(1, {0, 2});
-  const auto paused = std::make_shared<Requester>();
-  paused->BeginWait(now_ - kPatience);
-  ASSERT_OK_AND_ASSIGN(const Reservation ring, scheduler_.Reserve(JobOf(2), Briefly(), paused));
-  ASSERT_OK_AND_ASSIGN(const Reservation alone, scheduler_.Reserve(JobOf(1), Briefly()));
-  ASSERT_OK(Join(Hello(1)));
-  Pass(1, {0, 1, 2});
-  EXPECT_EQ(scheduler_.counts().running, 1);
-  EXPECT_OK(scheduler_.Reserve(JobOf(3), Briefly()));
-}
-
-TEST_F(MembershipTest, TakesACopyOfTheModelFromAnotherFolder) {
-  for (const int rank : {0, 1}) {
-    internal::Hello hello = Hello(rank);
-    v1::Model& model = *hello.mutable_model()->mutable_description();
-    model.set_fingerprint("the same");
-    model.set_name(rank == 0 ? "from/the-hub" : "a-copy");
-    model.set_revision(rank == 0 ? "a commit" : "");
-    EXPECT_OK(Join(hello));
-  }
-}
-
-TEST_F(MembershipTest, RefusesAWorkerThatDoesNotBelong) {
-  ASSERT_OK(Join(Hello(0)));
-  EXPECT_TRUE(FailsWith(Join(Hello(0)), StatusCode::kAlreadyExists, "rank 0"));
-  EXPECT_TRUE(FailsWith(Join(Hello(3)), StatusCode::kInvalidArgument, "--rank is 3"));
-  std::vector<internal::Hello> odd(5, Hello(1));
-  odd[0].set_version("0");
-  odd[1].mutable_rank()->set_device("cuda:0");
-  odd[2].set_transport("nccl");
-  odd[3].mutable_model()->mutable_description()->set_width(8);
-  odd[4].mutable_model()->mutable_description()->set_fingerprint("of other weights");
-  for (const internal::Hello& hello : odd) {
-    EXPECT_TRUE(FailsWith(Join(hello), StatusCode::kFailedPrecondition, "rank 1's"));
-  }
 }
 
 }  // namespace

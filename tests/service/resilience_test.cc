@@ -114,7 +114,9 @@ TEST(Recovery, AWorkerThatCannotConnectGivesWay) {
   service.worker(2).Signal(SIGKILL);
   ASSERT_TRUE(service.HasRanks(2));
   service.StartWorker(2, {"--address", "not an address"});
-  EXPECT_EQ(service.worker(2).Wait(), 1);
+  ASSERT_TRUE(Eventually(
+      [&] { return service.coordinator().Log().find("rank 2 is kept out") != std::string::npos; }));
+  EXPECT_TRUE(service.HasRanks(2));
   const EncodeCall call({}, {50}, 2);
   EXPECT_TRUE(call.IsRight(call.Run(service.client())));
 }

@@ -1,0 +1,130 @@
+#include "worker/topology.h"
+
+#include <glob.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "base/status_macros.h"
+#include "ringattn/transports/links.h"
+
+#ifdef RINGATTN_CUDA
+#include "kernels/cuda/device.h"
+#include "kernels/cuda/runtime.h"
+#endif
+
+namespace ringattn::worker {
+namespace {
+
+bool IsSetTo(const char* name, const char* value) {
+  const char* set = std::getenv(name);
+  return set != nullptr && absl::EqualsIgnoreCase(set, value);
+}
+
+bool HasRdmaDevice() {
+  glob_t found = {};
+  const bool any = glob("/dev/infiniband/uverbs*", 0, nullptr, &found) == 0;
+  globfree(&found);
+  return any;
+}
+
+// The kernel applies the limit, or the capability that lifts it, and fills no inaccessible page.
+bool CanLockMemory() {
+  constexpr size_t kBytes = size_t{1} << 30;
+  void* range = mmap(nullptr, kBytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_LOCKED, -1, 0);
+  return range != MAP_FAILED && munmap(range, kBytes) == 0;
+}
+
+std::string WhyNoRdma(const Fabric& fabric) {
+  if (fabric.rdma_disabled) return "NCCL_IB_DISABLE or NCCL_NET says so. Unset it.";
+  if (fabric.has_rdma_device) return "";
+  return "the worker sees no device in /dev/infiniband. Give it the host's InfiniBand or EFA "
+         "devices, or run one service on each host.";
+}
+
+}  // namespace
+
+Fabric DescribeFabric() {
+  return {.peer_copies_disabled = internal::PeerCopiesDisabled(),
+          .rdma_disabled = IsSetTo("NCCL_IB_DISABLE", "1") || IsSetTo("NCCL_NET", "Socket"),
+          .has_rdma_device = HasRdmaDevice(),
+          .can_lock_memory = CanLockMemory()};
+}
+
+std::string GpuUuid(const kernels::DeviceInfo& device) {
+  const std::string& hex = device.uuid;
+  if (hex.empty()) return hex;
+  return absl::StrCat("GPU-", hex.substr(0, 8), "-", hex.substr(8, 4), "-", hex.substr(12, 4), "-",
+                      hex.substr(16, 4), "-", hex.substr(20));
+}
+
+std::vector<std::string> DeviceWarnings(const kernels::DeviceInfo& device, int sharers) {
+  std::vector<std::string> warnings;
+  if (device.kind == DeviceKind::kCpu) return warnings;
+  // `ringattn doctor` knows by "more ranks than GPUs" that the sharing is no accident.
+  if (sharers > 1) {
+    warnings.emplace_back(
+        "the host has more ranks than GPUs. That tests a ring, but one rank on each GPU is "
+        "faster.");
+  }
+  const KernelKind best = kernels::KernelsFor(device).front();
+  if (best == KernelKind::kUnfused ||
+      (best == KernelKind::kPortable && device.compute_capability > 90)) {
+    warnings.push_back(absl::StrCat("attention runs on the ", std::string(Name(best)),
+                                    " kernel, which is not tuned for the ", device.name,
+                                    ". The fastest kernel needs an H100 or an H200."));
+  }
+  return warnings;
+}
+
+std::vector<std::string> LinkWarnings(TransportKind asked, const Fabric& fabric,
+                                      std::span<const PeerLink> peers) {
+  const auto uses_nccl = [&](bool same_host) {
+    return std::ranges::any_of(peers, [&](const PeerLink& peer) {
+      return peer.same_host == same_host && peer.transport == TransportKind::kNccl;
+    });
+  };
+  std::vector<std::string> warnings;
+  if (uses_nccl(/*same_host=*/true) && fabric.peer_copies_disabled) {
+    warnings.emplace_back(
+        "data for GPUs of the same host crosses its memory, because NCCL_P2P_DISABLE or "
+        "NCCL_P2P_LEVEL forbids peer copies. Unset it, unless this host loses such copies.");
+  } else if (uses_nccl(/*same_host=*/true) && asked != TransportKind::kNccl) {
+    warnings.emplace_back(
+        "NCCL takes the place of peer copies to some GPUs of the same host. Peer copies need peer "
+        "access (see nvidia-smi topo -p2p w), and workers that share /dev/shm and see each "
+        "other's GPUs.");
+  }
+  if (!uses_nccl(/*same_host=*/false)) return warnings;
+  if (const std::string why = WhyNoRdma(fabric); !why.empty()) {
+    warnings.push_back("NCCL reaches other hosts by sockets and not by RDMA, because " + why);
+  } else if (!fabric.can_lock_memory) {
+    warnings.emplace_back(
+        "the worker may lock less than 1 GiB of memory, so RDMA may fail. Use ulimit -l unlimited, "
+        "or give its container IPC_LOCK.");
+  }
+  return warnings;
+}
+
+int64_t Shortfall(int64_t unspent, int64_t free) {
+  constexpr int64_t kLoadedLater = int64_t{512} << 20;  // Kernels' code, and cuBLAS's own buffers.
+  return std::clamp<int64_t>(unspent - (free - kLoadedLater), 0, unspent);
+}
+
+absl::StatusOr<int64_t> MeasureShortfall([[maybe_unused]] kernels::Device& device) {
+#ifdef RINGATTN_CUDA
+  if (device.info().kind == DeviceKind::kCuda) {
+    RETURN_IF_ERROR(kernels::cuda::ReleaseSpareMemory(device));
+    size_t free = 0;
+    size_t total = 0;
+    RETURN_IF_CUDA_ERROR(cudaMemGetInfo(&free, &total));
+    return Shortfall(device.memory_budget() - device.allocated_bytes(), static_cast<int64_t>(free));
+  }
+#endif
+  return 0;
+}
+
+}  // namespace ringattn::worker
