@@ -9,7 +9,6 @@
 #include "daemon/wire.h"
 #include "ringattn/transports/links.h"
 #include "worker/bench/bench.h"
-#include "worker/peers.h"
 #include "worker/topology.h"
 #include "worker/watchdog.h"
 
@@ -19,12 +18,14 @@ namespace {
 // A worker that fails so often with no peer is broken, and only a new process can mend it.
 constexpr int kMaxFailedConnections = 5;
 
+absl::Status CutOff() { return absl::UnavailableError("some ranks cannot reach each other"); }
+
 void ListWarnings(TransportKind asked, const internal::Transport& transport, const Peers& peers,
                   int64_t shortfall, internal::Formed& formed) {
   std::vector<PeerLink> links;
   for (int peer = 0; peer < transport.size(); ++peer) {
     if (peer == transport.rank()) continue;
-    links.push_back({peers.hosts[peer] == peers.hosts[transport.rank()], KindTo(transport, peer)});
+    links.push_back({peers.host(peer) == peers.host(transport.rank()), KindTo(transport, peer)});
   }
   for (const std::string& warning : LinkWarnings(asked, DescribeFabric(), links)) {
     formed.add_warnings(warning);
@@ -81,9 +82,12 @@ absl::Status Epoch::OpenTransport(const internal::FormEpoch& form, internal::For
       .address = options.address.empty() ? form.address() : options.address,
       .stop = stop_.get_token(),
       .connect_timeout = absl::ToChronoMilliseconds(absl::Seconds(form.connect_seconds()))};
-  ASSIGN_OR_RETURN(const Peers peers, DialPeers(connecting));
-  for (const int peer : peers.unreachable) formed.add_unreachable(members_[peer]);
-  if (!peers.all_connected) return absl::UnavailableError("some ranks cannot reach each other");
+  ASSIGN_OR_RETURN(Peers met, Peers::Meet(connecting));
+  const Peers& peers = peers_.emplace(std::move(met));
+  for (const int peer : peers.FindUnreachable()) formed.add_unreachable(members_[peer]);
+  ASSIGN_OR_RETURN(const std::vector<std::string> outcomes,
+                   Rendezvous(formed.unreachable().empty() ? "" : "cut off"));
+  if (!std::ranges::all_of(outcomes, &std::string::empty)) return CutOff();
 
   // Tasks from earlier epochs may hold memory, which the coordinator counts for itself.
   const int64_t task_bytes = device.allocated_bytes() - tasks_.resting_bytes();
@@ -123,6 +127,16 @@ void Epoch::Connect(const internal::FormEpoch& form) {
   } else {
     *formed.mutable_failure() = daemon::ToProto(status);
   }
+  link_.Send(message);
+  if (status.ok() && peers_) peers_->Watch(std::bind_front(&Epoch::ReportCutOff, this));
+}
+
+void Epoch::ReportCutOff(const std::vector<int>& peers) {
+  internal::WorkerMessage message;
+  internal::Formed& formed = *message.mutable_formed();
+  formed.set_epoch(id_);
+  *formed.mutable_failure() = daemon::ToProto(CutOff());
+  for (const int peer : peers) formed.add_unreachable(members_[peer]);
   link_.Send(message);
 }
 

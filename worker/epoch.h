@@ -11,6 +11,7 @@
 #include "absl/synchronization/mutex.h"
 #include "ringattn/internal/cluster.pb.h"
 #include "ringattn/transports/transport.h"
+#include "worker/peers.h"
 #include "worker/rank.h"
 #include "worker/task_streams.h"
 
@@ -19,7 +20,7 @@ namespace ringattn::worker {
 // Its methods are for one thread.
 class Epoch {
  public:
-  // Starts to connect, and tells the coordinator how that went.
+  // Starts to connect, and tells the coordinator how that went, and of any link that breaks later.
   Epoch(Rank& rank, CoordinatorLink& link, TaskStreams& tasks, const internal::FormEpoch& form);
 
   // Aborts the transport and the tasks that use it, and waits for them. Ends the process if they
@@ -33,6 +34,7 @@ class Epoch {
  private:
   void Connect(const internal::FormEpoch& form);
   absl::Status OpenTransport(const internal::FormEpoch& form, internal::Formed& formed);
+  void ReportCutOff(const std::vector<int>& peers);
   absl::StatusOr<std::vector<std::string>> Rendezvous(std::string own);
   bool HasNews() const { return offers_ || ended_; }
   internal::Transport* transport();
@@ -49,6 +51,7 @@ class Epoch {
   bool ended_ ABSL_GUARDED_BY(mutex_) = false;
   std::unique_ptr<internal::Transport> transport_ ABSL_GUARDED_BY(mutex_);
 
+  std::optional<Peers> peers_;  // For the connector, which goes on to watch them.
   std::optional<Ring> ring_;
   std::jthread connector_;
 };

@@ -89,6 +89,15 @@ void Membership::Receive(int rank, const WorkerLink& link, const internal::Worke
     worker.description.set_memory_used_bytes(message.heartbeat().memory_used_bytes());
     worker.leaving = message.heartbeat().leaving();
   }
+  if (phase_ == Phase::kUp && message.formed().epoch() == epoch_) {
+    // A peer that is silent here too is left to the heartbeats, which cost other jobs less.
+    const auto is_alive = [&](int peer) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+      return workers_.contains(peer) && now - workers_.at(peer).last_heard <= kReportDelay;
+    };
+    if (std::ranges::none_of(message.formed().unreachable(), is_alive)) return;
+    recovering_ = true;
+    EndEpoch(absl::StrCat("rank ", rank, " can no longer reach some of its peers"));
+  }
   if (phase_ != Phase::kForming || !worker.member) return;
   if (message.has_offer() && message.offer().epoch() == epoch_) {
     worker.offer = message.offer().value();

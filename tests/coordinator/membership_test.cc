@@ -286,6 +286,20 @@ TEST_F(MembershipTest, GoesOnWithoutARankThatIsCutOffAndTriesItLessAndLessOften)
   EXPECT_THAT(membership_.Describe().warnings(), IsEmpty());
 }
 
+TEST_F(MembershipTest, ALinkThatBreaksBetweenLiveRanksEndsTheEpoch) {
+  StartAll();
+  const std::stop_token ended = scheduler_.epoch()->ended;
+  cut_off_ = 0;
+  Pass(1, {0});
+  membership_.Tick(now_ += absl::Seconds(2));
+  Pass(2, {1, 2});
+  EXPECT_FALSE(ended.stop_requested());
+  Pass(1, {0, 1, 2});
+  EXPECT_TRUE(ended.stop_requested());
+  Pass(3, {0, 1, 2});
+  EXPECT_THAT(Serving(), ElementsAre(1, 2));
+}
+
 TEST_F(MembershipTest, GivesConnectingADeadline) {
   for (const int rank : {0, 1, 2}) ASSERT_OK(Join(Hello(rank)));
   for (int second = 0; second <= 120; ++second) {

@@ -8,7 +8,7 @@ from harness import COMMAND, wait_for
 from hosts import Switch, check
 
 
-def test_the_others_serve_until_it_can_come_back(new_host, environment, minilm, expected):
+def test_the_other_two_serve_within_a_minute(new_host, environment, minilm, expected):
     head, *nodes = hosts = [new_host(name) for name in ("head", "node0", "node1", "node2")]
     addresses = Switch(new_host("switch"), hosts).addresses
     address = f"{addresses['head']}:50051"
@@ -27,10 +27,11 @@ def test_the_others_serve_until_it_can_come_back(new_host, environment, minilm, 
     flags = ["--listen", address, "--ranks", 3, "--insecure"]
     coordinator = head.start("coordinator", "ringattn-coordinator", *flags, env=environment)
     flags = ["--coordinator", address, "--model", minilm, "--threads", 1]
-    workers = [
-        node.start("worker", "ringattn-worker", *flags, "--rank", rank, env=environment)
-        for rank, node in enumerate(nodes)
-    ]
+
+    def start_worker(rank, label="worker"):
+        return nodes[rank].start(label, "ringattn-worker", *flags, "--rank", rank, env=environment)
+
+    workers = [start_worker(rank) for rank in range(3)]
     for _ in workers:
         coordinator.expect("joined from")
     start = time.monotonic()
@@ -44,8 +45,20 @@ def test_the_others_serve_until_it_can_come_back(new_host, environment, minilm, 
     assert warning.startswith("On rank 0 (node0), the worker is kept out")
     assert "cut off from ranks 1-2" in warning
 
+    # A new worker is tried at once, which spares this test the wait.
     set_cut("delete")
+    workers[0].terminate()
+    assert workers[0].wait() == 0
+    workers[0] = start_worker(0, "again")
     coordinator.expect("is up: 3 of 3 ranks")
     assert_embeds(caller.encode(3), expected, 3)
     wait_for(lambda: not ask("status")["warnings"], "the warning to go")
+
+    # A ring that is cut while it serves would otherwise wait for --step-timeout.
+    set_cut("replace")
+    start = time.monotonic()
+    coordinator.expect("can no longer reach", seconds=60)
+    coordinator.expect("is up: 2 of 3 ranks", seconds=60)
+    assert_embeds(caller.encode(2), expected, 2)
+    print(f"served {time.monotonic() - start:.1f} s after the second cut")
     assert not any(worker.has_ended() for worker in workers)
