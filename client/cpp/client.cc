@@ -275,9 +275,9 @@ class AttendCall {
 }  // namespace
 
 std::optional<absl::Duration> RetryAfter(const absl::Status& status) {
-  const auto text = status.GetPayload(kPushback);
+  const std::string text(status.GetPayload(kPushback).value_or(absl::Cord()));
   int64_t milliseconds = 0;
-  if (!text || !absl::SimpleAtoi(std::string(*text), &milliseconds) || milliseconds < 0) {
+  if (!absl::SimpleAtoi(text, &milliseconds) || milliseconds < 0) {
     return std::nullopt;
   }
   return absl::Milliseconds(milliseconds);

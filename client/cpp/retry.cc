@@ -20,6 +20,7 @@ constexpr int kMaxLostRuns = 5;
 
 bool HadRanks(const absl::Status& status) {
   return absl::StartsWith(status.message(), "rank ") ||
+         absl::StartsWith(status.message(), "a rank") ||
          absl::StrContains(status.message(), "its ranks");
 }
 

@@ -26,6 +26,8 @@ _FORMATS: dict[str, Format] = {
 # How one array of all the records starts, as json.dump writes it.
 _ARRAY_OF_RECORDS = re.compile(r'\s*\[\s*([\[{"]|$)')
 _ARRAY_OF_ARRAYS = re.compile(r"\s*\[\s*(\[|$)")
+_NOT_IDS = (bool, float, list, dict, bytes, type(None))
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 def format_of(path: Path) -> Format | None:
@@ -33,7 +35,7 @@ def format_of(path: Path) -> Format | None:
     return _FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
 
 
-def _parse_line(line: str, path: Path, number: int) -> object:
+def _parse_line(line: str, path: object, number: int) -> object:
     try:
         return parse_json(line, path, number)
     except InvalidInputError as error:
@@ -53,9 +55,10 @@ def _read_json(path: Path, encoding: str | None, whole_array: re.Pattern[str]) -
             assert isinstance(records, list)
             yield from ((f"{path}, record {n}", record) for n, record in enumerate(records, 1))
             return
+    name = str(path)
     for n, line in itertools.chain([(number, first)], rest):
         if line.strip():
-            yield f"{path}, line {n}", _parse_line(line, path, n)
+            yield f"{name}, line {n}", _parse_line(line, name, n)
 
 
 def _shown(value: object) -> str:
@@ -88,11 +91,13 @@ def _field(place: str, record: object, name: str) -> object:
 
 def _content(place: str, record: object, fields: Sequence[str]) -> str | list[int]:
     """Several fields are joined with spaces, without those that are null or empty."""
-    if isinstance(record, str) and len(fields) == 1:
-        return record
+    if len(fields) == 1:
+        value = record if isinstance(record, str) else _field(place, record, fields[0])
+        if isinstance(value, str):
+            return value
+        if isinstance(value, list):
+            return _ids(place, value)
     values = [_field(place, record, name) for name in fields]
-    if len(values) == 1 and isinstance(values[0], list):
-        return _ids(place, values[0])
     texts = [value for value in values if isinstance(value, str)]
     for name, value in zip(fields, values, strict=True):
         if not isinstance(value, str) and (value is not None or not texts):
@@ -113,9 +118,9 @@ def _id(place: str, value: object) -> int | str:
     # pandas turns a column of integers into floats, which are exact only so far.
     if type(value) is int or (type(value) is float and value.is_integer() and abs(value) < 2**53):
         return int(value)
-    if not isinstance(value, bool | float | list | dict | bytes | None) and value != "":
-        with contextlib.suppress(UnicodeError):
-            return str(value).encode().decode()  # Parquet also has UUIDs, decimals and dates.
+    text = str(value)  # Parquet also has UUIDs, decimals and dates.
+    if text and not isinstance(value, _NOT_IDS) and not _SURROGATE.search(text):
+        return text
     raise InvalidInputError(f"{place}: {_shown(value)} is not an id: a text or a whole number")
 
 

@@ -93,10 +93,10 @@ def _split(blocks: Iterable[str]) -> Iterator[str]:
         text = returns + block
         whole = text.rstrip("\r")
         returns = text[len(whole) :]
-        *ended, rest = _LINE_END.split(whole)
-        for piece in ended:
-            yield "".join([*pieces, piece])
-            pieces = []
+        *ended, rest = _LINE_END.split(whole) if "\r" in whole else whole.split("\n")
+        if ended:
+            ended[0], pieces = "".join([*pieces, ended[0]]), []
+            yield from ended
         pieces.append(rest)
     yield "".join(pieces)
 
@@ -127,9 +127,12 @@ def _unique_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
     return fields
 
 
+_DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys)
+
+
 def parse_json(text: str, source: object, first_line: int = 1) -> object:
     try:
-        return json.loads(text, object_pairs_hook=_unique_keys)
+        return _DECODER.decode(text)
     except json.JSONDecodeError as error:
         place = f"line {first_line + error.lineno - 1}, column {error.colno}"
         rest = text[error.pos :].partition("\n")[0]

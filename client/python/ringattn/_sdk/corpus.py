@@ -102,8 +102,8 @@ class CorpusJob:
     def row_ids(self) -> Iterator[int | str]:
         """The id of each row's input."""
         self._ids.seek(0)
-        for line, sizes in zip(self._ids, self.sizes(), strict=True):
-            yield from [json.loads(line)] * sizes.rows
+        while lines := self._ids.readlines(1 << 16):
+            yield from json.loads(b"[%b]" % b",".join(lines))
 
     def result(self, report: Report) -> EncodeResult:
         """Without values. Its size grows with the corpus."""
@@ -150,10 +150,10 @@ class CorpusJob:
     def _count(self, item: Item, sizes: Sizes) -> None:
         self._digest.update(ascii((item.id, item.content, item.spans)).encode())
         self._sizes.write(sizes.pack())
-        self._ids.write(f"{json.dumps(item.id)}\n".encode())
         self.inputs += 1
         if not sizes.tokens:
             return
+        self._ids.write(f"{json.dumps(item.id)}\n".encode() * sizes.rows)
         self.sequences += 1
         self.tokens += sizes.tokens
         self.rows += sizes.rows

@@ -20,7 +20,7 @@ _FIRST_DELAY_SECONDS = 0.1  # Enough for the coordinator to learn of a lost rank
 _MAX_DELAY_SECONDS = 0.5
 # A job may be what kills the service. An attempt has run if it lasted this long, or had ranks.
 _RUN_SECONDS = 1
-_HAD_RANKS = re.compile(r"rank \d|its ranks")
+_HAD_RANKS = re.compile(r"rank \d|a rank|its ranks")
 _MAX_LOST_RUNS = 5
 
 
