@@ -17,6 +17,7 @@ _FRAME = struct.Struct(">IBI")  # The length and type, the flags, and the stream
 _FRAME_BYTES = 16384
 _FIRST_WINDOW = 65535
 _WIDE_WINDOW = 1 << 30
+_DEADLINE_EXCEEDED = 4
 _STATUS = b"\x0bgrpc-status"
 
 OnEnd = Callable[[int, float], None]
@@ -27,9 +28,11 @@ def _frame(kind: int, flags: int, stream: int, payload: bytes) -> bytes:
     return _FRAME.pack(len(payload) << 8 | kind, flags, stream) + payload
 
 
-def _headers(path: str, address: str) -> bytes:
+def _headers(path: str, address: str, timeout: float | None) -> bytes:
     fields = {":method": "POST", ":scheme": "http", ":path": path, ":authority": address}
     fields |= {"content-type": "application/grpc", "te": "trailers"}
+    if timeout is not None:
+        fields["grpc-timeout"] = f"{round(1000 * timeout)}m"
     return b"".join(
         b"\0%c%s%c%s" % (len(name), name.encode(), len(value), value.encode())
         for name, value in fields.items()
@@ -37,11 +40,14 @@ def _headers(path: str, address: str) -> bytes:
 
 
 class _Connection:
-    def __init__(self, address: str, path: str, request: bytes, on_end: OnEnd) -> None:
+    def __init__(
+        self, address: str, path: str, request: bytes, on_end: OnEnd, timeout: float | None
+    ) -> None:
         host, _, port = address.rpartition(":")
         self.socket = socket.create_connection((host, int(port)))
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._headers = _headers(path, address)
+        self._headers = _headers(path, address, timeout)
+        self._timeout = timeout
         message = struct.pack(">BI", 0, len(request)) + request
         self._size = len(message)
         self._pieces = [
@@ -82,7 +88,7 @@ class _Connection:
 
     def receive(self) -> None:
         for kind, flags, stream, payload in self._frames():
-            if kind == _HEADERS and flags & _END_STREAM:
+            if kind == _HEADERS and flags & _END_STREAM and stream in self._open:
                 at = payload.index(_STATUS) + len(_STATUS)
                 self._on_end(int(payload[at + 1 : at + 1 + payload[at]]), self._open.pop(stream))
             elif kind == _DATA:
@@ -95,6 +101,10 @@ class _Connection:
                 settings = dict(struct.iter_unpack(">HI", payload))
                 self._check_window(settings.get(_STREAM_WINDOW, _FIRST_WINDOW))
                 self._outbox.append(_frame(_SETTINGS, _ACK, 0, b""))
+            elif kind == _RESET and stream in self._open and self._timeout is not None:
+                self._on_end(
+                    _DEADLINE_EXCEEDED, self._open.pop(stream)
+                )  # gRPC's way to expire one.
             elif kind == _GOAWAY or (kind == _RESET and stream in self._open):
                 raise ConnectionError(f"the service dropped a call without a status: {payload!r}")
 
@@ -124,9 +134,11 @@ class _Connection:
 class Flood:
     """Spreads calls over several connections, as many clients would. Closing it cancels them."""
 
-    def __init__(self, address: str, path: str, request: bytes, on_end: OnEnd) -> None:
+    def __init__(
+        self, address: str, path: str, request: bytes, on_end: OnEnd, timeout: float | None = None
+    ) -> None:
         self._connections = collections.deque(
-            _Connection(address, path, request, on_end) for _ in range(8)
+            _Connection(address, path, request, on_end, timeout) for _ in range(8)
         )
         self._selector = selectors.DefaultSelector()
         for connection in self._connections:

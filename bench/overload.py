@@ -1,8 +1,12 @@
 """Finds the most Encodes a second that a local service with default settings can serve, and offers
-it ten times as many. Exits 1 unless throughput holds, memory stays flat and the rest is refused."""
+it ten times as many. Exits 1 unless throughput holds, memory stays flat and the rest is refused.
+
+With --deadlines it offers three and ten times as many, in five runs each, and every call has a
+deadline. It exits 1 unless each run completes 85% of what the service can, in time."""
 
 import argparse
 import contextlib
+import itertools
 import json
 import math
 import os
@@ -47,7 +51,14 @@ MINILM_SHAPE = {
     "max_position_embeddings": LENGTH,
     "type_vocab_size": 2,
 }
+DEADLINE_OVERLOADS = (3, 10)
+DEADLINE_RUNS = 5
+DEADLINE_LEAST_SHARE = 0.85
+DEADLINE_CALLS = 8  # A deadline is the time of this many calls alone, or the least below.
+LEAST_DEADLINE_SECONDS = 0.1
+DEADLINE_TICK_SECONDS = 0.004  # A tick counts against a call's deadline.
 OK, REFUSED = grpc.StatusCode.OK.value[0], grpc.StatusCode.RESOURCE_EXHAUSTED.value[0]
+EXPIRED = (grpc.StatusCode.DEADLINE_EXCEEDED.value[0], grpc.StatusCode.CANCELLED.value[0])
 
 
 class Tally(NamedTuple):
@@ -79,14 +90,21 @@ def cpu_seconds(pid: int) -> float:
 class Load:
     """Sends one request over and over, and counts what becomes of it."""
 
-    def __init__(self, address: str, sequences: int, status: ringattn.Status) -> None:
+    def __init__(
+        self, address: str, sequences: int, status: ringattn.Status, deadline: float | None = None
+    ) -> None:
         request = pb.EncodeRequest(sequences=[pb.Sequence(ids=range(LENGTH))] * sequences)
         self._flood = Flood(
-            address, "/ringattn.v1.RingAttention/Encode", request.SerializeToString(), self._count
+            address,
+            "/ringattn.v1.RingAttention/Encode",
+            request.SerializeToString(),
+            self._count,
+            deadline,
         )
+        self._deadline = deadline
         self._coordinator = coordinator_pid()
         self._workers = [rank.pid for rank in status.ranks]
-        self._served = self._pending = 0
+        self._served = self._pending = self.late = 0
         self._due: float | None = None
         self._last_served = time.monotonic()
         self.refusal_seconds: list[float] = []
@@ -130,7 +148,7 @@ class Load:
                 self._start(due)
                 due += 1 / rate
             self._flood.flush()
-            time.sleep(TICK_SECONDS)
+            time.sleep(TICK_SECONDS if self._deadline is None else DEADLINE_TICK_SECONDS)
             self._receive(0)
         self._due = due
 
@@ -145,7 +163,11 @@ class Load:
 
     def _count(self, code: int, started: float) -> None:
         self._pending -= 1
-        if code == OK:
+        if self._deadline is not None and (
+            code in EXPIRED or (code == OK and time.monotonic() - started > self._deadline)
+        ):
+            self.late += 1
+        elif code == OK:
             self._served += 1
             self._last_served = time.monotonic()
         elif code == REFUSED:
@@ -224,6 +246,33 @@ def measure(load: Load, ranks: int, seconds: float) -> dict[str, bool]:
     }
 
 
+def measure_deadlines(
+    client: ringattn.Client, address: str, sequences: int, seconds: float
+) -> dict[str, bool]:
+    """The capacity is measured again before each run, as a host's speed drifts."""
+    status, checks = client.status(), {}
+    for overload, run in itertools.product(DEADLINE_OVERLOADS, range(1, DEADLINE_RUNS + 1)):
+        with contextlib.closing(Load(address, sequences, status)) as load:
+            capacity = find_peak(load, len(status.ranks)).rate
+            alone = statistics.median(load.closed_loop(1, 0).seconds for _ in range(5))
+        deadline = max(DEADLINE_CALLS * alone, LEAST_DEADLINE_SECONDS)
+        with contextlib.closing(Load(address, sequences, status, deadline)) as load:
+            load.open_loop(overload * MARGIN * capacity, 2 * deadline)  # The queue fills.
+            start, late = load.tally(), load.late
+            load.open_loop(overload * MARGIN * capacity, seconds)
+            flood, late = load.tally().since(start), load.late - late
+        share = flood.rate / capacity
+        check = (
+            f"at {overload} times {capacity:.1f} calls a second, run {run}: {share:.1%} was "
+            f"served within {1000 * deadline:.0f} ms (at least {DEADLINE_LEAST_SHARE:.0%}), with "
+            f"{flood.refused:.0f} calls refused and {late} late"
+        )
+        checks[check] = share >= DEADLINE_LEAST_SHARE
+        print(check, file=sys.stderr)
+        comes_to_rest(client, status)
+    return checks
+
+
 def device_bytes(status: ringattn.Status) -> int:
     return sum(rank.memory_used_bytes for rank in status.ranks)
 
@@ -252,6 +301,7 @@ def main() -> int:
         f"as many as take {CPU_CALL_SECONDS} s",
     )
     parser.add_argument("--seconds", type=float, default=20, help="of overload that are measured")
+    parser.add_argument("--deadlines", action="store_true", help="give each call a deadline")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(MINILM_SHAPE))
@@ -270,8 +320,11 @@ def main() -> int:
             print(
                 f"{sequences * LENGTH} tokens a call, on {before.ranks[0].device_name}", flush=True
             )
-            with contextlib.closing(Load(service.address, sequences, before)) as load:
-                checks = measure(load, options.ranks, options.seconds)
+            if options.deadlines:
+                checks = measure_deadlines(client, service.address, sequences, options.seconds)
+            else:
+                with contextlib.closing(Load(service.address, sequences, before)) as load:
+                    checks = measure(load, options.ranks, options.seconds)
             checks["the queue then emptied, and the ranks' memory was as at first"] = comes_to_rest(
                 client, before
             )
