@@ -15,6 +15,7 @@ import ringattn
 Array = NDArray[Any]
 
 QUERIES, HEADS, HEAD_SIZE = 128, 8, 128
+SHAPE: dict[str, Any] = {"kv_heads": HEADS, "head_size": HEAD_SIZE, "dtype": "bf16"}
 BLOCKS = 64
 SAMPLED_ROWS = slice(None, None, 18)
 TOLERANCE = 3e-3
@@ -75,6 +76,30 @@ def print_floors(device_name: str, tokens: float) -> None:
             )
 
 
+def compare_appends(client: ringattn.Client, tokens: int) -> None:
+    """Replaces the same block by each route in turn, and prints the median rates."""
+    plain = [np.ones((tokens, HEADS, HEAD_SIZE), ml_dtypes.bfloat16) for _ in range(2)]
+    shared = [ringattn.shared_array(x.shape, x.dtype) for x in plain]
+    for target in shared:
+        target[:] = 1
+    ways: dict[str, tuple[list[Any], Any]] = {
+        "through the coordinator": (plain, "coordinator"),
+        "on direct streams": (plain, "direct"),
+        "copied into shared memory": (plain, "shared-memory"),
+        "from shared arrays": (shared, "shared-memory"),
+    }
+    seconds: dict[str, list[float]] = {name: [] for name in ways}
+    with client.create_context(max_tokens=tokens, **SHAPE) as context:
+        for _ in range(15):
+            for name, (block, route) in ways.items():
+                start = time.perf_counter()
+                context.append(*block, position=0, route=route)
+                seconds[name].append(time.perf_counter() - start)
+    for name, samples in seconds.items():
+        rate = 2 * plain[0].nbytes / statistics.median(samples) / 1e9
+        print(f"{tokens:,} tokens are appended at {rate:.2f} GB/s {name}", flush=True)
+
+
 def run(client: ringattn.Client, tokens: int, calls: int) -> None:
     ranks = client.status().ranks
     generator = np.random.default_rng(0)
@@ -83,8 +108,7 @@ def run(client: ringattn.Client, tokens: int, calls: int) -> None:
         for rows in (QUERIES, tokens // BLOCKS, tokens // BLOCKS)
     )
     errors, filling = [], 0.0
-    shape: dict[str, Any] = {"kv_heads": HEADS, "head_size": HEAD_SIZE, "dtype": "bf16"}
-    with client.create_context(max_tokens=tokens, **shape) as context:
+    with client.create_context(max_tokens=tokens, **SHAPE) as context:
         for block in range(BLOCKS):
             rolled = np.roll(k, block, 2), np.roll(v, block, 2)
             start = time.perf_counter()
@@ -112,6 +136,7 @@ def main() -> None:
     parser.add_argument("--calls", type=int, default=50)
     parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--device", default="auto")
+    parser.add_argument("--appends-only", action="store_true")
     options = parser.parse_args()
     if options.tokens < BLOCKS or options.calls < 1:
         parser.error(f"--tokens must be at least {BLOCKS}, and --calls at least 1")
@@ -119,7 +144,9 @@ def main() -> None:
         ringattn.LocalService(ranks=options.ranks, device=options.device) as service,
         service.client() as client,
     ):
-        run(client, options.tokens, options.calls)
+        compare_appends(client, options.tokens // BLOCKS)
+        if not options.appends_only:
+            run(client, options.tokens, options.calls)
 
 
 if __name__ == "__main__":

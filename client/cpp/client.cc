@@ -140,7 +140,8 @@ absl::Status PlaceRows(int64_t rows, int64_t first, int width, const void* data,
 }
 
 // The coordinator makes the same checks of the chunks that it relays.
-absl::Status CheckSizes(const v1::AttendHeader& header, const TensorBytes& tensors) {
+template <typename Header>
+absl::Status CheckSizes(const Header& header, const TensorBytes& tensors) {
   for (const v1::TensorInfo& info : header.tensors()) {
     const auto given = tensors.find(info.name());
     const size_t bytes = given == tensors.end() ? 0 : given->second.size();
@@ -167,17 +168,20 @@ void Upload(const TensorBytes& tensors, Stream& stream) {
   stream.WritesDone();
 }
 
-template <typename Stream>
-void SendToContext(const v1::ContextHeader& header, const TensorBytes& tensors, Stream& stream) {
-  v1::ContextRequest request;
-  *request.mutable_header() = header;
-  if (stream.Write(request)) Upload<v1::ContextRequest>(tensors, stream);
+absl::Status CheckRoute(v1::Route route) {
+  if (v1::Route_IsValid(route)) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat("route is ", route, ", which is none"));
 }
 
-absl::Status CheckContextRoute(v1::Route route) {
-  if (route == v1::ROUTE_UNSPECIFIED || route == v1::ROUTE_COORDINATOR) return absl::OkStatus();
-  return absl::InvalidArgumentError(
-      absl::StrCat("route is ", route, ", but a context's tensors go through the coordinator"));
+// Calls `run` with whether to ask for a plan. A service of an earlier release has none for
+// contexts.
+template <typename Run>
+auto OnContext(v1::Route asked, const TensorBytes& tensors, Run run) -> decltype(run(true)) {
+  RETURN_IF_ERROR(CheckRoute(asked));
+  const bool planned = Router::WantsPlan(asked, tensors);
+  auto result = run(planned);
+  const bool unknown = absl::IsUnimplemented(result.status());
+  return planned && unknown && asked == v1::ROUTE_UNSPECIFIED ? run(false) : result;
 }
 
 // Gathers the results that come through the coordinator.
@@ -212,27 +216,32 @@ class Download {
   std::map<std::string, size_t> received_;
 };
 
-// One attempt at an Attend. A write that fails is passed over: the call's status then says why.
-class AttendCall {
+// One attempt at an Attend, or at a call on a context. A write that fails is passed over: the
+// call's status then says why.
+template <typename Request>
+class TensorCall {
  public:
-  AttendCall(Call& call, v1::RingAttention::Stub& stub, Router& router, const TensorBytes& tensors,
-             v1::Route asked)
+  using Stream = std::unique_ptr<grpc::ClientReaderWriter<Request, v1::AttendResponse>>;
+  using Header = std::decay_t<decltype(Request().header())>;
+
+  TensorCall(Call& call, Stream stream, Router& router, const TensorBytes& tensors, v1::Route asked)
       : call_(call),
         router_(router),
         tensors_(tensors),
         asked_(asked),
-        stream_(stub.Attend(call.context())) {}
+        stream_(std::move(stream)) {}
 
-  absl::StatusOr<AttendResult> Run(const v1::AttendHeader& header) {
-    v1::AttendRequest request;
+  // After an append.
+  const v1::Context& context() const { return context_; }
+
+  absl::StatusOr<AttendResult> Run(const Header& header, bool planned) {
+    Request request;
     *request.mutable_header() = header;
-    request.mutable_header()->set_want_plan(Router::WantsPlan(asked_, tensors_));
-    if (stream_->Write(request) && !request.header().want_plan()) {
-      Upload<v1::AttendRequest>(tensors_, *stream_);
-    }
+    if (stream_->Write(request) && !planned) Upload<Request>(tensors_, *stream_);
     RETURN_IF_ERROR(call_.Read<v1::AttendResponse>(
         *stream_, result_.report, [&](const v1::AttendResponse& reply) {
           if (reply.has_plan()) return Follow(header, reply.plan());
+          if (reply.has_context()) context_ = reply.context();
           return transfer_ == nullptr ? download_.Take(reply) : absl::OkStatus();
         }));
     if (transfer_ != nullptr) {
@@ -241,22 +250,21 @@ class AttendCall {
     } else {
       RETURN_IF_ERROR(download_.Finish());
     }
-    NoteNonFinite(header.options(), header.input_lengths(), result_);
     return std::move(result_);
   }
 
  private:
-  absl::Status Follow(const v1::AttendHeader& header, const v1::TransferPlan& plan) {
+  absl::Status Follow(const Header& header, const v1::TransferPlan& plan) {
     if (plan_) return BadReply("a second plan");
     RETURN_IF_ERROR(CheckSizes(header, tensors_));
     const TransferJob job = {plan_.emplace(plan), tensors_, result_,
                              [this] { return call_.Wanted(); }};
     ASSIGN_OR_RETURN(Router::Choice choice, router_.Choose(asked_, job));
     transfer_ = std::move(choice.transfer);
-    v1::AttendRequest request;
+    Request request;
     request.set_route(choice.route);
     if (stream_->Write(request) && transfer_ == nullptr) {
-      Upload<v1::AttendRequest>(tensors_, *stream_);
+      Upload<Request>(tensors_, *stream_);
     }
     return absl::OkStatus();
   }
@@ -265,7 +273,8 @@ class AttendCall {
   Router& router_;
   const TensorBytes& tensors_;
   const v1::Route asked_;
-  const std::unique_ptr<grpc::ClientReaderWriter<v1::AttendRequest, v1::AttendResponse>> stream_;
+  const Stream stream_;
+  v1::Context context_;
   AttendResult result_;
   Download download_{result_};
   std::optional<v1::TransferPlan> plan_;
@@ -391,13 +400,18 @@ absl::StatusOr<EncodeResult> Client::Encode(const v1::EncodeRequest& request,
 absl::StatusOr<AttendResult> Client::Attend(const v1::AttendHeader& header,
                                             const TensorBytes& tensors,
                                             const CallOptions& options) const {
-  if (!v1::Route_IsValid(options.route)) {
-    return absl::InvalidArgumentError(absl::StrCat("route is ", options.route, ", which is none"));
-  }
-  return connection_->Run(options, Connection::Repeat::kAfterLoss, [&](Call& call) {
-    return AttendCall(call, *connection_->stub, connection_->router, tensors, options.route)
-        .Run(header);
-  });
+  RETURN_IF_ERROR(CheckRoute(options.route));
+  v1::AttendHeader sent = header;
+  sent.set_want_plan(Router::WantsPlan(options.route, tensors));
+  const auto attempt = [&](Call& call) {
+    return TensorCall<v1::AttendRequest>(call, connection_->stub->Attend(call.context()),
+                                         connection_->router, tensors, options.route)
+        .Run(sent, sent.want_plan());
+  };
+  ASSIGN_OR_RETURN(AttendResult result,
+                   connection_->Run(options, Connection::Repeat::kAfterLoss, attempt));
+  NoteNonFinite(header.options(), header.input_lengths(), result);
+  return result;
 }
 
 absl::StatusOr<v1::Context> Client::CreateContext(const v1::CreateContextRequest& request,
@@ -409,35 +423,46 @@ absl::StatusOr<v1::Context> Client::CreateContext(const v1::CreateContextRequest
 absl::StatusOr<v1::Context> Client::AppendContext(const v1::ContextHeader& header,
                                                   const TensorBytes& tensors,
                                                   const CallOptions& options) const {
-  RETURN_IF_ERROR(CheckContextRoute(options.route));
-  const auto repeat =
-      header.has_position() ? Connection::Repeat::kAfterLoss : Connection::Repeat::kNever;
-  return connection_->Run(options, repeat, [&](Call& call) -> absl::StatusOr<v1::Context> {
+  v1::RingAttention::Stub* const stub = connection_->stub.get();
+  const auto direct = [&](Call& call) -> absl::StatusOr<v1::Context> {
+    TensorCall<v1::ContextRequest> append(call, stub->AppendContextDirect(call.context()),
+                                          connection_->router, tensors, options.route);
+    RETURN_IF_ERROR(append.Run(header, /*planned=*/true).status());
+    return append.context();
+  };
+  const auto relayed = [&](Call& call) -> absl::StatusOr<v1::Context> {
     v1::Context context;
-    const auto stream = connection_->stub->AppendContext(call.context(), &context);
-    SendToContext(header, tensors, *stream);
+    const auto stream = stub->AppendContext(call.context(), &context);
+    v1::ContextRequest request;
+    *request.mutable_header() = header;
+    if (stream->Write(request)) Upload<v1::ContextRequest>(tensors, *stream);
     RETURN_IF_ERROR(call.End(stream->Finish()));
     return context;
+  };
+  const auto repeat =
+      header.has_position() ? Connection::Repeat::kAfterLoss : Connection::Repeat::kNever;
+  return OnContext(options.route, tensors, [&](bool planned) {
+    return connection_->Run(options, repeat,
+                            [&](Call& call) { return planned ? direct(call) : relayed(call); });
   });
 }
 
 absl::StatusOr<AttendResult> Client::AttendContext(const v1::ContextHeader& header,
                                                    const TensorBytes& tensors,
                                                    const CallOptions& options) const {
-  RETURN_IF_ERROR(CheckContextRoute(options.route));
-  const auto attempt = [&](Call& call) -> absl::StatusOr<AttendResult> {
-    AttendResult result;
-    Download download(result);
-    const auto stream = connection_->stub->AttendContext(call.context());
-    SendToContext(header, tensors, *stream);
-    RETURN_IF_ERROR(call.Read<v1::AttendResponse>(
-        *stream, result.report,
-        [&](const v1::AttendResponse& reply) { return download.Take(reply); }));
-    RETURN_IF_ERROR(download.Finish());
-    NoteNonFinite(header.options(), {}, result);
-    return result;
+  v1::RingAttention::Stub* const stub = connection_->stub.get();
+  const auto run = [&](bool planned) {
+    return connection_->Run(options, Connection::Repeat::kAfterLoss, [&](Call& call) {
+      auto stream =
+          planned ? stub->AttendContextDirect(call.context()) : stub->AttendContext(call.context());
+      return TensorCall<v1::ContextRequest>(call, std::move(stream), connection_->router, tensors,
+                                            options.route)
+          .Run(header, planned);
+    });
   };
-  return connection_->Run(options, Connection::Repeat::kAfterLoss, attempt);
+  ASSIGN_OR_RETURN(AttendResult result, OnContext(options.route, tensors, run));
+  NoteNonFinite(header.options(), {}, result);
+  return result;
 }
 
 absl::Status Client::DropContext(const std::string& id, const CallOptions& options) const {

@@ -204,8 +204,10 @@ absl::Status Attempt::RunTurn(int layers) {
     waited_ms = std::max(waited_ms, rank.waited_ms());
     busy_ms_ += rank.busy_ms();
   }
+  const double lap = Lap();
+  waited_ms = std::min(waited_ms, lap);  // A task that runs at once may wait before the lap begins.
   timings_.set_queue_ms(timings_.queue_ms() + waited_ms);
-  timings_.set_compute_ms(timings_.compute_ms() + Lap() - waited_ms);
+  timings_.set_compute_ms(timings_.compute_ms() + lap - waited_ms);
   return absl::OkStatus();
 }
 

@@ -132,11 +132,6 @@ const char* NameOf(v1::Route route) {
   return route == v1::ROUTE_DIRECT ? "direct" : "shared-memory";
 }
 
-absl::Status Upload(const AttendJob& job, Attempt& attempt, const AttendReader& read) {
-  return ScatterInputs(job, RowOwners(job.spec->kv_lengths, job.padded_keys, attempt.layout()),
-                       attempt, read);
-}
-
 // Sends one result in the order of its rows. Every word of a padding row is `padding`.
 absl::Status Gather(const std::string& name, OwnerCursor owners, float padding, Attempt& attempt,
                     const Writer<v1::AttendResponse>& write) {
@@ -160,13 +155,6 @@ absl::Status Gather(const std::string& name, OwnerCursor owners, float padding, 
     }
   }
   return absl::OkStatus();
-}
-
-}  // namespace
-
-absl::StatusOr<Lease> AcceptAttention(const Caller& caller, const Job& job) {
-  return caller.cluster.backlog.Accept(
-      caller.requester, {Work::kAttention, AttentionFlops(job.spec), job.execution.priority()});
 }
 
 absl::Status ScatterInputs(const AttendJob& job, const std::vector<Run>& keys, Attempt& attempt,
@@ -193,6 +181,38 @@ absl::Status GatherResults(const AttendJob& job, Attempt& attempt,
                 -std::numeric_limits<float>::infinity(), attempt, write);
 }
 
+}  // namespace
+
+absl::StatusOr<Lease> AcceptAttention(const Caller& caller, const Job& job) {
+  return caller.cluster.backlog.Accept(
+      caller.requester, {Work::kAttention, AttentionFlops(job.spec), job.execution.priority()});
+}
+
+absl::StatusOr<v1::Route> TakeInputs(const TensorStream& stream, const AttendJob& job,
+                                     const std::vector<Run>& keys, const internal::Task& task,
+                                     Attempt& attempt) {
+  attempt.ReleaseSlot();
+  v1::Route route = v1::ROUTE_COORDINATOR;
+  if (stream.wants_plan) {
+    ASSIGN_OR_RETURN(route, AgreeOnRoute(stream.caller.cluster, job, keys, task, attempt,
+                                         stream.read, stream.write));
+  } else {
+    RETURN_IF_ERROR(attempt.AssignAll(task));
+  }
+  RETURN_IF_ERROR(route == v1::ROUTE_COORDINATOR ? ScatterInputs(job, keys, attempt, stream.read)
+                                                 : MoveTensors(attempt, route, stream.caller));
+  return route;
+}
+
+absl::StatusOr<v1::Report> GiveResults(const TensorStream& stream, const AttendJob& job,
+                                       v1::Route route, Attempt& attempt) {
+  RETURN_IF_ERROR(route == v1::ROUTE_COORDINATOR ? GatherResults(job, attempt, stream.write)
+                                                 : MoveTensors(attempt, route, stream.caller));
+  ASSIGN_OR_RETURN(v1::Report report, attempt.Finish());
+  report.set_route(NameOf(route));
+  return report;
+}
+
 absl::StatusOr<v1::Report> RunAttend(const Caller& caller, const AttendReader& read,
                                      const Writer<v1::AttendResponse>& write) {
   Cluster& cluster = caller.cluster;
@@ -203,22 +223,13 @@ absl::StatusOr<v1::Report> RunAttend(const Caller& caller, const AttendReader& r
                    ParseAttend(first.header(), cluster.membership.expected_ranks()));
   ASSIGN_OR_RETURN(const Lease accepted, AcceptAttention(caller, job));
   ASSIGN_OR_RETURN(const auto attempt, Attempt::Start(caller, job));
-  attempt->ReleaseSlot();
-  v1::Route route = v1::ROUTE_COORDINATOR;
-  if (first.header().want_plan()) {
-    ASSIGN_OR_RETURN(route, AgreeOnRoute(cluster, job, *attempt, read, write));
-  } else {
-    internal::Task task;
-    task.mutable_attend();
-    RETURN_IF_ERROR(attempt->AssignAll(task));
-  }
-  const bool relayed = route == v1::ROUTE_COORDINATOR;
-  RETURN_IF_ERROR(relayed ? Upload(job, *attempt, read) : MoveTensors(*attempt, route, caller));
+  const TensorStream stream = {caller, read, write, first.header().want_plan()};
+  internal::Task task;
+  task.mutable_attend();
+  const std::vector<Run> keys = RowOwners(job.spec->kv_lengths, job.padded_keys, attempt->layout());
+  ASSIGN_OR_RETURN(const v1::Route route, TakeInputs(stream, job, keys, task, *attempt));
   RETURN_IF_ERROR(attempt->Compute());
-  RETURN_IF_ERROR(relayed ? GatherResults(job, *attempt, write)
-                          : MoveTensors(*attempt, route, caller));
-  ASSIGN_OR_RETURN(v1::Report report, attempt->Finish());
-  report.set_route(NameOf(route));
+  ASSIGN_OR_RETURN(v1::Report report, GiveResults(stream, job, route, *attempt));
   cluster.metrics.CountTokens("Attend",
                               std::reduce(job.spec->lengths.begin(), job.spec->lengths.end()));
   return report;

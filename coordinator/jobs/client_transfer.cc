@@ -36,26 +36,31 @@ absl::Status SendMove(Attempt& attempt, v1::Route route) {
 
 }  // namespace
 
-absl::StatusOr<v1::Route> AgreeOnRoute(Cluster& cluster, const AttendJob& job, Attempt& attempt,
-                                       const AttendReader& read,
+absl::StatusOr<v1::Route> AgreeOnRoute(Cluster& cluster, const AttendJob& job,
+                                       const std::vector<Run>& keys, internal::Task task,
+                                       Attempt& attempt, const AttendReader& read,
                                        const Writer<v1::AttendResponse>& write) {
   v1::AttendResponse response;
-  v1::TransferPlan& plan = *response.mutable_plan() = PlanTransfers(job, attempt.layout());
+  v1::TransferPlan& plan = *response.mutable_plan() = PlanTransfers(job, keys, attempt.layout());
   const bool offered = plan.ranks_size() > 0;
   for (int rank = 0; rank < attempt.size(); ++rank) {
-    internal::Task task;
-    internal::AttendTask& attend = *task.mutable_attend();
     if (offered) {
-      *attend.mutable_transfer() =
+      *task.mutable_transfer() =
           Terms(cluster, attempt.reservation().ranks[rank], plan.ranks(rank));
     }
-    RETURN_IF_ERROR(attempt.Assign(rank, std::move(task)));
+    RETURN_IF_ERROR(attempt.Assign(rank, task));
   }
+  // A call on a context has only some of Q, K and V.
+  const auto is_absent = [&](const v1::TensorRows& rows) {
+    return std::ranges::count(job.inputs, rows.tensor(), &InputTensor::name) == 0;
+  };
   for (int rank = 0; rank < plan.ranks_size(); ++rank) {
     ASSIGN_OR_RETURN(TaskReply* const reply, attempt.Expect(rank, &TaskReply::has_ticket));
     v1::RankPlan& own = *plan.mutable_ranks(rank);
     own.MergeFrom(reply->ticket());
     reply->clear_ticket();
+    auto& inputs = *own.mutable_inputs();
+    inputs.erase(std::remove_if(inputs.begin(), inputs.end(), is_absent), inputs.end());
     if (daemon::Address{.host = own.host()}.IsWildcard()) own.clear_host();
   }
   RETURN_IF_ERROR(write(response));

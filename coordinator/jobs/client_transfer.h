@@ -1,16 +1,20 @@
 // Lets a client move an Attend's tensors to and from the ranks by itself.
 #pragma once
 
+#include <vector>
+
 #include "absl/status/statusor.h"
 #include "coordinator/jobs/attempt.h"
+#include "coordinator/jobs/row_owners.h"
 #include "coordinator/requests/attend_request.h"
 
 namespace ringattn::coordinator {
 
-// Gives the ranks their tasks, sends the client the plan with the ranks' tickets, and passes on the
+// Gives the ranks `task`, sends the client the plan with the ranks' tickets, and passes on the
 // route that the client chooses.
-absl::StatusOr<v1::Route> AgreeOnRoute(Cluster& cluster, const AttendJob& job, Attempt& attempt,
-                                       const AttendReader& read,
+absl::StatusOr<v1::Route> AgreeOnRoute(Cluster& cluster, const AttendJob& job,
+                                       const std::vector<Run>& keys, internal::Task task,
+                                       Attempt& attempt, const AttendReader& read,
                                        const Writer<v1::AttendResponse>& write);
 
 // Has the ranks take their inputs, or give their outputs, and waits until they have. It comes

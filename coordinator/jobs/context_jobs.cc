@@ -19,18 +19,12 @@ using internal::ValidSpec;
 using Access = Contexts::Access;
 using ContextReader = Reader<v1::ContextRequest>;
 
-// Its client sets the pace, so it takes no slot.
-absl::StatusOr<std::unique_ptr<Attempt>> Start(const Caller& caller, const Job& job,
-                                               ContextTask::Kind kind, const std::string& context,
-                                               Lease shards = nullptr) {
-  ASSIGN_OR_RETURN(auto attempt, Attempt::Start(caller, job, std::move(shards)));
-  attempt->ReleaseSlot();
+internal::Task TaskOf(ContextTask::Kind kind, const std::string& context, const Job& job) {
   internal::Task task;
   task.mutable_context()->set_kind(kind);
   task.mutable_context()->set_context(context);
   task.mutable_context()->set_position(job.position);
-  RETURN_IF_ERROR(attempt->AssignAll(task));
-  return attempt;
+  return task;
 }
 
 // A job that gets its memory and then never computes.
@@ -39,7 +33,9 @@ class HeldShards final : public ContextShards {
   explicit HeldShards(Job job) : job_(std::move(job)) {}
 
   absl::Status Hold(const Caller& caller, const std::string& context) {
-    ASSIGN_OR_RETURN(attempt_, Start(caller, job_, ContextTask::HOLD, context));
+    ASSIGN_OR_RETURN(attempt_, Attempt::Start(caller, job_));
+    attempt_->ReleaseSlot();
+    RETURN_IF_ERROR(attempt_->AssignAll(TaskOf(ContextTask::HOLD, context, job_)));
     return attempt_->AwaitReady().status();
   }
 
@@ -70,19 +66,21 @@ absl::StatusOr<v1::ContextHeader> ReadHeader(const ContextReader& read) {
   return std::move(*first.mutable_header());
 }
 
-AttendReader ChunksOf(const ContextReader& read) {
+// What follows the header.
+AttendReader RestOf(const ContextReader& read) {
   return [&read](v1::AttendRequest& request) {
     v1::ContextRequest next;
     absl::StatusOr<bool> more = read(next);
     request.Clear();
     if (next.has_chunk()) request.mutable_chunk()->Swap(next.mutable_chunk());
+    if (next.has_route()) request.set_route(next.route());
     return more;
   };
 }
 
 // Runs `body` on the context's ranks. If the context is lost, that is the failure that counts.
 absl::StatusOr<v1::Report> OnRanksOf(
-    const ContextUse& use, const Caller& caller, Job& job, ContextTask::Kind kind,
+    const ContextUse& use, const Caller& caller, Job& job,
     const std::function<absl::StatusOr<v1::Report>(Attempt&)>& body) {
   job.cp_group = use.shards->ranks();
   job.execution.set_cp_size(static_cast<int>(job.cp_group.size()));
@@ -90,7 +88,7 @@ absl::StatusOr<v1::Report> OnRanksOf(
     RETURN_IF_ERROR(use.Check());
     return caller.cancelled();
   };
-  const auto attempt = Start(caller.Until(cancelled), job, kind, use.id, use.shards->memory());
+  const auto attempt = Attempt::Start(caller.Until(cancelled), job, use.shards->memory());
   absl::StatusOr<v1::Report> report = attempt.ok() ? body(**attempt) : attempt.status();
   if (!report.ok()) RETURN_IF_ERROR(use.Check());
   return report;
@@ -142,7 +140,8 @@ absl::StatusOr<v1::Report> RunCreateContext(const Caller& caller,
 
 // The ranks keep the new rows aside until all have them, and one turn then moves them in.
 absl::StatusOr<v1::Report> RunAppendContext(const Caller& caller, const ContextReader& read,
-                                            v1::Context& after) {
+                                            const Writer<v1::AttendResponse>& write,
+                                            bool wants_plan) {
   Contexts& contexts = caller.cluster.contexts;
   ASSIGN_OR_RETURN(const v1::ContextHeader header, ReadHeader(read));
   ASSIGN_OR_RETURN(ContextUse use,
@@ -150,43 +149,50 @@ absl::StatusOr<v1::Report> RunAppendContext(const Caller& caller, const ContextR
   ASSIGN_OR_RETURN(AttendJob job, ParseContextAppend(header, use.shards->shape(), use.tokens));
   const int64_t begin = job.position;
   const int64_t end = begin + job.spec->kv_lengths[0];
-  return OnRanksOf(
-      use, caller, job, ContextTask::APPEND, [&](Attempt& attempt) -> absl::StatusOr<v1::Report> {
-        const Paging paging(job.context_tokens, attempt.size());
-        RETURN_IF_ERROR(
-            ScatterInputs(job, PageOwners(paging, begin, end), attempt, ChunksOf(read)));
-        const absl::Status status = attempt.Compute();
-        if (!status.ok() && !attempt.intact() && begin < use.tokens) contexts.Spoil(use);
-        RETURN_IF_ERROR(status);
-        contexts.SetTokens(use, end);
-        after = Describe(use);
-        caller.cluster.metrics.CountTokens("AppendContext", end - begin);
-        return attempt.Finish();
-      });
+  const AttendReader rest = RestOf(read);
+  const TensorStream stream = {caller, rest, write, wants_plan};
+  return OnRanksOf(use, caller, job, [&](Attempt& attempt) -> absl::StatusOr<v1::Report> {
+    const Paging paging(job.context_tokens, attempt.size());
+    ASSIGN_OR_RETURN(const v1::Route route,
+                     TakeInputs(stream, job, PageOwners(paging, begin, end),
+                                TaskOf(ContextTask::APPEND, use.id, job), attempt));
+    const absl::Status status = attempt.Compute();
+    if (!status.ok() && !attempt.intact() && begin < use.tokens) contexts.Spoil(use);
+    RETURN_IF_ERROR(status);
+    contexts.SetTokens(use, end);
+    caller.cluster.metrics.CountTokens("AppendContext", end - begin);
+    ASSIGN_OR_RETURN(v1::Report report, GiveResults(stream, job, route, attempt));
+    v1::AttendResponse after;
+    *after.mutable_context() = Describe(use);
+    RETURN_IF_ERROR(write(after));
+    return report;
+  });
 }
 
 absl::StatusOr<v1::Report> RunAttendContext(const Caller& caller, const ContextReader& read,
-                                            const Writer<v1::AttendResponse>& write) {
+                                            const Writer<v1::AttendResponse>& write,
+                                            bool wants_plan) {
   ASSIGN_OR_RETURN(const v1::ContextHeader header, ReadHeader(read));
   ASSIGN_OR_RETURN(
       const ContextUse use,
       caller.cluster.contexts.Use(header.context(), caller.owner, Access::kRead, caller.cancelled));
   ASSIGN_OR_RETURN(AttendJob job, ParseContextAttend(header, use.shards->shape(), use.tokens));
   ASSIGN_OR_RETURN(const Lease accepted, AcceptAttention(caller, job));
-  return OnRanksOf(
-      use, caller, job, ContextTask::ATTEND, [&](Attempt& attempt) -> absl::StatusOr<v1::Report> {
-        RETURN_IF_ERROR(ScatterInputs(job, {}, attempt, ChunksOf(read)));
-        RETURN_IF_ERROR(attempt.Compute());
-        RETURN_IF_ERROR(GatherResults(job, attempt, write));
-        ASSIGN_OR_RETURN(v1::Report report, attempt.Finish());
-        report.set_route("coordinator");
-        v1::Timings& timings = *report.mutable_timings();
-        for (const internal::Computed& rank : attempt.computed()) {
-          timings.set_device_ms(std::max(timings.device_ms(), rank.measurement().median_ms()));
-        }
-        caller.cluster.metrics.CountTokens("AttendContext", job.spec->lengths[0]);
-        return report;
-      });
+  const AttendReader rest = RestOf(read);
+  const TensorStream stream = {caller, rest, write, wants_plan};
+  return OnRanksOf(use, caller, job, [&](Attempt& attempt) -> absl::StatusOr<v1::Report> {
+    ASSIGN_OR_RETURN(
+        const v1::Route route,
+        TakeInputs(stream, job, {}, TaskOf(ContextTask::ATTEND, use.id, job), attempt));
+    RETURN_IF_ERROR(attempt.Compute());
+    ASSIGN_OR_RETURN(v1::Report report, GiveResults(stream, job, route, attempt));
+    v1::Timings& timings = *report.mutable_timings();
+    for (const internal::Computed& rank : attempt.computed()) {
+      timings.set_device_ms(std::max(timings.device_ms(), rank.measurement().median_ms()));
+    }
+    caller.cluster.metrics.CountTokens("AttendContext", job.spec->lengths[0]);
+    return report;
+  });
 }
 
 }  // namespace ringattn::coordinator

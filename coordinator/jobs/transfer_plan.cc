@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <vector>
 
-#include "coordinator/jobs/row_owners.h"
-
 namespace ringattn::coordinator {
 namespace {
 
@@ -56,19 +54,19 @@ void AddInputs(const AttendJob& job, const Pairs& queries, const Pairs& keys, v1
 
 }  // namespace
 
-v1::TransferPlan PlanTransfers(const AttendJob& job, const internal::Layout& layout) {
+v1::TransferPlan PlanTransfers(const AttendJob& job, const std::vector<Run>& keys,
+                               const internal::Layout& layout) {
   const AttentionSpec& spec = *job.spec;
   v1::TransferPlan plan;
   *plan.mutable_results() = job.results;
   const std::vector<Run> query_runs = RowOwners(spec.lengths, job.padded_queries, layout);
-  const std::vector<Run> key_runs = RowOwners(spec.kv_lengths, job.padded_keys, layout);
-  if (std::max(query_runs.size(), key_runs.size()) > kMaxRuns) return plan;
+  if (std::max(query_runs.size(), keys.size()) > kMaxRuns) return plan;
 
   const int ranks = layout.mesh.ranks();
   const std::vector<Pairs> queries = SortRuns(query_runs, ranks);
-  const std::vector<Pairs> keys = SortRuns(key_runs, ranks);
+  const std::vector<Pairs> own_keys = SortRuns(keys, ranks);
   for (int rank = 0; rank <= ranks; ++rank) {
-    if (rank < ranks) AddInputs(job, queries[rank], keys[rank], *plan.add_ranks());
+    if (rank < ranks) AddInputs(job, queries[rank], own_keys[rank], *plan.add_ranks());
     auto& results =
         rank < ranks ? *plan.mutable_ranks(rank)->mutable_outputs() : *plan.mutable_padding();
     results.Add(

@@ -115,12 +115,22 @@ Outcome CreateContext(const Caller& caller, Call& call, v1::Context& created) {
 }
 
 Outcome AppendContext(const Caller& caller, Call& call, v1::Context& after) {
-  return RunAppendContext(caller, std::bind_front(&Call::Read, &call), after);
+  const auto keep = [&](const v1::AttendResponse& response) {
+    after = response.context();  // The last one has it.
+    return absl::OkStatus();
+  };
+  return RunAppendContext(caller, std::bind_front(&Call::Read, &call), keep, /*wants_plan=*/false);
 }
 
+Outcome AppendContextDirect(const Caller& caller, Call& call, v1::AttendResponse&) {
+  return RunAppendContext(caller, std::bind_front(&Call::Read, &call),
+                          std::bind_front(&Call::Write, &call), /*wants_plan=*/true);
+}
+
+template <bool kWantsPlan>
 Outcome AttendContext(const Caller& caller, Call& call, v1::AttendResponse&) {
   return RunAttendContext(caller, std::bind_front(&Call::Read, &call),
-                          std::bind_front(&Call::Write, &call));
+                          std::bind_front(&Call::Write, &call), kWantsPlan);
 }
 
 Outcome Bench(const Caller& caller, Call& call, internal::BenchResult& result) {
@@ -204,7 +214,12 @@ Methods PublicMethods() {
       {"/ringattn.v1.RingAttention/Attend", JobMethod("Attend", Attend)},
       {"/ringattn.v1.RingAttention/CreateContext", JobMethod("CreateContext", CreateContext)},
       {"/ringattn.v1.RingAttention/AppendContext", JobMethod("AppendContext", AppendContext)},
-      {"/ringattn.v1.RingAttention/AttendContext", JobMethod("AttendContext", AttendContext)},
+      {"/ringattn.v1.RingAttention/AttendContext",
+       JobMethod("AttendContext", AttendContext<false>)},
+      {"/ringattn.v1.RingAttention/AppendContextDirect",
+       JobMethod("AppendContext", AppendContextDirect)},
+      {"/ringattn.v1.RingAttention/AttendContextDirect",
+       JobMethod("AttendContext", AttendContext<true>)},
       {"/ringattn.v1.RingAttention/DropContext", {DropContext}},
       {"/ringattn.v1.RingAttention/GetModel", Query(GetModel)},
       {"/ringattn.v1.RingAttention/GetStatus", Query(GetStatus)},

@@ -70,7 +70,8 @@ void CheckJob(const AttendJob& job) {
       if (run.rank != kPadding) rows += run.count;
     }
     Require(rows == std::reduce(lengths.begin(), lengths.end()), "every row has a rank");
-    const int planned = PlanTransfers(job, layout).ranks_size();
+    const auto keys = RowOwners(job.spec->kv_lengths, job.padded_keys, layout);
+    const int planned = PlanTransfers(job, keys, layout).ranks_size();
     Require(planned == 0 || planned == kRanks, "a plan has all ranks or none");
   }
 }

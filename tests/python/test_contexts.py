@@ -103,6 +103,44 @@ def test_masks_and_biases_follow_positions(client, options, name, shape):
     assert_matches(result.out, result.lse, (whole.out, whole.lse))
 
 
+@pytest.mark.parametrize("route", ["coordinator", "direct", "shared-memory"])
+def test_every_route_appends_and_attends(client, route):
+    q, k, v = random_qkv(700).values()
+    queries = {"q": q[:9], "alibi_slopes": np.float32([0.5, 0.1, 0.01, 0])}
+    shared = [ringattn.shared_array((400, *k.shape[1:]), np.float32) for _ in range(2)]
+    shared[0][:], shared[1][:] = k[300:], v[300:]
+    with client.create_context(max_tokens=700, **SHAPE) as context:
+        assert context.append(k[:1], v[:1], route=route) == 1
+        assert context.append(v[:0], k[:0], route=route) == 1
+        assert context.append(k[1:333], v[1:333], route=route) == 333
+        assert context.append(*shared, position=300, route=route) == 700
+        with pytest.raises(InvalidInputError, match="max_tokens is 700"):
+            context.append(k[:1], v[:1], route=route)
+        with pytest.raises(InvalidInputError, match="route"):
+            context.append(k[:1], v[:1], route=route.upper())
+        result = context.attend(queries, route=route)
+    whole = client.attend(queries | {"k": k, "v": v})
+    assert result.report.route == route
+    assert_matches(result.out, result.lse, (whole.out, whole.lse))
+
+
+def test_a_large_call_goes_round_the_coordinator_unless_the_service_is_older(client, monkeypatch):
+    q, k, v = random_qkv(20_000).values()
+    stream = client._channel.stream
+    with client.create_context(max_tokens=20_000, **SHAPE) as context:
+        context.append(k[:5], v[:5])
+        new = context.attend({"q": q})
+        monkeypatch.setattr(
+            client._channel,
+            "stream",
+            lambda method, *rest: stream(method.replace("Direct", "Unknown"), *rest),
+        )
+        old = context.attend({"q": q})
+        assert context.append(k[5:], v[5:]) == 20_000
+    assert (new.report.route, old.report.route) == ("shared-memory", "coordinator")
+    np.testing.assert_array_equal(new.out, old.out)
+
+
 def test_an_empty_context_gives_zeros_and_no_call_grows_with_it(client):
     tensors = random_qkv(200)
     queries = {"q": tensors["q"][:5]}
@@ -227,6 +265,19 @@ def test_a_context_ends_when_dropped_or_idle(client):
             client.create_context(**large)
         result = client.attend(tensors)
         assert_matches(result.out, result.lse, reference(**tensors))
+
+
+def test_a_context_outlives_a_rank_that_holds_none_of_it():
+    tensors = random_qkv()
+    with ringattn.LocalService(device="cpu", ranks=3) as service, service.client() as client:
+        context = filled(client, tensors, cp_size=2)
+        before = client.status()
+        (other,) = {0, 1, 2} - set(context.attend({"q": tensors["q"]}).report.ranks)
+        os.kill(before.ranks[other].pid, signal.SIGKILL)
+        wait_for(lambda: client.status().epoch != before.epoch, "a new epoch")
+        assert_holds(context, tensors)
+        client.attend(tensors, execution=Execution(cp_size=3))
+        assert_holds(context, tensors)
 
 
 def test_a_lost_rank_gives_an_error_and_a_credential_owns_its_context(keys, tmp_path):

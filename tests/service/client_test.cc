@@ -99,8 +99,13 @@ TEST(Client, KeepsAContextAndNotesANan) {
   EXPECT_EQ(client.AppendContext(append, keys).value().tokens(), 70);
   EXPECT_TRUE(call.IsRight(client.AttendContext(attend, queries)));
   EXPECT_THAT(client.AttendContext(attend, queries).value().report.notes(), ElementsAre());
-  EXPECT_TRUE(FailsWith(client.AttendContext(attend, queries, {.route = v1::ROUTE_DIRECT}),
-                        StatusCode::kInvalidArgument, "route"));
+  for (const v1::Route route : {v1::ROUTE_DIRECT, v1::ROUTE_SHARED_MEMORY}) {
+    EXPECT_OK(client.AppendContext(append, {{"k", keys["v"]}, {"v", keys["k"]}}));
+    EXPECT_EQ(client.AppendContext(append, keys, {.route = route}).value().tokens(), 70);
+    const auto result = client.AttendContext(attend, queries, {.route = route});
+    ASSERT_TRUE(call.IsRight(result));
+    EXPECT_NE(result->report.route(), "coordinator");
+  }
 
   std::fill_n(call.bytes["v"].end() - 300, 8, '\xff');
   EXPECT_EQ(client.AppendContext(append, keys).value().tokens(), 70);

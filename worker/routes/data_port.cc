@@ -128,6 +128,7 @@ absl::Status DataPort::MapTensors(const v1::RankHello& hello,
   }
   for (const auto* list : {&transfer.inputs(), &transfer.outputs()}) {
     for (const v1::TensorRows& rows : *list) {
+      if (rows.runs().empty()) continue;
       const std::string& name = rows.tensor();
       const auto given = std::find_if(hello.tensors().begin(), hello.tensors().end(),
                                       [&](const auto& tensor) { return tensor.name() == name; });

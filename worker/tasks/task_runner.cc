@@ -106,7 +106,7 @@ class TaskRunner {
 
   // Issues a ticket. There is then a transfer, unless the client chooses the coordinator's route.
   absl::Status AwaitClient() {
-    const internal::ClientTransfer& terms = assignment_.attend().transfer();
+    const internal::ClientTransfer& terms = assignment_.transfer();
     TaskReply reply;
     ASSIGN_OR_RETURN(const auto ticket, rank_.data_port->Issue(terms, *reply.mutable_ticket()));
     RETURN_IF_ERROR(Send(reply));
@@ -129,7 +129,7 @@ class TaskRunner {
   }
 
   absl::Status Load() {
-    if (assignment_.attend().has_transfer()) RETURN_IF_ERROR(AwaitClient());
+    if (assignment_.has_transfer()) RETURN_IF_ERROR(AwaitClient());
     if (task_->wants_input()) RETURN_IF_ERROR(rank_.thread.Run([&] { return task_->Reserve(); }));
     if (transfer_) RETURN_IF_ERROR(transfer_->Fill(task_->inputs()));
     for (TaskCommand command; !transfer_ && task_->wants_input();) {

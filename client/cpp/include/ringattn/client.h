@@ -98,7 +98,7 @@ class Client {
   absl::StatusOr<AttendResult> Attend(const v1::AttendHeader& header, const TensorBytes& tensors,
                                       const CallOptions& options = {}) const;
 
-  // A context keeps one sequence's K and V on the ranks. Its tensors go through the coordinator.
+  // A context keeps one sequence's K and V on the ranks. Its tensors travel as an Attend's do.
   absl::StatusOr<v1::Context> CreateContext(const v1::CreateContextRequest& request,
                                             const CallOptions& options = {}) const;
 

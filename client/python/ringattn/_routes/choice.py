@@ -3,8 +3,9 @@
 import logging
 import time
 from collections.abc import Iterable
+from typing import get_args
 
-from .._errors import InvalidInputError, RouteError
+from .._errors import InvalidInputError, RouteError, unknown_name
 from .._files.tensors import RawTensor
 from .._types import Route
 from ..v1 import ringattn_pb2 as pb
@@ -24,6 +25,8 @@ _SHUN_SECONDS = 60
 
 
 def wants_plan(asked: Route, inputs: Iterable[RawTensor]) -> bool:
+    if asked not in get_args(Route):
+        raise unknown_name("route", str(asked), get_args(Route))
     if asked == "auto":
         return sum(len(tensor.data) for tensor in inputs) >= _MIN_PLANNED_BYTES
     return asked != "coordinator"

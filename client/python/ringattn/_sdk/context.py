@@ -3,30 +3,43 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Protocol, Self
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Protocol, Self, TypeVar
 
-from .._errors import ContextLostError, InvalidInputError, UnavailableError
-from .._files.tensors import RawTensor
-from .._types import AttendResult, AttentionOptions, Kernel, Priority, Report
+from .._errors import ContextLostError, Error, InvalidInputError, UnavailableError
+from .._routes.choice import Router, wants_plan
+from .._routes.link import Sink
+from .._types import AttendResult, AttentionOptions, Kernel, Priority, Report, Route
 from ..v1 import ringattn_pb2 as pb
-from .attend import chunks, collect, to_info, to_options
+from .attend import to_info, to_options
 from .messages import build, to_enum
 from .retry import Retry
 from .rpc import SERVICE, Channel
+from .tensor_call import TensorCall
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
+
+
+T = TypeVar("T")
 
 
 class _Client(Protocol):
     """What a context uses of its `Client`."""
 
     _channel: Channel
+    _router: Router
 
 
-def _ignore(*progress: object) -> None:
-    pass
+def _planned_or_not(call: TensorCall, attempt: Callable[[bool], T]) -> T:
+    """`attempt` takes whether to ask for a plan."""
+    if wants_plan(call.route, call.tensors.values()):
+        try:
+            return attempt(True)
+        except Error as error:  # A service of an earlier release has no plans for contexts.
+            if call.route != "auto" or not str(error).endswith("(UNIMPLEMENTED)"):
+                raise
+    return attempt(False)
 
 
 class Context:
@@ -37,6 +50,7 @@ class Context:
 
     def __init__(self, client: _Client, id: str) -> None:
         self._channel = client._channel
+        self._router = client._router
         self.id = id
 
     def append(
@@ -46,6 +60,7 @@ class Context:
         *,
         position: int | None = None,
         priority: Priority = "normal",
+        route: Route = "auto",
         timeout: float | None = None,
     ) -> int:
         """Adds tokens, and returns how many the context has.
@@ -53,15 +68,24 @@ class Context:
         With `position` they replace all from that one on, so the call may safely be repeated.
         Only then is it sent again after a fault.
         """
-        requests = self._requests({"k": k, "v": v}, priority, position=position)
+        from .arrays import ArraySink
 
-        def attempt(left: float | None) -> int:
+        retry = Retry(self._channel, timeout)
+        call = self._call({"k": k, "v": v}, ArraySink(), priority, route, retry, position=position)
+
+        def send(left: float | None, planned: bool) -> int:
+            if planned:
+                call.attempt("AppendContextDirect", True, left)
+                return call.context_tokens
             method = f"{SERVICE}/AppendContext"
-            with self._channel.stream(method, requests(), pb.Context, left) as replies:
+            with self._channel.stream(method, call.requests(), pb.Context, left) as replies:
                 (after,) = replies
             return after.tokens
 
-        return attempt(timeout) if position is None else Retry(self._channel, timeout).run(attempt)
+        def attempt(left: float | None) -> int:
+            return _planned_or_not(call, lambda planned: send(left, planned))
+
+        return attempt(timeout) if position is None else retry.run(attempt)
 
     def attend(
         self,
@@ -70,6 +94,7 @@ class Context:
         *,
         kernel: Kernel = "auto",
         priority: Priority = "normal",
+        route: Route = "auto",
         timeout: float | None = None,
     ) -> AttendResult:
         """`Client.attend` of "q", and perhaps a bias, with all the context's K and V."""
@@ -80,16 +105,14 @@ class Context:
         if options.plugin_config is not None:
             raise InvalidInputError("plugin_config is set, but a context takes none")
         message, sink = to_options(options), ArraySink()
-        requests = self._requests(
-            tensors, priority, options=message, kernel=to_enum(pb.Kernel, kernel)
-        )
+        retry, chosen = Retry(self._channel, timeout), to_enum(pb.Kernel, kernel)
+        call = self._call(tensors, sink, priority, route, retry, options=message, kernel=chosen)
 
-        def attempt(left: float | None) -> Report:
-            method = f"{SERVICE}/AttendContext"
-            with self._channel.stream(method, requests(), pb.AttendResponse, left) as replies:
-                return collect(replies, sink, _ignore)
+        def send(planned: bool) -> Report:
+            method = "AttendContextDirect" if planned else "AttendContext"
+            return retry.run(lambda left: call.attempt(method, planned, left))
 
-        report = Retry(self._channel, timeout).run(attempt)
+        report = _planned_or_not(call, send)
         return sink.result(tensors.get("q"), note_non_finite(report, sink.tensors(), message))
 
     def drop(self, *, timeout: float | None = 30) -> None:
@@ -103,21 +126,20 @@ class Context:
         with contextlib.suppress(ContextLostError, UnavailableError):  # Then it expires.
             self.drop()
 
-    def _requests(
-        self, tensors: Mapping[str, ArrayLike], priority: Priority, **fields: object
-    ) -> Callable[[], Iterator[pb.ContextRequest]]:
-        """Checks its arguments, and gives what makes each attempt's messages."""
+    def _call(
+        self,
+        tensors: Mapping[str, ArrayLike],
+        sink: Sink,
+        priority: Priority,
+        route: Route,
+        retry: Retry,
+        **fields: object,
+    ) -> TensorCall:
         from .arrays import to_raw
 
         raw = {name: to_raw(name, values) for name, values in tensors.items()}
         infos = [to_info(name, tensor.layout) for name, tensor in raw.items()]
         fields["priority"] = to_enum(pb.Priority, priority)
         header = build(pb.ContextHeader, context=self.id, tensors=infos, **fields)
-        return lambda: _stream(header, raw)
-
-
-def _stream(
-    header: pb.ContextHeader, tensors: Mapping[str, RawTensor]
-) -> Iterator[pb.ContextRequest]:
-    yield pb.ContextRequest(header=header)
-    yield from chunks(pb.ContextRequest, tensors, _ignore)
+        first = pb.ContextRequest(header=header)
+        return TensorCall(self._channel, self._router, first, raw, sink, route, retry.deadline)
