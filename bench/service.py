@@ -1,5 +1,5 @@
-"""Measures a local service with default settings: how soon it recovers from a killed and from a
-stalled rank, and the coordinator's peak memory under a 2.5 GB Attend."""
+"""Measures a local service with default settings: how soon it recovers from a killed rank, a
+stalled rank and a killed coordinator, and the coordinator's peak memory under a 2.5 GB Attend."""
 
 import argparse
 import json
@@ -72,6 +72,15 @@ def coordinator_pid() -> int:
     raise RuntimeError("the coordinator is not running")
 
 
+def restart(client: ringattn.Client, ranks: int) -> float:
+    """Seconds from the coordinator's death until a job on all the ranks has run."""
+    victim = coordinator_pid()
+    start = time.monotonic()
+    os.kill(victim, signal.SIGKILL)
+    attend(client, 64, 1, ranks)
+    return round(time.monotonic() - start, 2)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=4, choices=range(2, 17), metavar="N")
@@ -85,6 +94,7 @@ def main() -> None:
         results: dict[str, object] = {
             "kill": recovery(client, options.ranks, signal.SIGKILL),
             "stall": recovery(client, options.ranks, signal.SIGSTOP),
+            "coordinator_s": restart(client, options.ranks),
         }
         attend(client, 102_400, 32, options.ranks)
         results["coordinator_peak_mib"] = memory_mib(coordinator_pid(), "VmHWM")

@@ -1,0 +1,101 @@
+"""A long Attend's effect on other calls: how long a short Encode waits beside it, how soon its
+ranks are free once it is cancelled, and what slicing it costs."""
+
+import argparse
+import contextlib
+import statistics
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+import ringattn
+from latency import BERT_BASE, in_turn, verdict
+from ringattn.internal import bench_pb2
+
+HEADS, HEAD_SIZE = 8, 128
+MOST_WAIT_MS, MOST_CANCEL_MS, MOST_COST = 100, 250, 0.02
+
+
+def short_call_ms(client: ringattn.Client) -> float:
+    start = time.perf_counter()
+    client.encode([list(range(1000, 1016))])
+    return (time.perf_counter() - start) * 1e3
+
+
+def cost(client: ringattn.Client, job: dict[str, Any], rounds: int) -> tuple[bool, float]:
+    """Against `bench attend`, which is not sliced. It also gives the job's seconds."""
+    shape = bench_pb2.AttendBench(tokens=len(job["tensors"]["q"]), heads=HEADS, head_size=HEAD_SIZE)
+    request = bench_pb2.BenchRequest(attend=shape, seconds=0.01)
+    method = "/ringattn.internal.Bench/Run"
+    whole, sliced = in_turn(
+        [
+            lambda: client._channel.call(method, request, bench_pb2.BenchResult, None).ms,
+            lambda: client.attend(**job).report.timings.compute_ms,
+        ],
+        rounds,
+    )
+    figures = f"whole {whole:.0f} ms, in slices {sliced:.0f} ms, or {sliced / whole - 1:+.1%}"
+    return verdict(figures, sliced / whole - 1 < MOST_COST), sliced / 1e3
+
+
+def waits(client: ringattn.Client, job: dict[str, Any], rounds: int) -> bool:
+    alone = statistics.median(short_call_ms(client) for _ in range(20))
+    times = []
+    with ThreadPoolExecutor(1) as pool:
+        for _ in range(rounds):
+            running = pool.submit(client.attend, **job)
+            while not running.done():
+                times.append(short_call_ms(client))
+                time.sleep(0.02)
+            running.result()
+    median, tail = np.percentile(times, [50, 99])
+    return verdict(
+        f"a short Encode takes {alone:.0f} ms alone. Beside the job, {len(times)} took "
+        f"{median:.0f} ms at the median and {tail:.0f} at the 99th percentile",
+        tail <= MOST_WAIT_MS,
+    )
+
+
+def cancels(client: ringattn.Client, job: dict[str, Any], seconds: float) -> bool:
+    times = []
+    for share in (0.3, 0.4, 0.5, 0.6, 0.7):
+        with contextlib.suppress(ringattn.Error):
+            client.attend(**job, timeout=share * seconds)
+        start = time.perf_counter()
+        while client.status().running_jobs:  # It runs until all its ranks have stopped.
+            time.sleep(0.002)
+        times.append((time.perf_counter() - start) * 1e3)
+    figures = f"its ranks stop {min(times):.0f} to {max(times):.0f} ms after its deadline"
+    return verdict(figures, max(times) <= MOST_CANCEL_MS)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--ranks", type=int, default=1)
+    parser.add_argument("--tokens", type=int, default=1 << 20)
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    rows = ringattn.shared_array((options.tokens, HEADS, HEAD_SIZE), ml_dtypes.bfloat16)
+    rows[:] = np.random.default_rng(0).standard_normal(rows.shape, np.float32)
+    job = {
+        "tensors": dict.fromkeys("qkv", rows),
+        "execution": ringattn.Execution(cp_size=options.ranks),
+    }
+    with (
+        ringattn.LocalService(
+            model=str(BERT_BASE), ranks=options.ranks, device=options.device, random_weights=True
+        ) as service,
+        service.client() as client,
+    ):
+        cheap, seconds = cost(client, job, options.rounds)
+        met = [cheap, waits(client, job, options.rounds), cancels(client, job, seconds)]
+    return 0 if all(met) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
