@@ -18,6 +18,7 @@ class StandIn:
     def __init__(self):
         self.words = WORDS
         self.model = 1
+        self.max_tokens = 1000
         self.token = None
         self.open = threading.Event()
         """Encode calls wait while it is clear."""
@@ -37,7 +38,8 @@ class StandIn:
             "GetStatus": grpc.unary_unary_rpc_method_handler(self._get_status),
         }
         service = grpc.method_handlers_generic_handler("ringattn.v1.RingAttention", handlers)
-        self._server = grpc.server(ThreadPoolExecutor(16), [service])
+        options = [("grpc.max_receive_message_length", -1)]
+        self._server = grpc.server(ThreadPoolExecutor(16), [service], options=options)
         self.address = f"127.0.0.1:{self._server.add_insecure_port(self.address)}"
         self._server.start()
 
@@ -75,7 +77,7 @@ class StandIn:
             tokenizer_json=tokenizer.to_str(),
             dtype=pb.DTYPE_F32,
             vocab_size=len(WORDS),
-            max_tokens=1000,
+            max_tokens=self.max_tokens,
             width=1 << 16,
             embedding_width=3,
         ).SerializeToString()

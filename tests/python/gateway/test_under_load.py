@@ -20,9 +20,10 @@ from standin import vector
 from harness import wait_for
 from ringattn._gateway import limits
 from ringattn._gateway.body import Gauge
-from ringattn._gateway.engine import Caller, Engine
+from ringattn._gateway.engine import Caller, Engine, Job
 from ringattn._gateway.errors import Fault, RequestError
 from ringattn._gateway.gather import Gatherer, Kind
+from ringattn._gateway.model import Sequences
 from ringattn._gateway.service import Rows
 from ringattn.v1 import ringattn_pb2 as pb
 
@@ -161,23 +162,52 @@ def test_replies_show_no_path(front):
 
 @pytest.mark.parametrize(
     ("start", "filler", "cause"),
-    [(b"[", b"1,", "2,097,152 token ids"), (b'"', b"  ", "16 MiB"), (b'"', b'\\"', "16 MiB")],
+    [(b"[", b"1,", "an array passes the limit of 2,097,152"), (b"[", b"[1],", "the body passes")],
 )
 def test_an_oversized_body_is_refused_before_its_end(front, start, filler, cause):
     with front.connect() as connection:
         connection.putrequest("POST", ROUTE)
         connection.putheader("Content-Length", 50 << 20)
-        connection.endheaders(b'{"input": ' + start + filler * (9 << 20))
+        connection.endheaders(b'{"input": ' + start + filler * (3 << 20))
         status, body, _ = read(connection)
     assert (status, cause in body["error"]["message"]) == (413, True)
 
 
 def test_a_compressed_body_counts_as_it_unpacks(front):
-    def call(text):
-        body = gzip.compress(json.dumps({"input": text}).encode(), 1)
+    def call(count):
+        body = gzip.compress(b'{"input": [%b1]}' % (b"1," * count), 1)
         return front.call(ROUTE, body, Content_Encoding="gzip").status
 
-    assert (call("a b"), call(" " * (20 << 20))) == (200, 413)
+    assert (call(2), call(3 << 20)) == (200, 413)
+
+
+def test_a_huge_text_is_cut(front):
+    (item,) = front.result(ROUTE, {"input": "b " * (9 << 20), "truncate": True})["data"]
+    assert item["embedding"] == [2, 1000, 1]
+
+
+def test_a_full_request_of_a_long_models_inputs_is_taken(front, backend, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(backend, "max_tokens", 1100)
+        patch.setattr(backend, "model", 2)
+        wait_for(lambda: front.result("/info")["max_input_length"] == 1100, "the model")
+        request = {"input": [[1] * 1100] * 2048, "encoding_format": "base64"}
+        assert front.result(ROUTE, request)["usage"]["total_tokens"] == 2048 * 1100
+    assert vector(front, "a") == [1, 1, 1]
+
+
+def test_more_tokens_than_a_call_takes_go_in_several(monkeypatch):
+    async def encode(request, shape, client):
+        calls.append(request.partition(b"*")[0])  # The settings start with that tag.
+        return Rows(np.full(shape, len(calls)), None)
+
+    monkeypatch.setattr(limits, "MAX_CALL_TOKENS", 1000)
+    calls, engine = [], Engine(mock.Mock(encode=encode), None, False)
+    model = mock.Mock(description=pb.Model(fingerprint="1"))
+    job = Job(engine, model, limits.Lease(engine.memory), Caller("host", {}))
+    sequences = Sequences([b"a", b"b", b"c", b"d"], [400, 600, 1, 1000])
+    values = asyncio.run(job.encode(sequences, pb.EncodeRequest(), 1))
+    assert (calls, values[:, 0].tolist()) == ([b"ab", b"c", b"d"], [1, 1, 2, 3])
 
 
 def test_large_inputs_and_results_have_stated_limits(front):
@@ -222,12 +252,13 @@ def test_refused_requests_leave_nothing_behind(front):
 def test_nothing_takes_more_than_it_leaves():
     memory = limits.Memory(1000)
     with limits.Lease(memory) as first, limits.Lease(memory) as second:
-        first.take("it", 500)
-        for size, fault in (501, Fault.TOO_LARGE), (251, Fault.OVERLOADED):
+        for part in "the body", "the ids", "the result":  # Its own parts do not crowd it out.
+            first.take(part, 500)
+        for size, fault in (501, Fault.TOO_LARGE), (313, Fault.OVERLOADED):
             with pytest.raises(RequestError) as refusal:
                 second.take("it", size)
             assert refusal.value.fault == fault
-        second.take("it", 250)
+        second.take("it", 312)
     assert memory.free == 1000
 
 
@@ -235,13 +266,12 @@ def test_the_gauge_is_exact_wherever_a_body_is_split():
     chance = random.Random(0)
     for _ in range(300):
         texts = ["".join(chance.choices('a,[{"\\é', k=chance.randrange(30))) for _ in range(4)]
-        body, gauge = json.dumps([texts, [1, 2, 3]]).encode(), Gauge()
+        body, gauge = json.dumps([[1, 2, 3], texts, [4]]).encode(), Gauge()
         while body:
             size = chance.randint(1, 9)
             gauge.feed(body[:size])
             body = body[size:]
-        longest = max(len(json.dumps(text)) - 2 for text in texts)
-        assert (gauge.values, gauge.longest_text) == (9, longest)
+        assert (gauge.values, gauge.longest_array) == (11, 4)
 
 
 def test_a_client_that_asks_first_is_told_to_go_on(front):

@@ -23,12 +23,13 @@ _BYTES_A_VALUE = 40  # An integer, and its place in a list.
 
 
 class Gauge:
-    """Counts JSON's values, and measures its strings, without parsing it."""
+    """Counts JSON's values without parsing it."""
 
     def __init__(self) -> None:
         self.values = 0
-        self.longest_text = 0
-        self._text = 0  # The bytes of the last string so far.
+        self.longest_array = 0
+        """The most commas between one opening bracket and the next."""
+        self._commas = 0  # Since the last of those.
         self._in_text = False
         self._escaped = False
 
@@ -41,9 +42,9 @@ class Gauge:
         parts = piece.split(b'"')
         outside = b"".join(parts[self._in_text :: 2])
         self.values += outside.count(b",") + outside.count(b"[") + outside.count(b"{")
-        if sizes := list(map(len, parts[not self._in_text :: 2])):
-            sizes[0] += self._text * self._in_text
-            self._text, self.longest_text = sizes[-1], max(self.longest_text, *sizes)
+        commas = [stretch.count(b",") for stretch in outside.split(b"[")]
+        commas[0] += self._commas
+        self._commas, self.longest_array = commas[-1], max(self.longest_array, *commas)
         self._in_text ^= len(parts) % 2 == 0
 
 
@@ -57,10 +58,10 @@ def _check_size(size: int) -> None:
 
 
 def _check_gauge(gauge: Gauge, model_tokens: int) -> None:
+    if gauge.longest_array > (most := limits.max_array_values(model_tokens)):
+        raise _too_large(f"an array passes the limit of {most:,} token ids", "Split it, or cut it.")
     if gauge.values > (most := limits.max_json_values(model_tokens)):
         raise _too_large(f"the body passes the limit of {most:,} token ids or other values")
-    if gauge.longest_text > (most := limits.max_text_bytes(model_tokens)):
-        raise _too_large(f"a text passes the limit of {most >> 20} MiB", "Split it, or cut it.")
 
 
 async def _next_piece(request: web.BaseRequest) -> bytes:

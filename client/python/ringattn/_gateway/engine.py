@@ -217,7 +217,7 @@ class Job:
         items = [Item(f"input {index}", content) for index, content in enumerate(inputs)]
         # Without a loaded tokenizer, cutting ids tries to load it again.
         weight = size + 16 * len(items) + _INLINE_SIZE * (not model.takes_text)
-        most = limits.max_request_tokens(model.max_tokens)
+        held = 0
         for group in groups(items) if weight > _LARGE_SIZE else [items]:
             try:
                 await self.engine.compute(
@@ -229,9 +229,9 @@ class Job:
                 raise
             except Error as error:
                 raise RequestError(Fault.TOKENIZER, str(error)) from None
-            if sum(sequences.lengths) > most:
-                message = f"the inputs have over {most:,} tokens. Send fewer in each request."
-                raise RequestError(Fault.TOO_LARGE, message)
+            added = sum(map(len, sequences.messages[-len(group) :]))
+            self.lease.take("the ids", added, beside=held)
+            held += added
         self.usage.characters = size
         self.usage.tokens = sum(sequences.lengths)
         self.usage.truncated = sequences.truncated
@@ -243,21 +243,24 @@ class Job:
     ) -> NDArray[np.float32]:
         """A row for each sequence, or under no pooling for each token."""
         start, engine, caller = time.perf_counter(), self.engine, self._caller
-        data, tokens = b"".join(sequences.messages), sum(sequences.lengths)
-        pooled = settings.pooling != pb.POOLING_NONE
+        tokens, pooled = sum(sequences.lengths), settings.pooling != pb.POOLING_NONE
         rows = len(sequences.lengths) if pooled else tokens
-        self.lease.take("the ids", len(data))
         self.lease.take("the result", 4 * rows * width)
         settings.model_fingerprint = self.model.description.fingerprint
         if caller.priority:
             settings.execution.priority = caller.priority
         kind = Kind(settings.SerializeToString(), width, caller.name)
         if pooled and tokens <= engine.gatherer.call_tokens:
+            data = b"".join(sequences.messages)
             values, self.usage.report = await engine.gatherer.encode(kind, data, tokens, rows)
         else:  # As its host's own call, it takes nothing from the share of the short ones.
-            client = caller.name or f"gateway for {caller.host}"
-            request = data + kind.settings
-            values, self.usage.report = await engine.service.encode(request, (rows, width), client)
+            client, blocks = caller.name or f"gateway for {caller.host}", []
+            for part in sequences.split(limits.MAX_CALL_TOKENS):
+                request = b"".join([*part.messages, kind.settings])
+                shape = len(part.lengths) if pooled else sum(part.lengths), width
+                block, self.usage.report = await engine.service.encode(request, shape, client)
+                blocks.append(block)
+            values = np.concatenate(blocks) if len(blocks) > 1 else blocks[0]
         self.usage.waiting_seconds += time.perf_counter() - start
         metrics.tokens.inc(tokens)
         if sequences.truncated:

@@ -5,7 +5,7 @@ import itertools
 import logging
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -41,6 +41,18 @@ class Sequences:
     lengths: list[int] = field(default_factory=list)
     truncated: dict[int, int] = field(default_factory=dict)
     """The index of each input that was cut, and the tokens that it had."""
+
+    def split(self, most_tokens: int) -> Iterator["Sequences"]:
+        """In order, each with at least one sequence."""
+        part, tokens = Sequences(), 0
+        for message, length in zip(self.messages, self.lengths, strict=True):
+            if tokens and tokens + length > most_tokens:
+                yield part
+                part, tokens = Sequences(), 0
+            part.messages.append(message)
+            part.lengths.append(length)
+            tokens += length
+        yield part
 
 
 def _public_name(name: str) -> str:

@@ -183,7 +183,7 @@ def describe(model: ServedModel) -> dict[str, Any]:
         "model_dtype": _DTYPES[model.description.dtype],
         "max_concurrent_requests": limits.MAX_REQUESTS,
         "max_input_length": model.max_tokens,
-        "max_batch_tokens": limits.max_request_tokens(model.max_tokens),
+        "max_batch_tokens": limits.MAX_CALL_TOKENS,
         "max_batch_requests": None,
         "max_client_batch_size": limits.MAX_INPUTS,
         "tokenization_workers": TOKENIZING_THREADS,
