@@ -9,7 +9,6 @@ import select
 import socket
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Iterator
@@ -19,6 +18,7 @@ from pathlib import Path
 from prometheus_client import multiprocess
 
 from .._errors import Error, InvalidInputError
+from .._local.scratch import scratch_folder
 from .._sdk.rpc import check_address
 from .credentials import Credentials
 from .limits import DRAIN_SECONDS
@@ -174,8 +174,7 @@ class Gateway:
         processes = self._processes
         with contextlib.ExitStack() as stack:
             try:
-                folder = tempfile.TemporaryDirectory(prefix="ringattn-", ignore_cleanup_errors=True)
-                assignment = self._assign(server, Path(stack.enter_context(folder)))
+                assignment = self._assign(server, stack.enter_context(scratch_folder()))
                 stack.callback(self._stop, processes)
                 processes.extend(_Process(assignment) for _ in range(count))
                 self._await_start(processes)

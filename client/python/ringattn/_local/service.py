@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 import secrets
-import tempfile
 import threading
 import time
 from pathlib import Path
@@ -18,6 +17,7 @@ from .._types import Device, DType, Status, Transport
 from .daemon import Daemon, find_program, stop_all
 from .driver import count_gpus
 from .hub import find_checkpoint, public_name
+from .scratch import scratch_folder
 
 if TYPE_CHECKING:
     from .._sdk.aio import AsyncClient
@@ -102,19 +102,19 @@ class LocalService:
 
         self._token_file = token_file
         self._token = read_token(token_file)
+        self._resources = contextlib.ExitStack()
         self._descriptors: list[int] = []
         if token_file or tls_cert:
             # It keeps clients from posing as workers. Having no name, it cannot be left behind.
             worker_token = os.memfd_create("token")
+            self._resources.callback(os.close, worker_token)
             self._descriptors.append(worker_token)
             os.write(worker_token, secrets.token_hex().encode())
             coordinator += _flags(worker_token_file=f"/proc/self/fd/{worker_token}")
             worker += _flags(token_file=f"/proc/self/fd/{worker_token}")
-        self._private: tempfile.TemporaryDirectory[str] | None = None  # For this user alone.
-        self._socket: str | None = None
+        self._socket: Path | None = None
         if tls_cert:  # The certificate need not name this host, nor suit a client.
-            self._private = tempfile.TemporaryDirectory(prefix="ringattn-")
-            self._socket = os.path.join(self._private.name, "socket")
+            self._socket = self._resources.enter_context(scratch_folder()) / "socket"
             coordinator += _flags(socket=self._socket)
         self._restart = restart
         self._drain = False
@@ -197,10 +197,7 @@ class LocalService:
             if self._coordinator is not None:
                 stop_all([self._coordinator], _DRAIN_SECONDS if self._drain else 0)
             stop_all(self._workers, _EXIT_SECONDS)
-            for descriptor in self._descriptors:
-                os.close(descriptor)
-            if self._private is not None:
-                self._private.cleanup()
+            self._resources.close()
             self._started.set()
             self._stopped.set()
 
@@ -220,8 +217,8 @@ class LocalService:
 
     def _start_coordinator(self, command: list[str]) -> str:
         """Returns the address for workers."""
-        with tempfile.TemporaryDirectory(prefix="ringattn-") as folder:
-            file = Path(folder, "address")
+        with scratch_folder() as folder:
+            file = folder / "address"
             self._coordinator = self._start("coordinator", command + _flags(address_file=file))
             while not file.exists():
                 self._tick(restart=False)
