@@ -88,6 +88,7 @@ def test_fields_are_joined_and_cells_hold_spans(read):
         ("a.tsv", 'id\ttext\n1\t"a" b\n', "--corpus-format raw-tsv"),
         ("a.jsonl", '{"id": 1.5, "text": "a"}', "line 1: 1.5 is not an id"),
         ("a.parquet", parquet(RECORDS)[:-9], "as Parquet"),
+        ("a.bin", parquet(RECORDS), "--corpus-format parquet"),
         ("a.parquet", parquet([{"id": 1, "text": None}]), "row 1: 'text' is null"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",

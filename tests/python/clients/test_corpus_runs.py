@@ -92,6 +92,12 @@ def test_a_resumed_run_sends_the_rest_and_writes_what_the_suffix_says(fake, name
     assert load(name) == (places, VECTORS, ORIGIN)
 
 
+def test_another_programs_file_is_not_taken_for_stale_ids(fake):
+    (notes := Path("o.safetensors.meta.json")).write_text('{"version": 1, "model": "mine"}')
+    run(fake, "-o", "o.safetensors")
+    assert notes.exists()
+
+
 def test_a_killed_run_resumes_and_a_live_one_is_left_alone(fake):
     over = threading.Event()
 
@@ -144,6 +150,21 @@ def test_a_run_that_would_differ_is_not_resumed(fake, change, flags, cause):
     run(fake, "-o", "o.npy", *flags)
     assert sent(fake)[:2] == [0, 1]
     assert not Path("o.npy.progress").exists()
+
+
+def test_a_new_model_ends_a_run_which_the_old_one_can_finish(fake):
+    def change(request, context):
+        yield fake.rows(request)
+        fake.model = 2
+        context.abort(grpc.StatusCode.UNAVAILABLE, "restarting")
+
+    fake.script = [change]
+    with pytest.raises(ringattn.Error, match="changed its model during the run"):
+        run(fake, "-o", "o.npy")
+    fake.model = 1
+    fake.requests.clear()
+    run(fake, "-o", "o.npy", "--resume")
+    assert (sent(fake), load("o.npy")[1]) == ([*range(4, 10)], VECTORS)
 
 
 def test_forgetting_to_resume_loses_nothing_at_first(fake):

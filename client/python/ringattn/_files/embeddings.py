@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import json
 import os
+import re
 import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -31,6 +32,7 @@ _NOT_WRITTEN = (
     ".arrow .csv .feather .gz .h5 .hdf5 .json .npz .pickle .pkl .pt .pth .tsv .txt .xlsx .zip .zst"
 )
 _SIDECAR_VERSION = 1
+_SIDECAR_START = re.compile(rb'{"version": \d+, "model": ".*", "revision": ".*", "fingerprint": "')
 _BLOCK_VALUES = 1 << 20
 _MAX_BLOCK_ROWS = 1 << 15
 
@@ -86,8 +88,15 @@ def write_embeddings(output: Path, progress: Progress, result: Embeddings) -> No
             file.truncate(HEADER_BYTES + Layout("F32", result.shape).bytes)
             (_complete_npy if kind == "npy" else _complete_tensors)(file, result)
             progress.draft.rename(Path(os.path.realpath(output)))
-    if not has_sidecar:  # An earlier output's would give wrong ids.
-        sidecar_path(output).unlink(missing_ok=True)
+    if not has_sidecar:
+        _remove_sidecar(sidecar_path(output))
+
+
+def _remove_sidecar(path: Path) -> None:
+    """An earlier output's would give wrong ids. Another program's file of that name stays."""
+    with contextlib.suppress(FileNotFoundError, IsADirectoryError), path.open("rb") as file:
+        if _SIDECAR_START.match(file.read(HEADER_BYTES)):
+            path.unlink()
 
 
 def _write_sidecar(

@@ -79,6 +79,7 @@ class Progress:
     def __init__(self, draft: Draft, path: Path, earlier: tuple[Run, int] | None) -> None:
         self.draft = draft
         self.path = path
+        self._run: Run | None
         self._run, self.done = earlier or (None, 0)
         self._ends: dict[int, int] = {}  # Of the blocks past `done`, by their first rows.
         self._save_at = 0.0

@@ -38,6 +38,9 @@ def _open(path: Path) -> Iterator[io.BufferedReader]:
             if file.peek(2).startswith(b"\x1f\x8b"):
                 with gzip.open(file) as unpacked:
                     yield io.BufferedReader(cast(io.RawIOBase, unpacked))
+            elif file.peek(5).startswith(b"PAR1\x15"):
+                remedy = "Give it as --corpus FILE, with --corpus-format parquet."
+                raise InvalidInputError(f"{path} is Parquet, not plain text. {remedy}")
             else:
                 yield file
     except (OSError, EOFError, UnicodeError, zlib.error) as error:

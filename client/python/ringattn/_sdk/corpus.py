@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from .._errors import InvalidInputError
+from .._errors import Error, InvalidInputError
 from .._files.corpus import OnBad
 from .._files.progress import Sizes, read_sizes
 from .._types import EncodeOptions, EncodeResult, Item, OnProgress, OnRows, Report, Stage
@@ -87,8 +87,16 @@ class CorpusJob:
         for _ in range(self._part_count):
             part: EncodeJob = pickle.load(self._parts)
             part.on_progress = show
-            with UnwrapErrors():
-                reports.append(self._client._run(part, place, retry).report)
+            try:
+                with UnwrapErrors():
+                    reports.append(self._client._run(part, place, retry).report)
+            except InvalidInputError:
+                if self._tokenizer.serves(self._client._get_model(retry)):
+                    raise
+                raise Error(
+                    "the service changed its model during the run, and one result cannot hold "
+                    "rows of two. Start again, or bring back the model that the run began with."
+                ) from None
             first_row, first_token = first_row + part.rows, first_token + part.tokens
         return merge_reports(reports)
 

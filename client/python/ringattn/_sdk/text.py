@@ -23,6 +23,17 @@ _UNSETTLED_TOKENS = 256  # At the edge of such a part, which the rest might have
 _MARKER = "\ue000"  # Of private use, so no template holds it.
 
 
+class SparseTextError(InvalidInputError):
+    """A huge text has too few tokens for a part of it to stand for the whole."""
+
+    def __init__(self, text: str, limit: int) -> None:
+        super().__init__(
+            f"the text has {len(text):,} characters, and the limit is {limit:,} for one with so "
+            "few tokens. Is it mostly spaces, or one word?"
+        )
+        self.text = text
+
+
 @dataclasses.dataclass(frozen=True)
 class Tokens:
     encoding: tokenizers.Encoding
@@ -139,10 +150,7 @@ class TextTokenizer:
             if len(self._encode([[part]], False)[0]) >= self._model.max_tokens + _UNSETTLED_TOKENS:
                 return part
             if size >= max(_MOST_CHARACTERS, _MOST_CHARACTERS_A_TOKEN * self._model.max_tokens):
-                raise InvalidInputError(
-                    f"the text {text[:20]!r}... has {len(text):,} characters, and the limit is "
-                    f"{size:,} for one with so few tokens. Is it mostly spaces, or one word?"
-                )
+                raise SparseTextError(text, size)
             size *= 2
         return text
 

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from .._errors import InvalidInputError, unknown_name
 from .._types import EncodeOptions, Item, Pair
 from ..v1 import ringattn_pb2 as pb
-from .text import TextTokenizer, Tokens
+from .text import SparseTextError, TextTokenizer, Tokens
 from .tokenizer_files import has_vocabulary
 
 _PROMPTS_OF_ANY_MODEL = {"query": "", "document": ""}
@@ -151,7 +151,11 @@ class Tokenizer:
         prompt = self.prompt(options)
         inputs = [texts for texts in map(_texts, items) if texts]
         offsets = options.get("return_tokens") or any(item.spans is not None for item in items)
-        tokenized = iter(self.text.tokenize(inputs, prompt, offsets) if inputs else ())
+        try:
+            tokenized = iter(self.text.tokenize(inputs, prompt, offsets) if inputs else ())
+        except SparseTextError as error:
+            label = next(item.label for item in items if error.text in _texts(item))
+            raise InvalidInputError(f"{label}: {error}") from None
         unpooled = 0  # The leading tokens that the checkpoint's pooling leaves out.
         if inputs and self.model.exclude_prompt and options.get("pooling") in (None, "auto"):
             unpooled = self.text.count_prompt(prompt)
