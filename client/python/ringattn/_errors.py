@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Collection
 
+_NAME_CHARACTERS = 40  # Of an unknown name. Matching a huge one would take seconds.
+
 
 class Error(Exception):
     """A job or the service failed. Every other error here derives from this one."""
@@ -32,6 +34,7 @@ class ContextLostError(Error):
 
 
 def unknown_name(kind: str, name: str, known: Collection[str]) -> InvalidInputError:
+    name = name[:_NAME_CHARACTERS]
     close = difflib.get_close_matches(name.lower(), known, n=1)
     hint = f"Did you mean {close[0]!r}?" if close else f"The known ones are {', '.join(known)}."
     return InvalidInputError(f"unknown {kind} {name!r}. {hint}")

@@ -18,6 +18,8 @@ class StandIn:
     def __init__(self):
         self.words = WORDS
         self.model = 1
+        """Its number, or None for a service without one."""
+        self.ready = True
         self.max_tokens = 1000
         self.token = None
         self.open = threading.Event()
@@ -64,7 +66,8 @@ class StandIn:
     def _get_status(self, request, context):
         self._admit(context)
         model = {"model": "/models/secret/letters", "model_fingerprint": str(self.model)}
-        return pb.ServiceStatus(ready=True, ranks=[{"device": "cpu"}], **model).SerializeToString()
+        status = {"ready": self.ready, "ranks": [{"device": "cpu"}]} | (model if self.model else {})
+        return pb.ServiceStatus(**status).SerializeToString()
 
     def _get_model(self, request, context):
         self._admit(context)

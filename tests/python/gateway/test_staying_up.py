@@ -9,6 +9,7 @@ import signal
 import socket
 import ssl
 import subprocess
+import tempfile
 
 import grpc
 import pytest
@@ -17,6 +18,7 @@ from front import gateway, read
 from standin import WORDS, vector
 
 from harness import assert_refused, is_running, run, serve, wait_for
+from ringattn._local.scratch import scratch_folder
 from ringattn.v1 import tei_pb2 as tei
 
 
@@ -71,6 +73,16 @@ def test_a_killed_process_costs_only_its_own_requests_and_comes_back(backend, tm
     assert not list(scratch.iterdir())
 
 
+def test_a_folder_goes_once_its_owner_has_been_killed(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    (tmp_path / "ringattn-other").mkdir()
+    with scratch_folder() as live:
+        shutil.copytree(live, tmp_path / "ringattn-left")  # Nobody holds the copy's lock.
+        with scratch_folder() as new:
+            assert set(tmp_path.iterdir()) == {tmp_path / "ringattn-other", live, new}
+    assert [path.name for path in tmp_path.iterdir()] == ["ringattn-other"]
+
+
 def test_it_follows_the_service_and_then_drains(backend, tmp_path):
     backend.stop()
     with gateway(tmp_path, backend.address) as front, contextlib.ExitStack() as stack:
@@ -82,12 +94,20 @@ def test_it_follows_the_service_and_then_drains(backend, tmp_path):
         assert vector(front, "a") == [1, 1, 1]
 
         # The model changes while a call waits, and its new tokenizer gives "a" another id.
+        # Not all of its ranks have joined yet.
         connection = stack.enter_context(front.connect())
         with backend.holding():
             connection.request("POST", "/v1/embeddings", json.dumps({"input": "a"}))
             wait_for(lambda: backend.calls, "the call")
             backend.words, backend.model = [WORDS[0], "c", "b", "a", *WORDS[4:]], 2
+            backend.ready = False
         assert read(connection).body["data"][0]["embedding"] == [3, 1, 2]
+
+        backend.ready, backend.model = True, None
+        status, body, _ = front.call("/embed", {"inputs": "a"})
+        assert (status, "start it with --model" in body["error"]) == (503, True)
+        backend.model = 2
+        wait_for(lambda: front.call("/health").status == 200, "the model")
 
         with backend.holding():
             connection.request("POST", "/v1/embeddings", json.dumps({"input": "b"}))

@@ -36,6 +36,14 @@ def test_embed_takes_every_form_of_input(embedder, sentences):
             assert_close(embedder.result(path, {"inputs": given, "truncate": None}), want)
 
 
+def test_embed_takes_its_options_in_parameters_too(embedder):
+    for options in {}, {"dimensions": 8, "normalize": False}:
+        want = embedder.result("/embed", {"inputs": "a", **options})
+        assert_close(embedder.result("/", {"inputs": "a", "parameters": options}), np.array(want))
+    both = {"inputs": "a", "dimensions": 4, "parameters": {"dimensions": 8}}
+    assert "dimensions has one value" in embedder.call("/embed", both).body["error"]
+
+
 def test_vectors_before_pooling_and_before_normalising(embedder, sentences):
     tokens = [rows.numpy() for rows in sentences.encode(TEXTS, output_value="token_embeddings")]
     for got, want in zip(embedder.result("/embed_all", {"inputs": TEXTS}), tokens, strict=True):

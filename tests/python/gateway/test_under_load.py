@@ -7,7 +7,6 @@ import json
 import random
 import resource
 import socket
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -211,7 +210,9 @@ def test_more_tokens_than_a_call_takes_go_in_several(monkeypatch):
 
 
 def test_large_inputs_and_results_have_stated_limits(front):
-    assert "mostly spaces" in front.call("/embed", {"inputs": " " * 2_000_000}).body["error"]
+    error = front.call("/embed", {"inputs": ["a", " " * 2_000_000]}).body["error"]
+    assert (error.startswith("input 1: "), "mostly spaces" in error) == (True, True)
+    assert len(front.call("/embed", {"inputs": "a", "prompt_name": "a" * 9999}).body["error"]) < 200
     status, body, _ = front.call("/embed_all", {"inputs": "a " * 600})
     assert (status, "the result would take 150 MiB" in body["error"]) == (413, True)
     assert front.call("/tokenize", {"inputs": "a " * 600_000}).status == 413
@@ -229,10 +230,10 @@ def test_stalled_uploads_leave_room_for_others_and_give_it_back(front):
         for _ in range(90):
             connection.send(piece)
 
-    with contextlib.ExitStack() as stack, ThreadPoolExecutor(3) as pool:
+    with contextlib.ExitStack() as stack:
         connections = [stack.enter_context(front.connect()) for _ in range(3)]
         for connection in connections:
-            pool.submit(upload, connection).result()
+            upload(connection)
         wait_for(lambda: front.metric("held_bytes") == 90 << 20, "the first body")
         assert [read(connection).status for connection in connections[1:]] == [429, 429]
         assert vector(front, "c") == [3, 1, 1]
@@ -272,6 +273,13 @@ def test_the_gauge_is_exact_wherever_a_body_is_split():
             gauge.feed(body[:size])
             body = body[size:]
         assert (gauge.values, gauge.longest_array) == (11, 4)
+
+
+def test_what_is_not_http_is_refused_and_not_logged(front):
+    with socket.create_connection(tuple(front.address.split(":")), timeout=120) as connection:
+        connection.sendall(b"\x16\x03\x01 as a client of HTTPS starts\r\n\r\n")
+        assert b" 400 " in connection.recv(1000)
+    assert "Traceback" not in front.log.read_text()
 
 
 def test_a_client_that_asks_first_is_told_to_go_on(front):

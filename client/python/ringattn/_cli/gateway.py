@@ -91,10 +91,8 @@ def gateway(
         from .._gateway.supervisor import Gateway
         from .._sdk.rpc import check_address
 
-        if server.startswith(
-            "unix:/"
-        ):  # It has no TLS, and a launcher sets the workers' authority.
-            tls_ca = None
+        if server.startswith("unix:/"):
+            tls_ca = None  # The socket has no TLS, and a launcher sets this for its workers.
         else:
             check_address(server)
         if (server_tls_cert is None) != (server_tls_key is None):

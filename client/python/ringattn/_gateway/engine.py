@@ -89,7 +89,7 @@ class Caller:
             raise invalid(f"the header {CLIENT_HEADER} must be 1 to 128 printable ASCII characters")
         priority = headers.get(PRIORITY_HEADER)
         try:
-            self.priority: Any = priority and to_enum(pb.Priority, priority[:40])
+            self.priority: Any = priority and to_enum(pb.Priority, priority)
         except InvalidInputError as error:
             raise invalid(f"in the header {PRIORITY_HEADER}: {error}") from None
 
@@ -167,12 +167,14 @@ class Engine:
     async def _refresh(self) -> None:
         try:
             status = await self.service.status()
+            # The first rank runs calls before the service is ready, so requests need its model.
+            if status.model and (self.model is None or not self.model.is_current(status)):
+                self.model = await asyncio.to_thread(ServedModel, await self.service.model())
             if not status.ready:
                 raise unavailable("its ranks are not ready")
             if not status.model:
+                self.model = None
                 raise unavailable("it has no model, so start it with --model")
-            if self.model is None or not self.model.is_current(status):
-                self.model = await asyncio.to_thread(ServedModel, await self.service.model())
         except RequestError as error:
             if str(error) != self.trouble:
                 cause = getattr(error.__cause__, "details", str)()

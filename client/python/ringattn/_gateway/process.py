@@ -88,6 +88,8 @@ def _end_with_supervisor(assignment: Assignment) -> None:
 def main() -> None:
     console.log_to_stderr()
     console.log.setLevel(logging.INFO)
+    # It has a traceback for each request that is not valid HTTP, whose sender is told the cause.
+    logging.getLogger("aiohttp.server").disabled = True
     assignment = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_end_with_supervisor, args=[assignment], daemon=True).start()
     os.set_blocking(sys.stdout.fileno(), False)

@@ -106,7 +106,7 @@ def check_fields(given: Json, fields: Mapping[str, Field]) -> Json:
     """Returns those that are not null."""
     for name, value in given.items():
         if name not in fields:
-            raise invalid(str(unknown_name("field", name[:40], fields)), name[:40])
+            raise invalid(str(unknown_name("field", name, fields)), name[:40])
         if value is not None and not (kind := fields[name].type).fits(value):
             raise invalid(f"{name} is {show(value)}, and must be {kind.wanted}", name)
     for name, each in fields.items():

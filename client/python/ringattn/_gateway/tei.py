@@ -59,6 +59,10 @@ def _rows(values: Floats) -> Iterator[bytes]:
 
 async def _embed(job: Job, asked: Json) -> Iterable[bytes]:
     operations.check_embeds(job.model)
+    # Some releases of huggingface_hub's client put the options there.
+    for name, value in check_fields(asked.get("parameters", {}), _EMBEDDING).items():
+        if asked.setdefault(name, value) != value:
+            raise invalid(f"{name} has one value in parameters, and another beside it", name)
     values = await operations.embed(
         job,
         _inputs(asked),
@@ -180,11 +184,13 @@ _PROMPT = {"prompt_name": Field(TEXT, "Uses this one of the checkpoint's prompts
 _READING = _CUTTING | _PROMPT
 _RAW = {"raw_scores": Field(FLAG, "Gives the logits.")}
 _EMBED_ALL = {"inputs": Field(INPUTS, "A text, token ids, or an array of either.", True)} | _READING
-_EMBED = _EMBED_ALL | {
+_EMBEDDING = _READING | {
     "normalize": Field(FLAG, "Scales each vector to length 1. True by default."),
     "dimensions": Field(COUNT, "Keeps this many leading values, before normalisation."),
     "encoding_format": Field(one_of("float"), "For base64, use /v1/embeddings."),
 }
+_EMBED = _EMBED_ALL | _EMBEDDING
+_EMBED["parameters"] = Field(group(_EMBEDDING), "Another place for the fields other than inputs.")
 _SENTENCES = {
     "source_sentence": Field(TEXT, "What the others are compared with.", required=True),
     "sentences": Field(TEXTS, "The others.", required=True),
