@@ -18,13 +18,7 @@ void StreamPool::Connect(const std::shared_ptr<const Epoch>& epoch,
   std::map<int, std::string> to_open;
   {
     const absl::MutexLock lock(&mutex_);
-    if (std::exchange(epoch_, epoch) != epoch) {
-      std::erase_if(entries_, [this](const auto& named) {
-        if (!named.second->departure.stop_requested()) return false;
-        Cancel(*named.second);
-        return true;
-      });
-    }
+    if (std::exchange(epoch_, epoch) != epoch) DropDepartedLocked();
     for (int index = 0; index < std::ssize(channel->ranks()); ++index) {
       const int rank = channel->ranks()[index];
       const std::stop_token departure = epoch->DepartureOf(rank);
@@ -92,6 +86,19 @@ bool StreamPool::MakeIdle(Entry& entry) {
 void StreamPool::Cancel(Entry& entry) {
   std::erase(idle_[entry.rank], &entry);
   if (entry.stream != nullptr) std::exchange(entry.stream, nullptr)->Cancel();
+}
+
+void StreamPool::DropDeparted() {
+  const absl::MutexLock lock(&mutex_);
+  DropDepartedLocked();
+}
+
+void StreamPool::DropDepartedLocked() {
+  std::erase_if(entries_, [this](const auto& named) {
+    if (!named.second->departure.stop_requested()) return false;
+    Cancel(*named.second);
+    return true;
+  });
 }
 
 void StreamPool::Closed(const std::string& name) {

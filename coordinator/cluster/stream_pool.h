@@ -32,6 +32,9 @@ class StreamPool {
   // The worker has closed this stream, and freed its task.
   void Closed(const std::string& name);
 
+  // For when a worker has gone, and so will close none of its streams.
+  void DropDeparted();
+
  private:
   struct Assignment {
     std::shared_ptr<TaskChannel> channel;  // Null while the stream has no task.
@@ -51,6 +54,7 @@ class StreamPool {
   bool MakeIdle(Entry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   void Cancel(Entry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void DropDepartedLocked() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Opener open_;
   absl::Mutex mutex_;                                           // Also guards each entry.

@@ -134,6 +134,7 @@ class ClusterService final : public internal::Cluster::Service {
       membership.Receive(rank, link, message, absl::Now());
     }
     membership.Leave(rank, link);
+    cluster_.streams.DropDeparted();
     return absl::OkStatus();
   }
 

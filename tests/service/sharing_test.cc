@@ -87,6 +87,22 @@ TEST(Slices, AJobOnOneRankOutlivesTheDeathAndReturnOfAnother) {
   EXPECT_THAT(service.coordinator().Log(), testing::Not(testing::HasSubstr("interrupted")));
 }
 
+TEST(Shares, ALostContextsMemoryIsFreeOnTheRanksThatSurvive) {
+  Service service({.ranks = 2, .worker = {"--memory-budget", "15000000"}});
+  ASSERT_TRUE(service.Start());
+  v1::CreateContextRequest create;  // Of 10 MB on each rank.
+  create.set_dtype(v1::DTYPE_F32);
+  create.set_kv_heads(1);
+  create.set_head_size(64);
+  create.set_max_tokens(40'000);
+  create.set_cp_size(2);
+  ASSERT_OK(service.client().CreateContext(create));
+  service.worker(1).Signal(SIGKILL);
+  ASSERT_TRUE(service.HasRanks(1));
+  service.StartWorker(1);
+  EXPECT_OK(service.client().CreateContext(create, {.timeout = kLongEnough}));
+}
+
 TEST(Shares, AClientThatGoesQuietGivesUpMemoryThatAnotherNeeds) {
   Service service({.ranks = 1, .worker = {"--memory-budget", "15000000"}});
   ASSERT_TRUE(service.Start());
