@@ -24,7 +24,10 @@ using UniquePool = std::unique_ptr<CUmemPoolHandle_st, DestroyPool>;
 
 class CudaEvent final : public Event {
  public:
-  CudaEvent(Device& device, UniqueEvent event) : device_(device), event_(std::move(event)) {}
+  CudaEvent(Device& device, UniqueEvent event)
+      : device_(device), ordinal_(device.info().ordinal), event_(std::move(event)) {}
+  // On a thread that has not chosen its GPU, destroying the event would make a context on GPU 0.
+  ~CudaEvent() override { cudaSetDevice(ordinal_); }
 
   absl::Status Record() override {
     return ToStatus(cudaEventRecord(event_.get(), Activate(device_)), "recording an event");
@@ -42,6 +45,7 @@ class CudaEvent final : public Event {
 
  private:
   Device& device_;
+  const int ordinal_;
   UniqueEvent event_;
 };
 
