@@ -54,7 +54,8 @@ absl::Status Layers::Run(int layer) {
 absl::Status Layers::ForEachChunk(absl::FunctionRef<absl::Status(const Chunk&)> run) {
   for (const Chunk& chunk : chunks_) {
     if (group_.pacer != nullptr) {
-      ASSIGN_OR_RETURN(const bool wanted, group_.pacer->Admit(flops_per_row_ * chunk.rows));
+      ASSIGN_OR_RETURN(const bool wanted,
+                       group_.pacer->Admit(flops_per_row_ * chunk.rows, /*on_side_queue=*/false));
       if (!wanted) break;
     }
     RETURN_IF_ERROR(run(chunk));

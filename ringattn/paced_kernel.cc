@@ -10,10 +10,9 @@ namespace {
 
 class PacedKernel final : public kernels::BlockKernel {
  public:
-  PacedKernel(kernels::Device& device, Pacer& pacer, std::unique_ptr<BlockKernel> kernel,
-              SlicedSchedule slices, double flops_per_pair, bool on_side_queue)
-      : device_(device),
-        pacer_(pacer),
+  PacedKernel(Pacer& pacer, std::unique_ptr<BlockKernel> kernel, SlicedSchedule slices,
+              double flops_per_pair, bool on_side_queue)
+      : pacer_(pacer),
         kernel_(std::move(kernel)),
         pairs_(std::move(slices.pairs)),
         step_starts_(std::move(slices.step_starts)),
@@ -22,9 +21,8 @@ class PacedKernel final : public kernels::BlockKernel {
 
   absl::Status Run(int step, const kernels::Operands& operands) override {
     for (int slice = step_starts_[step]; slice < step_starts_[step + 1]; ++slice) {
-      device_.UseSideQueue(false);  // Other work expects the main one.
-      const absl::StatusOr<bool> wanted = pacer_.Admit(pairs_[slice] * flops_per_pair_);
-      device_.UseSideQueue(on_side_queue_);
+      const absl::StatusOr<bool> wanted =
+          pacer_.Admit(pairs_[slice] * flops_per_pair_, on_side_queue_);
       if (!wanted.value_or(false)) return wanted.status();
       RETURN_IF_ERROR(kernel_->Run(slice, operands));
     }
@@ -32,7 +30,6 @@ class PacedKernel final : public kernels::BlockKernel {
   }
 
  private:
-  kernels::Device& device_;
   Pacer& pacer_;
   const std::unique_ptr<BlockKernel> kernel_;
   const std::vector<double> pairs_;
@@ -51,7 +48,7 @@ absl::StatusOr<std::unique_ptr<kernels::BlockKernel>> PreparePacedAttention(
   SlicedSchedule slices = CutIntoSlices(schedule, problem.mask,
                                         SliceSizeFor(device.info(), problem, pacer->slice_flops()));
   ASSIGN_OR_RETURN(auto kernel, device.PrepareAttention(kind, problem, slices.schedule));
-  return std::make_unique<PacedKernel>(device, *pacer, std::move(kernel), std::move(slices),
+  return std::make_unique<PacedKernel>(*pacer, std::move(kernel), std::move(slices),
                                        FlopsPerPair(problem), on_side_queue);
 }
 

@@ -17,7 +17,8 @@ class Pacer {
 
   // Comes before `flops` of arithmetic, and may first let work that uses no transport have the
   // device. False if the arithmetic is to be skipped, which leaves the results undefined.
-  virtual absl::StatusOr<bool> Admit(double flops) = 0;
+  // `on_side_queue` says which of the device's queues is in use, before and after.
+  virtual absl::StatusOr<bool> Admit(double flops, bool on_side_queue) = 0;
 
   // Calls `finish`, which waits for other ranks.
   virtual absl::Status AwaitPeers(absl::FunctionRef<absl::Status()> finish) = 0;

@@ -1,6 +1,7 @@
 // What a worker keeps through all its epochs: its device and its model.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <string>
@@ -20,6 +21,12 @@ struct Rank {
   static absl::StatusOr<std::unique_ptr<Rank>> Open(const Options& options);
 
   internal::Hello Introduce() const;
+
+  // For work that only copies between the host and a task's own tensors. On a CPU that takes no
+  // turn on the device, where each piece would wait for a slice of every job that computes.
+  absl::Status RunCopy(const std::function<absl::Status()>& work) {
+    return device->info().kind == DeviceKind::kCpu ? work() : thread.Run(work);
+  }
 
   Options options;
   DeviceThread thread;

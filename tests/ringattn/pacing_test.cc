@@ -18,7 +18,7 @@ using internal::ValidSpec;
 // It wants the smallest slices, and only so many of them.
 struct CountingPacer final : internal::Pacer {
   double slice_flops() const override { return 1; }
-  absl::StatusOr<bool> Admit(double) override { return ++asked <= wanted; }
+  absl::StatusOr<bool> Admit(double, bool) override { return ++asked <= wanted; }
   absl::Status AwaitPeers(absl::FunctionRef<absl::Status()> finish) override { return finish(); }
 
   int wanted = 1 << 30;

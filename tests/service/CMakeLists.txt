@@ -1,5 +1,6 @@
 ringattn_test(launch_test SOURCES launch_test.cc DEPS ringattn_daemon ringattn_gpus)
 ringattn_test(topology_test SOURCES topology_test.cc DEPS ringattn_topology)
+ringattn_test(task_pacer_test SOURCES task_pacer_test.cc DEPS ringattn_rank)
 
 add_executable(breakable_worker breakable_worker.cc)
 target_link_libraries(breakable_worker PRIVATE ringattn_rank)

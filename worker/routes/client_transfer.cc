@@ -32,8 +32,8 @@ absl::Status Copy(Rank& rank, bool inwards, Region& region, std::byte* host,
     std::memcpy(own, theirs, block.bytes());  // Nor is a bias.
     return absl::OkStatus();
   };
-  return rank.thread.Run([&] {
-    region.PinOnce();
+  return rank.RunCopy([&] {
+    if (device.info().kind == DeviceKind::kCuda) region.PinOnce();
     absl::Status status;
     for (const link::Block& block : blocks) {
       if (status.ok()) status = copy(block, tensor.data + at);

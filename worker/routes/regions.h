@@ -33,7 +33,7 @@ class Region {
 
   std::span<std::byte> bytes() const { return bytes_; }
 
-  // For the device's thread. A region that cannot be pinned still works, but slowly.
+  // For a GPU's device thread. A region that cannot be pinned still works, but slowly.
   void PinOnce();
 
  private:

@@ -22,7 +22,7 @@ struct TaskTensor {
 };
 
 // Its methods are called in order. Those that are not const, and its destructor, run on the
-// device's thread. Only Compute communicates.
+// device's thread, but Accept and TakeOutput need only Rank::RunCopy. Only Compute communicates.
 class Task {
  public:
   virtual ~Task() = default;

@@ -5,8 +5,8 @@
 
 namespace ringattn::worker {
 
-absl::StatusOr<bool> TaskPacer::Admit(double flops) {
-  if (flops_ >= slice_flops_) RETURN_IF_ERROR(EndSlice());
+absl::StatusOr<bool> TaskPacer::Admit(double flops, bool on_side_queue) {
+  if (flops_ >= slice_flops_) RETURN_IF_ERROR(EndSlice(on_side_queue));
   skipped_ |= stop_.stop_requested();
   if (!skipped_) flops_ += flops;
   return !skipped_;
@@ -14,7 +14,7 @@ absl::StatusOr<bool> TaskPacer::Admit(double flops) {
 
 // A GPU keeps the slice that was just queued, so it has work while the host wakes. Other work waits
 // behind that one alone.
-absl::Status TaskPacer::EndSlice() {
+absl::Status TaskPacer::EndSlice(bool on_side_queue) {
   flops_ = 0;
   std::unique_ptr<kernels::Event>& end = ends_[slices_ % 2];
   if (end == nullptr) {
@@ -23,7 +23,9 @@ absl::Status TaskPacer::EndSlice() {
   RETURN_IF_ERROR(end->Record());
   if (++slices_ > 1) RETURN_IF_ERROR(ends_[slices_ % 2]->Wait());
   const absl::Time start = absl::Now();
+  device_.UseSideQueue(false);  // Other work expects the main one.
   thread_.StepAside([] {});
+  device_.UseSideQueue(on_side_queue);
   aside_ += absl::Now() - start;
   return absl::OkStatus();
 }

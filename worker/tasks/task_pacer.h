@@ -21,7 +21,7 @@ class TaskPacer final : public internal::Pacer {
       : device_(device), thread_(thread), slice_flops_(slice_flops), stop_(std::move(stop)) {}
 
   double slice_flops() const override { return slice_flops_; }
-  absl::StatusOr<bool> Admit(double flops) override;
+  absl::StatusOr<bool> Admit(double flops, bool on_side_queue) override;
   absl::Status AwaitPeers(absl::FunctionRef<absl::Status()> finish) override;
 
   bool skipped() const { return skipped_; }
@@ -29,7 +29,7 @@ class TaskPacer final : public internal::Pacer {
   absl::Duration TakeTimeAside() { return std::exchange(aside_, {}); }
 
  private:
-  absl::Status EndSlice();
+  absl::Status EndSlice(bool on_side_queue);
 
   kernels::Device& device_;
   DeviceThread& thread_;

@@ -58,7 +58,8 @@ class TaskRunner {
     }
     while (task_ != nullptr) {
       TaskReply reply;
-      RETURN_IF_ERROR(rank_.thread.Run([&] { return TakeOutput(reply); }));
+      if (HasOutput()) RETURN_IF_ERROR(rank_.RunCopy([&] { return TakeOutput(reply); }));
+      if (!HasOutput()) RETURN_IF_ERROR(rank_.thread.Run([&] { return Free(reply); }));
       RETURN_IF_ERROR(Send(reply));
     }
     return absl::OkStatus();
@@ -134,7 +135,7 @@ class TaskRunner {
     if (transfer_) RETURN_IF_ERROR(transfer_->Fill(task_->inputs()));
     for (TaskCommand command; !transfer_ && task_->wants_input();) {
       RETURN_IF_ERROR(Expect(TaskCommand::kInput, command));
-      RETURN_IF_ERROR(rank_.thread.Run([&] { return task_->Accept(command.input()); }));
+      RETURN_IF_ERROR(rank_.RunCopy([&] { return task_->Accept(command.input()); }));
     }
     RETURN_IF_ERROR(rank_.thread.Run([&] { return task_->Prepare(); }));
     TaskReply reply;
@@ -161,7 +162,8 @@ class TaskRunner {
       computed.set_busy_ms(absl::ToDoubleMilliseconds(absl::Now() - began - aside));
       layers_done_ += count;
       const bool goes_on = !computed.stopped() && (layers_done_ < task_->layers() || transfer_);
-      return goes_on ? absl::OkStatus() : TakeOutput(reply);
+      if (!goes_on && HasOutput()) RETURN_IF_ERROR(TakeOutput(reply));
+      return goes_on || HasOutput() ? absl::OkStatus() : Free(reply);
     };
     const bool here = !layers && rank_.device->info().kind == DeviceKind::kCuda;
     computing_ = true;
@@ -173,14 +175,12 @@ class TaskRunner {
     return Send(reply);
   }
 
-  // On the device's thread. After the last piece it frees the task, and only then says so: the
-  // coordinator may give that memory to the next job at once.
-  absl::Status TakeOutput(TaskReply& reply) {
-    const auto has_output = [this] {
-      return !transfer_ && !pacer_.skipped() && task_->has_output();
-    };
-    if (has_output()) RETURN_IF_ERROR(task_->TakeOutput(*reply.mutable_output()));
-    if (has_output()) return absl::OkStatus();
+  bool HasOutput() const { return !transfer_ && !pacer_.skipped() && task_->has_output(); }
+  absl::Status TakeOutput(TaskReply& reply) { return task_->TakeOutput(*reply.mutable_output()); }
+
+  // On the device's thread. It frees the task, and only then says that it is done: the coordinator
+  // may give that memory to the next job at once.
+  absl::Status Free(TaskReply& reply) {
     task_.reset();
     reply.set_done(true);
     return absl::OkStatus();
