@@ -14,6 +14,8 @@ namespace {
 using internal::TaskReply;
 
 constexpr absl::Duration kTicketLife = absl::Seconds(10);
+// Ranks that have not been waiting for so long may go silent because their devices are busy.
+constexpr absl::Duration kLeastStall = absl::Milliseconds(50);
 
 internal::ClientTransfer Terms(const Cluster& cluster, int rank, const v1::RankPlan& plan) {
   const DataPortOptions& options = cluster.options.data_ports;
@@ -91,7 +93,11 @@ absl::Status MoveTensors(Attempt& attempt, v1::Route route, const Caller& caller
       last_piece = std::max(last_piece, absl::Now() - absl::Milliseconds((*reply)->stalled_ms()));
       (*reply)->Clear();
     }
-    caller.requester->BeginWait(last_piece);
+    if (absl::Now() - last_piece >= kLeastStall) {
+      caller.requester->BeginWait(last_piece);
+    } else {
+      caller.requester->EndWait();
+    }
   }
   return absl::OkStatus();
 }
