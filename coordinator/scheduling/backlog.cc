@@ -79,14 +79,20 @@ absl::StatusOr<Lease> Backlog::Accept(const std::shared_ptr<Requester>& requeste
           std::max(std::min(excess, wait), absl::Milliseconds(10)));
     }
   }
-  const auto call = calls_.insert(calls_.end(), {requester, work, 0, queued});
+  const History& past = history_[work.kind];
+  const double judged_at = queued && past.flops > 0 ? past.seconds / past.flops : 0;
+  const auto call = calls_.insert(calls_.end(), {requester, work, 0, judged_at});
   return MakeLease(mutex_, [this, call] {
-    // If every call ran out of time, no attempt would finish to correct the estimate.
-    if (call->queued && call->requester->deadline() <= clock_() + kDeadlineSlack) {
-      history_[call->work.kind].seconds *= 1.05;
-    }
+    if (call->requester->deadline() <= clock_() + kDeadlineSlack) NoteMiss(*call);
     calls_.erase(call);
   });
+}
+
+// If every call ran out of time, no attempt would finish to correct the estimate. Calls that were
+// judged by the same one tell of one mistake, so together they at most double it.
+void Backlog::NoteMiss(const Call& call) {
+  History& past = history_[call.work.kind];
+  past.seconds = std::clamp(2 * call.judged_at * past.flops, past.seconds, 1.05 * past.seconds);
 }
 
 void Backlog::Learn(Work::Kind kind, double flops, double seconds) {

@@ -53,8 +53,9 @@ class Backlog {
   struct Call {
     std::shared_ptr<Requester> requester;
     Work work;
-    double served = 0;    // As all seconds here, of one rank.
-    bool queued = false;  // It was judged able to wait.
+    double served = 0;  // As all seconds here, of one rank.
+    // If it was judged able to wait, the seconds that a flop was then thought to take.
+    double judged_at = 0;
   };
 
   // Sums over the recent attempts, in which the latest count most.
@@ -64,6 +65,7 @@ class Backlog {
     double seconds = 0;
   };
 
+  void NoteMiss(const Call& call) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   double SecondsOf(const Work& work) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   double SecondsLeft(const Call& call, absl::Time now) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   double SecondsAhead(const Flow& flow, const Work& work, absl::Time now) const

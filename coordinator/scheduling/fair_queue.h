@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <list>
+#include <vector>
 
 #include "ringattn/v1/ringattn.pb.h"
 
@@ -24,6 +25,25 @@ struct Flow {
   v1::Priority priority = v1::PRIORITY_NORMAL;
 
   bool operator==(const Flow&) const = default;
+};
+
+// The jobs that have one of a rank's few places. However many of them one flow has taken, the rank
+// still has one for another flow, until as many flows as places share it.
+class Places {
+ public:
+  void Add(const Flow& flow) {
+    ++jobs_;
+    if (!Has(flow)) flows_.push_back(flow);
+  }
+  bool Has(const Flow& flow) const { return std::ranges::count(flows_, flow) > 0; }
+  bool IsFull(int limit) const { return std::ssize(flows_) >= limit; }
+  bool HasRoom(const Flow& flow, int limit) const {
+    return jobs_ < limit || (!IsFull(limit) && !Has(flow));
+  }
+
+ private:
+  int jobs_ = 0;
+  std::vector<Flow> flows_;
 };
 
 // It owns no item.

@@ -58,7 +58,7 @@ absl::StatusOr<Reservation> Scheduler::Reserve(const Job& job, const CancelCheck
                                                const std::shared_ptr<Requester>& requester) {
   Waiter waiter = {job, cancelled, requester};
   const absl::MutexLock lock(&mutex_);
-  waiters_.Push(waiter, {requester->client(), job.execution.priority()}, 1);
+  waiters_.Push(waiter, waiter.flow(), 1);
   absl::StatusOr<Reservation> reservation = WaitForRoom(waiter);
   // One that overtakes has not had its turn, so it does not move the others'.
   if (reservation.ok() && Next() == &waiter) waiters_.Serve(waiter);
@@ -87,7 +87,7 @@ absl::StatusOr<Reservation> Scheduler::WaitForRoom(Waiter& waiter) {
       if (job.execution.cp_size() == 0 && absl::Now() - last_up > options_.outage) {
         return refusal.ok() ? absl::UnavailableError("no rank is up") : refusal;
       }
-    } else if (Next() == &waiter || job.short_calls) {
+    } else if (Next() == &waiter || job.short_calls || FirstWithoutSlot() == &waiter) {
       const std::vector<int> ranks = FindRoom(waiter, /*needs_slot=*/!job.short_calls);
       if (!ranks.empty()) return Hold(waiter, ranks);
     }
@@ -129,9 +129,9 @@ std::map<int, Scheduler::Load> Scheduler::Loads() const {
       if (found == loads.end() || !holding.IsOn(rank)) continue;
       Load& load = found->second;
       load.jobs += holding.claim && !holding.resident;
-      load.slots += holding.slot;
+      if (holding.slot) load.slots.Add(holding.flow);
       if (holding.memory) load.bytes += holding.bytes;
-      if (holding.memory && holding.short_calls) load.short_bytes += holding.bytes;
+      if (holding.memory && holding.overtaking) load.overtaking_bytes += holding.bytes;
       if (holding.claim && holding.resident) load.resident_bytes += holding.bytes;
     }
   }
@@ -151,10 +151,27 @@ Scheduler::Waiter* Scheduler::Next() const {
   return nullptr;
 }
 
+Scheduler::Waiter* Scheduler::FirstWithoutSlot() const {
+  const std::map<int, Load> loads = Loads();
+  for (const auto& waiter : waiters_) {
+    const Job& job = waiter.item->job;
+    if (!waiter.item->placement || waiter.item->epoch != epoch_ || job.short_calls) continue;
+    for (const auto& [rank, load] : loads) {
+      const bool usable = job.cp_group.empty() || std::ranges::count(job.cp_group, rank) > 0;
+      if (usable && !load.slots.Has(waiter.flow)) return waiter.item;
+    }
+  }
+  return nullptr;
+}
+
 void Scheduler::WakeNext() {
   const Waiter* next = Next();
+  if (next == nullptr) return;
+  const Waiter* without_slot = FirstWithoutSlot();
   for (const auto& waiter : waiters_) {
-    if (waiter.item == next || waiter.item->job.short_calls) waiter.item->wake.Signal();
+    if (waiter.item == next || waiter.item == without_slot || waiter.item->job.short_calls) {
+      waiter.item->wake.Signal();
+    }
   }
 }
 
@@ -169,9 +186,9 @@ std::vector<int> Scheduler::FindRoom(const Waiter& waiter, bool needs_slot) cons
   const int64_t bytes = waiter.placement->bytes;
   std::erase_if(ranks, [&](int rank) {
     const Load& load = loads.at(rank);
-    return (needs_slot && load.slots >= options_.slots_per_rank) ||
+    return (needs_slot && !load.slots.HasRoom(waiter.flow(), options_.slots_per_rank)) ||
            bytes > Budget(job, rank, load) ||
-           std::max(load.bytes, load.resident_bytes + load.short_bytes + overtaken) + bytes >
+           std::max(load.bytes, load.resident_bytes + load.overtaking_bytes + overtaken) + bytes >
                epoch_->budgets.at(rank);
   });
   if (std::ssize(ranks) < waiter.placement->ranks) return {};
@@ -183,14 +200,16 @@ std::vector<int> Scheduler::FindRoom(const Waiter& waiter, bool needs_slot) cons
 
 Reservation Scheduler::Hold(const Waiter& waiter, const std::vector<int>& ranks) {
   const Job& job = waiter.job;
+  const bool overtaking = job.short_calls || (Next() != &waiter && !IsResident(job));
   const auto holding =
       holdings_.insert(holdings_.end(), {.epoch = epoch_,
                                          .ranks = ranks,
                                          .requester = waiter.requester,
+                                         .flow = waiter.flow(),
                                          .bytes = waiter.placement->bytes,
                                          .in_ring = job.UsesRing(waiter.placement->ranks),
                                          .resident = IsResident(job),
-                                         .short_calls = job.short_calls,
+                                         .overtaking = overtaking,
                                          .slot = !job.short_calls});
   if (holding->resident) ++resident_changes_;
   const Lease entry = MakeLease(mutex_, [this, holding] { holdings_.erase(holding); });

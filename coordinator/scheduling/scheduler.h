@@ -66,9 +66,9 @@ class Scheduler {
   // A place for one more thread of a call, or null unless more than half of the places are free.
   Lease EnterIfSpare() { return calls_.TakeIfSpare(1); }
 
-  // Waits for room. A job that waits for missing ranks holds up no other. Short calls take no slot,
-  // and overtake where that cannot keep the next job from its memory. A context keeps its memory
-  // indefinitely, so no job waits for that.
+  // Waits for room. A job that waits for missing ranks holds up no other. Short calls, which take
+  // no slot, and the first job whose flow lacks one overtake where that cannot keep the next job
+  // from its memory. A context keeps its memory indefinitely, so no job waits for that.
   absl::StatusOr<Reservation> Reserve(
       const Job& job, const CancelCheck& cancelled,
       const std::shared_ptr<Requester>& requester = std::make_shared<Requester>());
@@ -96,22 +96,25 @@ class Scheduler {
     std::shared_ptr<const Epoch> epoch;
     std::vector<int> ranks;
     std::shared_ptr<Requester> requester;
+    Flow flow;
     int64_t bytes = 0;
     bool in_ring = false;
     bool resident = false;
-    bool short_calls = false;
+    bool overtaking = false;
     bool claim = true;  // These three are true until the lease of that name ends.
     bool memory = true;
     bool slot = true;
   };
   struct Load {
     int jobs = 0;
-    int slots = 0;
+    Places slots;
     int64_t bytes = 0;
-    int64_t short_bytes = 0;  // Of `bytes`, as is the next.
+    int64_t overtaking_bytes = 0;  // Of `bytes`, as is the next.
     int64_t resident_bytes = 0;
   };
   struct Waiter {
+    Flow flow() const { return {requester->client(), job.execution.priority()}; }
+
     const Job& job;
     const CancelCheck& cancelled;
     const std::shared_ptr<Requester>& requester;
@@ -129,6 +132,8 @@ class Scheduler {
   int64_t Budget(const Job& job, int rank, const Load& load) const
       ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   Waiter* Next() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  // The first whose flow has no slot on some rank that the job may use.
+  Waiter* FirstWithoutSlot() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   void WakeNext() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   std::vector<int> FindRoom(const Waiter& waiter, bool needs_slot) const
       ABSL_SHARED_LOCKS_REQUIRED(mutex_);

@@ -32,11 +32,15 @@ absl::StatusOr<Lease> Turns::Take(Lane lane, std::span<const int> ranks, const F
 void Turns::Grant(Lane lane) {
   const int at_once = lane == Lane::kRing ? 1 : kAtOnce;
   FairQueue<Turn>& queue = lanes_[lane];
-  std::map<int, int> spoken_for;
+  std::map<int, Places> spoken_for;
   for (const auto& entry : queue) {
     Turn& turn = *entry.item;
     bool free = true;
-    for (const int rank : turn.ranks) free &= ++spoken_for[rank] <= at_once;
+    for (const int rank : turn.ranks) {
+      Places& places = spoken_for[rank];
+      free &= places.HasRoom(entry.flow, at_once);
+      if (!places.IsFull(at_once)) places.Add(entry.flow);
+    }
     if (!free || std::exchange(turn.granted, true)) continue;
     queue.Serve(turn);
     turn.wake.Signal();

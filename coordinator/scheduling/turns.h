@@ -26,7 +26,7 @@ class Turns {
     kShort,  // So that long ones cannot keep these out.
   };
 
-  // Of a lane that is not the ring's, on one rank.
+  // The Places of a lane that is not the ring's, on one rank.
   static constexpr int kAtOnce = 3;
 
   absl::StatusOr<Lease> Take(Lane lane, std::span<const int> ranks, const Flow& flow,

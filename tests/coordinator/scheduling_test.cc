@@ -1,6 +1,7 @@
 // The scheduler, on a fake clock and with no process.
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <future>
 #include <thread>
 
@@ -45,13 +46,17 @@ class SchedulerTest : public testing::Test {
     return turns_.Take(Turns::Lane::kRing, job.ranks, {}, cancelled);
   }
 
-  // Returns once the job waits.
+  // Returns once the job is placed, which it is when it is asked for the second time.
   std::future<absl::StatusOr<Reservation>> Queue(const Job& job, const std::string& client) {
-    const int before = scheduler_.counts().queued;
-    auto waiting = std::async(std::launch::async, [this, &job, client] {
-      return scheduler_.Reserve(job, Forever, std::make_shared<Requester>(client));
+    const auto asked = std::make_shared<std::atomic<int>>();
+    const CancelCheck counting = [asked] {
+      ++*asked;
+      return absl::OkStatus();
+    };
+    auto waiting = std::async(std::launch::async, [this, &job, client, counting] {
+      return scheduler_.Reserve(job, counting, std::make_shared<Requester>(client));
     });
-    while (scheduler_.counts().queued == before) std::this_thread::yield();
+    while (*asked < 2) std::this_thread::yield();
     return waiting;
   }
 
@@ -268,6 +273,25 @@ TEST_F(SchedulerTest, AnotherClientsJobPassesOneClientsBacklog) {
   for (const int index : {0, 3, 1, 2}) EXPECT_OK(jobs[index].get());
 }
 
+TEST_F(SchedulerTest, OneClientsLongJobsLeaveASlotForAnotherButNotTheNextJobsMemory) {
+  SetRanks(1);
+  const auto reserve = [&](const char* client, int64_t bytes) {
+    return scheduler_.Reserve(JobOf(1, bytes), Briefly(), std::make_shared<Requester>(client));
+  };
+  std::vector<Reservation> jobs(SchedulerOptions().slots_per_rank);
+  for (Reservation& job : jobs) {
+    ASSERT_OK_AND_ASSIGN(job, reserve("greedy", 1));
+  }
+  auto next = Queue(JobOf(1, 70), "greedy");
+  const auto first = reserve("a", 20);
+  EXPECT_OK(first);
+  EXPECT_TRUE(FailsWith(reserve("a", 1), StatusCode::kCancelled));
+  EXPECT_TRUE(FailsWith(reserve("b", 20), StatusCode::kCancelled));
+  EXPECT_OK(reserve("b", 10));
+  jobs.clear();
+  EXPECT_OK(next.get());
+}
+
 TEST_F(SchedulerTest, AStalledClientLosesItsSlots) {
   SetRanks(1);
   const auto reader = std::make_shared<Requester>("reader");
@@ -275,6 +299,9 @@ TEST_F(SchedulerTest, AStalledClientLosesItsSlots) {
   for (Reservation& job : jobs) {
     ASSERT_OK_AND_ASSIGN(job, scheduler_.Reserve(JobOf(1), Forever, reader));
   }
+  ASSERT_OK_AND_ASSIGN(
+      const Reservation first,
+      scheduler_.Reserve(JobOf(1), Briefly(), std::make_shared<Requester>("other")));
   auto other = Queue(JobOf(1), "other");
   reader->BeginWait(now_);
   scheduler_.Tick(now_ + absl::Milliseconds(10));

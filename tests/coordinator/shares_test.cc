@@ -11,6 +11,7 @@
 #include "coordinator/scheduling/quota.h"
 #include "coordinator/scheduling/retry_delay.h"
 #include "coordinator/scheduling/turns.h"
+#include "tests/coordinator/jobs.h"
 #include "tests/support/status_matchers.h"
 
 namespace ringattn::coordinator {
@@ -83,6 +84,24 @@ TEST(Turns, AFewLongJobsShareARankAndKeepNoOtherLaneOut) {
   EXPECT_OK(take(Turns::Lane::kRing, 0));
   held.pop_back();
   EXPECT_OK(take(Turns::Lane::kLong, 0));
+}
+
+TEST(Turns, OneClientsLongJobsKeepNoOtherClientOut) {
+  Turns turns;
+  std::vector<Lease> held;
+  const auto take = [&](Turns::Lane lane, const Flow& flow) {
+    const absl::StatusOr<Lease> turn = turns.Take(lane, std::array{0}, flow, Briefly());
+    if (turn.ok()) held.push_back(*turn);
+    return turn.ok();
+  };
+  while (take(Turns::Lane::kLong, {1})) {
+  }
+  EXPECT_TRUE(take(Turns::Lane::kLong, {2}));
+  EXPECT_FALSE(take(Turns::Lane::kLong, {2}));
+  EXPECT_TRUE(take(Turns::Lane::kLong, {1, v1::PRIORITY_HIGH}));
+  EXPECT_FALSE(take(Turns::Lane::kLong, {3}));
+  EXPECT_TRUE(take(Turns::Lane::kRing, {1}));
+  EXPECT_FALSE(take(Turns::Lane::kRing, {2}));
 }
 
 class QuotaTest : public testing::Test {
@@ -195,6 +214,14 @@ TEST_F(BacklogTest, AJobCountsForLessAsItRunsAndForNothingWhileItsClientStalls) 
   EXPECT_DOUBLE_EQ(backlog_.seconds(), 40);
   last_->BeginWait(now_ - absl::Seconds(1));
   EXPECT_EQ(backlog_.seconds(), 0);
+}
+
+TEST_F(BacklogTest, AStallThatMakesManyCallsLateDoesNotCloseTheService) {
+  for (int call = 0; call < 500; ++call) EXPECT_OK(Accept("a", 1, true, absl::Seconds(1000)));
+  now_ += absl::Seconds(1000);
+  calls_.clear();
+  for (int call = 0; call < 100; ++call) ASSERT_OK(Accept("a", 1, true, absl::Seconds(1000)));
+  EXPECT_DOUBLE_EQ(backlog_.seconds(), 200);
 }
 
 TEST_F(BacklogTest, SmallJobsSayLittleOfAHugeOne) {
