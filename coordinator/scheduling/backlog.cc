@@ -11,6 +11,8 @@ namespace {
 
 // Of a call's time. The rest is for its way to the ranks and back, and for the estimate's error.
 constexpr double kUsableShare = 0.8;
+// Of a job's own time: what the few later jobs that share a full rank with it get before it ends.
+constexpr double kLostToLaterJobs = 1.5;
 // How much of the history each attempt keeps.
 constexpr double kDecay = 0.85;
 // Small attempts use a device badly, so they say nothing of work that is this many times larger.
@@ -66,9 +68,14 @@ absl::StatusOr<Lease> Backlog::Accept(const std::shared_ptr<Requester>& requeste
     const absl::Duration left = requester->deadline() - now;
     // If it is late all by itself, to try again would not help.
     queued = wait > own / 2;
-    const absl::Duration late = queued ? wait + own - kUsableShare * left : absl::ZeroDuration();
+    // While calls are being refused, more are sure to follow this one.
+    const bool followed = !work.batched && now - last_refusal_ < wait + own;
+    const absl::Duration needed =
+        wait + own + (followed ? std::min(wait, kLostToLaterJobs * own) : absl::ZeroDuration());
+    const absl::Duration late = queued ? needed - kUsableShare * left : absl::ZeroDuration();
     if (const absl::Duration excess = std::max(late, wait - longest_wait_);
         excess > absl::ZeroDuration()) {
+      last_refusal_ = now;
       const bool by_deadline = late == excess;
       return TryAgainLater(
           absl::StrFormat(

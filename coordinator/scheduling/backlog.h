@@ -78,6 +78,7 @@ class Backlog {
   std::array<History, 2> history_ ABSL_GUARDED_BY(mutex_);  // By Work::Kind.
   int ranks_ ABSL_GUARDED_BY(mutex_) = 1;
   double measured_flops_ ABSL_GUARDED_BY(mutex_) = 0;  // Each second, when the ranks connected.
+  absl::Time last_refusal_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
   absl::Time last_tick_ ABSL_GUARDED_BY(mutex_) = clock_();
 };
 

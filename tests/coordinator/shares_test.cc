@@ -263,5 +263,44 @@ TEST_F(BacklogTest, CompletesNearlyAllThatItCanAtAnyOverload) {
   }
 }
 
+// The first few jobs take a slice each in turn, so later ones delay those before them.
+TEST_F(BacklogTest, CompletesNearlyAllThatItCanOfJobsThatShareARank) {
+  constexpr double kStep = 0.02;
+  constexpr int kCapacity = 300;
+  struct Running {
+    std::shared_ptr<Requester> requester;
+    Lease lease;
+    double left = 1;
+  };
+  for (const int overload : {3, 10}) {
+    for (const int timeout : {3, 5, 8, 20}) {
+      std::mt19937 random(overload);
+      std::bernoulli_distribution arrives(overload * kStep);
+      std::list<Running> jobs;
+      int completed = 0;
+      for (int step = 0; step < kCapacity / kStep; ++step) {
+        if (arrives(random) && Accept("a", 1, false, absl::Seconds(timeout)).ok()) {
+          jobs.push_back({last_, std::move(calls_.back())});
+          calls_.clear();
+        }
+        const size_t sharing = std::min<size_t>(jobs.size(), SchedulerOptions().slots_per_rank);
+        std::for_each_n(jobs.begin(), sharing, [&](Running& job) {
+          job.requester->computing_ranks = 1;
+          job.left -= kStep / static_cast<double>(sharing);
+        });
+        now_ += absl::Seconds(kStep);
+        backlog_.Tick(nullptr);
+        jobs.remove_if([&](const Running& job) {
+          if (job.left > 0) return job.requester->deadline() <= now_;
+          backlog_.Learn(Work::kModel, 1000, 1000);
+          ++completed;
+          return true;
+        });
+      }
+      EXPECT_GE(completed, 0.9 * kCapacity) << overload << " times, within " << timeout;
+    }
+  }
+}
+
 }  // namespace
 }  // namespace ringattn::coordinator
