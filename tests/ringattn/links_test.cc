@@ -41,7 +41,7 @@ class LossyTransport final : public internal::MixedTransport {
     return real_.Start(sends, receives);
   }
   absl::Status Finish() override {
-    const absl::Status status = real_.Finish();
+    absl::Status status = real_.Finish();
     std::exchange(kept_, "").copy(&inbox_[kBytes / 2], kBytes / 2);
     return status;
   }
