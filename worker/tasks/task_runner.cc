@@ -154,6 +154,11 @@ class TaskRunner {
       const int count = layers.value_or(task_->layers());
       internal::Computed& computed = *reply.mutable_computed();
       const absl::Status status = task_->Compute(count, computed);
+      // An exchange that failed as it began may still be on a GPU, and write to memory that a job
+      // on one rank would get next.
+      if (ring_ != nullptr && (absl::IsAborted(status) || absl::IsUnavailable(status))) {
+        ring_->transport.Drain().IgnoreError();
+      }
       // The results of skipped arithmetic need not be finite.
       computed.set_stopped(pacer_.skipped());
       if (!computed.stopped() || !absl::IsOutOfRange(status)) RETURN_IF_ERROR(status);
