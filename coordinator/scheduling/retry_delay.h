@@ -23,7 +23,8 @@ inline absl::Status TryAgainLater(absl::string_view message,
 
 inline std::optional<std::string> RetryDelayMs(const absl::Status& status) {
   const auto payload = status.GetPayload(kRetryDelayKey);
-  return payload ? std::optional(std::string(*payload)) : std::nullopt;
+  if (!payload) return std::nullopt;
+  return static_cast<std::string>(*payload);
 }
 
 }  // namespace ringattn::coordinator
