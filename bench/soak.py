@@ -34,6 +34,8 @@ from soak_jobs import Answers, Jobs, WrongResultError, answers_of
 from tiny_model import save_model
 
 CLIENTS = 3
+LIBC = ctypes.CDLL(None)
+M_MMAP_THRESHOLD = -3
 # Pools of threads, streams and memory keep their high-water marks, which a leak soon passes.
 MOST_GROWTH = 0.1
 SLACK = {"MiB": 16, "threads": 8, "descriptors": 8}
@@ -92,7 +94,7 @@ class Soak:
         self._await(is_idle)
         time.sleep(1)  # Cancelled calls' connections close.
         gc.collect()
-        ctypes.CDLL(None).malloc_trim(0)  # The checks' own arrays leave freed memory behind.
+        LIBC.malloc_trim(0)
         pids = {
             "the coordinator": coordinator_pid(),
             "rank 0": self._pids()[0],
@@ -246,6 +248,8 @@ def main() -> int:
     logging.basicConfig(
         level="INFO" if options.verbose else "ERROR", format="%(asctime)s %(message)s"
     )
+    # Left to adapt this, glibc keeps up to 64 MiB of the checks' freed arrays for each thread.
+    LIBC.mallopt(M_MMAP_THRESHOLD, 128 << 10)
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         models = [reference(folder, seed, options.device) for seed in (1, 0)]
