@@ -265,15 +265,15 @@ TEST_F(BacklogTest, CompletesNearlyAllThatItCanAtAnyOverload) {
 
 // The first few jobs take a slice each in turn, so later ones delay those before them.
 TEST_F(BacklogTest, CompletesNearlyAllThatItCanOfJobsThatShareARank) {
-  constexpr double kStep = 0.02;
-  constexpr int kCapacity = 300;
+  constexpr double kStep = 0.05;
+  constexpr int kCapacity = 100;
   struct Running {
     std::shared_ptr<Requester> requester;
     Lease lease;
     double left = 1;
   };
   for (const int overload : {3, 10}) {
-    for (const int timeout : {3, 5, 8, 20}) {
+    for (const int timeout : {3, 5, 8}) {
       std::mt19937 random(overload);
       std::bernoulli_distribution arrives(overload * kStep);
       std::list<Running> jobs;

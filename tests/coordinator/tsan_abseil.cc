@@ -7,6 +7,7 @@
 
 #include "absl/synchronization/mutex.h"
 #include "absl/synchronization/notification.h"
+#include "absl/time/clock.h"
 
 namespace {
 
@@ -17,6 +18,11 @@ template <typename Result, typename... Arguments>
   dladdr(__builtin_return_address(0), &caller);
   return reinterpret_cast<Result (*)(Arguments...)>(dlsym(RTLD_NEXT, caller.dli_sname))(
       arguments...);
+}
+
+// The library's graph of locks has a lock of its own, which cannot be replaced.
+[[gnu::constructor]] void SkipDeadlockChecks() {
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
 }
 
 }  // namespace
@@ -31,13 +37,19 @@ void absl::Mutex::Unlock() {
   CallLibrary<void>(this);
 }
 
-void absl::Mutex::Await(const absl::Condition& condition) {
-  // Unlike the library's, it evaluates the condition where the lock is seen to be held.
+// Unlike the library's, it evaluates the condition where the lock is seen to be held.
+bool absl::Mutex::AwaitWithDeadline(const absl::Condition& condition, absl::Time deadline) {
   while (!condition.Eval()) {
+    if (absl::Now() >= deadline) return false;
     Unlock();
     std::this_thread::yield();
     Lock();
   }
+  return true;
+}
+
+void absl::Mutex::Await(const absl::Condition& condition) {
+  AwaitWithDeadline(condition, absl::InfiniteFuture());
 }
 
 void absl::CondVar::Wait(absl::Mutex* mutex) {
