@@ -59,7 +59,9 @@ Epoch::~Epoch() {
   const absl::Status status = rank_.thread.Run([this] {
     const absl::MutexLock lock(&mutex_);
     transport_.reset();
-    return rank_.device->Synchronize();
+    absl::Status idle = rank_.device->Synchronize();
+    ring_.reset();
+    return idle;
   });
   if (!status.ok()) {
     daemon::Exit(absl::InternalError(absl::StrCat("the device has failed: ", status.message())));

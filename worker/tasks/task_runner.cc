@@ -154,10 +154,8 @@ class TaskRunner {
       const int count = layers.value_or(task_->layers());
       internal::Computed& computed = *reply.mutable_computed();
       const absl::Status status = task_->Compute(count, computed);
-      // An exchange that failed as it began may still be on a GPU, and write to memory that a job
-      // on one rank would get next.
-      if (ring_ != nullptr && (absl::IsAborted(status) || absl::IsUnavailable(status))) {
-        ring_->transport.Drain().IgnoreError();
+      if (group_.size() > 1 && ring_ != nullptr && !status.ok() && !absl::IsOutOfRange(status)) {
+        ring_->failed.push_back(std::move(task_));
       }
       // The results of skipped arithmetic need not be finite.
       computed.set_stopped(pacer_.skipped());

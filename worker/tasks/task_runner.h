@@ -1,6 +1,7 @@
 // The worker's side of one task's conversation.
 #pragma once
 
+#include <memory>
 #include <stop_token>
 #include <string>
 #include <utility>
@@ -10,6 +11,7 @@
 #include "ringattn/internal/cluster.pb.h"
 #include "ringattn/transports/transport.h"
 #include "worker/rank.h"
+#include "worker/tasks/task.h"
 
 namespace ringattn::worker {
 
@@ -31,6 +33,9 @@ struct Ring {
   internal::Transport& transport;
   std::vector<int> members;  // In the order of the transport's ranks.
   absl::Mutex turn;          // Held by the task that computes, also while it steps aside.
+  // Tasks that ended the epoch by failing. Until the transport is gone it may still write to their
+  // memory, which a job on one rank must not get meanwhile.
+  std::vector<std::unique_ptr<Task>> failed;
 };
 
 // Says whether the stream can carry another task. `ring` is null unless the task names its epoch.
