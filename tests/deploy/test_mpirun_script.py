@@ -21,7 +21,16 @@ def host(new_host):
 def serve(request, host, tool, prefix, environment):
     env = dict(environment, HF_HUB_OFFLINE="1")
     script = prefix / "share/ringattn/mpirun/serve"
-    command = ["setsid", script, 3, "--allow-run-as-root", "--oversubscribe"]
+    # A shell ignores Ctrl-C in its background jobs, and this test may be one.
+    command = [
+        "env",
+        "--default-signal=INT",
+        "setsid",
+        script,
+        3,
+        "--allow-run-as-root",
+        "--oversubscribe",
+    ]
     if request.param == 5:
         folder = tool("openmpi", "mpirun").parent
         env["PATH"] = f"{folder}{os.pathsep}{env['PATH']}"
