@@ -69,7 +69,7 @@ absl::StatusOr<Lease> Backlog::Accept(const std::shared_ptr<Requester>& requeste
     // If it is late all by itself, to try again would not help.
     queued = wait > own / 2;
     // While calls are being refused, more are sure to follow this one.
-    const bool followed = !work.batched && now - last_refusal_ < wait + own;
+    const bool followed = now - last_refusal_ < wait + own;
     const absl::Duration needed =
         wait + own + (followed ? std::min(wait, kLostToLaterJobs * own) : absl::ZeroDuration());
     const absl::Duration late = queued ? needed - kUsableShare * left : absl::ZeroDuration();

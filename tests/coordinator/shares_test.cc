@@ -187,6 +187,7 @@ TEST_F(BacklogTest, RefusesWhatWouldBeLateAndSaysWhenToComeBack) {
   const absl::Status refusal = Accept("a", 1, true, absl::Seconds(10));
   EXPECT_TRUE(FailsWith(refusal, StatusCode::kResourceExhausted, "would wait about 20 s"));
   EXPECT_EQ(RetryDelayMs(refusal), "13000");
+  now_ += absl::Seconds(13);
   calls_.resize(7);
   EXPECT_OK(Accept("a", 1, true, absl::Seconds(10)));
 }
