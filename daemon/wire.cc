@@ -5,7 +5,7 @@
 namespace ringattn::daemon {
 
 static_assert(static_cast<int>(DType::kBF16) + 1 == v1::DTYPE_BF16);
-static_assert(static_cast<int>(KernelKind::kCpu) == v1::KERNEL_CPU);
+static_assert(static_cast<int>(KernelKind::kCudnn) == v1::KERNEL_CUDNN);
 static_assert(static_cast<int>(Strategy::kHybrid) == v1::STRATEGY_HYBRID);
 
 Sage FromProto(const v1::Sage& sage) { return {sage.q_block(), sage.k_block(), sage.v_block()}; }

@@ -115,6 +115,13 @@ struct Operands {
   QuantizedOperands quantized;
 };
 
+// A run of one step's work, after which the device can be given to other work.
+struct StepPart {
+  int32_t begin = 0;  // These two count what the kernel likes.
+  int32_t end = 0;
+  double share = 1;  // Of the step's arithmetic.
+};
+
 // A kernel bound to one problem and schedule. It owns the running state.
 class BlockKernel {
  public:
@@ -123,6 +130,13 @@ class BlockKernel {
   // Queues one step on the device, and allocates nothing. A pass runs the steps in order, with the
   // same Q and outputs, and may leave out empty steps after the first. Passes may repeat.
   virtual absl::Status Run(int step, const Operands& operands) = 0;
+
+  // Cuts a step into parts of about `share` each, if the kernel can do so without idle processors.
+  // Running them in order gives the same bits as Run.
+  virtual std::vector<StepPart> Parts(int /*step*/, double /*share*/) const { return {{}}; }
+  virtual absl::Status RunPart(int step, const StepPart& /*part*/, const Operands& operands) {
+    return Run(step, operands);
+  }
 };
 
 }  // namespace ringattn::kernels

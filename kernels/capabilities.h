@@ -23,6 +23,7 @@ struct DeviceInfo {
   int processors = 0;          // Multiprocessors, or CPU threads.
   int64_t shared_memory_per_block = 0;
   int64_t total_memory = 0;
+  bool has_cudnn = false;  // Whether a cuDNN that the `cudnn` kernel can use was found.
 };
 
 struct KernelCapabilities {
@@ -35,7 +36,7 @@ struct KernelCapabilities {
   int alignment;      // Bytes that pointers, row strides and head sizes must be multiples of.
 };
 
-// In the order of dispatch. Every kernel takes every mask, bias and head size.
+// In the order of dispatch. Every kernel but `cudnn` takes every mask, bias and head size.
 std::span<const KernelCapabilities> KernelTable();
 // kAuto stands for the first kernel.
 const KernelCapabilities& CapabilitiesOf(KernelKind kind);

@@ -22,10 +22,10 @@ constexpr std::string_view Name(DeviceKind kind) {
 }
 
 // The attention back ends. docs/kernels.md gives the order in which they are tried.
-enum class KernelKind { kAuto, kHopper, kPortable, kUnfused, kCpu };
+enum class KernelKind { kAuto, kHopper, kPortable, kUnfused, kCpu, kCudnn };
 
 constexpr std::string_view Name(KernelKind kind) {
-  constexpr std::string_view kNames[] = {"auto", "hopper", "portable", "unfused", "cpu"};
+  constexpr std::string_view kNames[] = {"auto", "hopper", "portable", "unfused", "cpu", "cudnn"};
   return kNames[static_cast<int>(kind)];
 }
 
