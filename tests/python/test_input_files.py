@@ -197,7 +197,10 @@ def test_tensor_files_agree_with_the_safetensors_package(file, tmp_path):
     }
     safetensors.numpy.save_file(tensors, file, metadata={"format": "pt"})
     with write_tensors(tmp_path / "copy") as writer:
-        writer.write_all(read_tensors(file))
+        raw = read_tensors(file)
+        writer.begin({name: tensor.layout for name, tensor in raw.items()})
+        for name, tensor in raw.items():
+            writer.write(name, 0, tensor.data)
     np.testing.assert_equal(safetensors.numpy.load_file(tmp_path / "copy"), tensors)
 
 

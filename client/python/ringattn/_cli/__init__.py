@@ -38,12 +38,10 @@ def _group(text: str) -> typer.Typer:
 
 
 app = _group("Encoders and attention over sequences that are too long for one GPU.")
-app.command(context_settings={"auto_envvar_prefix": "RINGATTN"})(serve.serve)
-app.command(context_settings={"auto_envvar_prefix": "RINGATTN"})(gateway.gateway)
-for command in (status.status, encode.encode, rerank.rerank, attend.attend, plan.plan):
-    app.command()(with_groups(command))
-app.command(context_settings={"auto_envvar_prefix": "RINGATTN"})(fetch.fetch)
-app.command()(with_groups(doctor.doctor))
+for command in (serve.serve, gateway.gateway, fetch.fetch):
+    app.command(context_settings={"auto_envvar_prefix": "RINGATTN"})(with_groups(command))
+for job in (status.status, encode.encode, rerank.rerank, attend.attend, plan.plan, doctor.doctor):
+    app.command()(with_groups(job))
 
 bench_app = _group("Time the service's own code on random inputs.")
 for benchmark in (bench.attend, bench.encode, load.load):

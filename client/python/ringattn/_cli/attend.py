@@ -1,6 +1,5 @@
 """`ringattn attend`."""
 
-import contextlib
 from pathlib import Path
 from typing import Annotated
 
@@ -47,9 +46,7 @@ def attend(
     """
     from .._sdk.attend import AttendJob
     from .._sdk.plugin import read_plugin_config
-    from .._sdk.rpc import Channel
 
-    options.check_seconds("--timeout", timeout)
     check_output(output, [source, plugin_config])
     attention = AttentionOptions(
         num_heads=num_heads,
@@ -65,11 +62,10 @@ def attend(
 
     with (
         write_tensors(output) as writer,
-        service.open(job.ranks_needed) as (address, access),
-        contextlib.closing(Channel(address, **access)) as channel,
+        service.connect(job.ranks_needed) as client,
         console.progress_bars() as on_progress,
     ):
-        report = job.run(channel, writer, timeout, on_progress)
+        report = job.run(client._channel, client._router, writer, timeout, on_progress)
 
     console.print_notes(report.notes)
     if as_json:

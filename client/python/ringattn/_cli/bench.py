@@ -11,7 +11,9 @@ from .._errors import InvalidInputError
 from .._files.output import write_whole
 from . import console, options, shape
 
-_Seconds = Annotated[float, Option(metavar="S", help="How long to keep timing, after a warm-up.")]
+_Seconds = Annotated[
+    float, options.seconds_option("S", "How long to keep timing, after a warm-up.")
+]
 
 
 def _run(
@@ -24,19 +26,17 @@ def _run(
 ) -> list[str]:
     """Prints the result, and returns each rank's trace."""
     from .._sdk.messages import build, from_report, to_execution
-    from .._sdk.rpc import Channel
+    from .._sdk.rpc import BENCH
     from ..internal import bench_pb2
 
-    options.check_seconds("--seconds", seconds)
     request = build(
         bench_pb2.BenchRequest, execution=to_execution(execution.read()), seconds=seconds, **job
     )
     with (
-        service.open(execution.cp_size or 1, random_weights=weightless) as (address, access),
-        contextlib.closing(Channel(address, **access)) as channel,
+        service.connect(execution.cp_size or 1, random_weights=weightless) as client,
         console.progress_bars(),
     ):
-        result = channel.call("/ringattn.internal.Bench/Run", request, bench_pb2.BenchResult, None)
+        result = client._channel.call(f"{BENCH}/Run", request, bench_pb2.BenchResult, None)
     report = from_report(result.report)
     console.print_notes(report.notes)
     if as_json:

@@ -1,6 +1,5 @@
 """`ringattn doctor`."""
 
-import contextlib
 import dataclasses
 import json
 from typing import TYPE_CHECKING, Annotated
@@ -72,10 +71,10 @@ def _examine_service(server: str, access: Access, seconds: float, as_json: bool)
     """Prints the checks, and returns the names of those that failed."""
     from .._doctor.survey import take_survey
     from .._doctor.verdicts import judge
-    from .._sdk.rpc import Channel
+    from .._sdk.client import Client
 
-    with contextlib.closing(Channel(server, **access)) as channel, console.progress_bars():
-        survey = take_survey(channel, seconds)
+    with Client(server, **access) as client, console.progress_bars():
+        survey = take_survey(client, seconds)
     checks = judge(survey)
     if as_json:
         print(_survey_as_json(survey, checks))
@@ -104,7 +103,8 @@ def doctor(
         Option(metavar="HOST:PORT", help="Check this running service, instead of this host."),
     ] = None,
     seconds: Annotated[
-        float | None, Option(metavar="S", help="How long to time each of its jobs. By default 1.")
+        float | None,
+        options.seconds_option("S", "How long to time each of its jobs. By default 1."),
     ] = None,
     credentials: options.Credentials,
 ) -> None:
@@ -115,7 +115,6 @@ def doctor(
     else:
         why = "with --server: a running service has its own settings"
         _refuse(why, device=device, transport=transport, listen=listen or None)
-        options.check_seconds("--seconds", seconds)
         failed = _examine_service(server, credentials.access(server), seconds or 1, as_json)
     if failed:
         raise Error(f"{console.counted(len(failed), 'check')} failed: {', '.join(failed)}")

@@ -7,26 +7,19 @@ import tempfile
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 from .._errors import InvalidInputError
 from .._files.corpus import read_ids
 from .._files.output import check_output
-from .._types import EncodeOptions, Pooling
+from .._types import Pooling
 from . import console, options
-from .inputs import Corpora, Skipped, counting, read_texts, started, with_ids
+from .inputs import Reading, Skipped, Texts, counting, started, with_ids
 
 
 def encode(
     *,
-    files: Annotated[
-        list[Path] | None,
-        Argument(metavar="[FILE]...", help="Text files, one sequence each. - is standard input."),
-    ] = None,
-    texts: Annotated[
-        list[str] | None, Option("--text", metavar="TEXT", help="One sequence. May be repeated.")
-    ] = None,
-    corpus: Corpora,
+    given: Texts,
     spans_field: Annotated[
         str | None,
         Option(metavar="NAME", help="The field with [begin, end] pairs, each pooled by itself."),
@@ -50,19 +43,16 @@ def encode(
     skip_bad: Annotated[
         bool, Option("--skip-bad", help="List each bad input and leave it out, and do not stop.")
     ] = False,
-    truncate: options.Truncate = False,
     pooling: Annotated[
         Pooling, Option(help="auto follows the checkpoint. none gives every token's hidden state.")
     ] = "auto",
     dimensions: Annotated[
         int | None, Option(min=1, metavar="N", help="Keep each vector's first N values.")
     ] = None,
-    prompt: options.Prompt = None,
-    prompt_name: options.PromptName = None,
+    reading: Reading,
     return_tokens: Annotated[
         bool, Option("--return-tokens", help="Add token ids and their offsets to -o or --json.")
     ] = False,
-    encoding: options.Encoding = None,
     execution: options.Execution,
     timeout: options.Timeout = None,
     as_json: options.Json = False,
@@ -74,35 +64,27 @@ def encode(
     """
     from .._files.embeddings import sidecar_path
     from .._files.progress import keep_progress, progress_path
-    from .._sdk.client import Client
     from .._sdk.corpus import CorpusJob
     from . import rows
 
-    options.check_seconds("--timeout", timeout)
     how = execution.read()
-    files, ids, skipped = files or [], ids or [], Skipped()
-    if not (files or texts or corpus.paths or ids):
+    ids, skipped = ids or [], Skipped()
+    if not (given.paths or given.texts or ids):
         raise InvalidInputError(
             "there is nothing to encode: give --corpus, a FILE, --text, --jsonl or --ids"
         )
-    _check_flags(output, resume, return_tokens, as_json, corpus.id_field)
+    _check_flags(output, resume, return_tokens, as_json, given.id_field)
     for path in [output, sidecar_path(output), progress_path(output)] if output else []:
-        check_output(path, [*files, *corpus.paths, *ids])
+        check_output(path, [*given.paths, *ids])
     on_unread = skipped.add_unread if skip_bad else None
-    inputs = itertools.chain(
-        read_texts(files, texts or [], encoding, on_unread),
-        corpus.read(spans_field, encoding, on_unread),
-        *(read_ids(path, on_unread) for path in ids),
-    )
-    items = started(with_ids(inputs, skipped, by_name=corpus.id_field is not None))
+    id_files = (read_ids(path, on_unread) for path in ids)
+    inputs = itertools.chain(given.read(spans_field, on_unread), *id_files)
+    items = started(with_ids(inputs, skipped, by_name=given.id_field is not None))
     name = {"none": "hidden", "logits": "logits", "scores": "scores"}.get(pooling, "embeddings")
-    needs_ids = corpus.id_field is not None or skip_bad
-    settings = EncodeOptions(
+    needs_ids = given.id_field is not None or skip_bad
+    settings = reading.options(
         pooling=pooling,
         dimensions=dimensions,
-        prompt=prompt,
-        prompt_name=prompt_name,
-        truncate=truncate,
         return_tokens=return_tokens,
         execution=how,
         timeout=timeout,
@@ -112,8 +94,7 @@ def encode(
         spool = rows.RowSpool(stack.enter_context(tempfile.TemporaryFile()))
         with keep_progress(output, resume) if output else contextlib.nullcontext() as progress:
             with (
-                service.open(how.cp_size) as (address, access),
-                Client(address, **access) as client,
+                service.connect(how.cp_size) as client,
                 console.progress_bars() as on_progress,
             ):
                 job = CorpusJob(client, settings, skipped.add if skip_bad else None)

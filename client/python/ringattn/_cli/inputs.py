@@ -4,14 +4,14 @@ import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, Unpack, cast
 
-from typer import Option
+from typer import Argument, Option
 
 from .._errors import InvalidInputError
 from .._files.corpus import Format, OnBad, format_of, read_corpus
 from .._files.text import read_text
-from .._types import Item, OnProgress
+from .._types import EncodeOptions, Item, OnProgress
 from . import console
 
 if TYPE_CHECKING:
@@ -19,7 +19,14 @@ if TYPE_CHECKING:
 
 
 @dataclasses.dataclass
-class Corpora:
+class Texts:
+    files: Annotated[
+        list[Path] | None,
+        Argument(metavar="[FILE]...", help="Text files, one input each. - is standard input."),
+    ] = None
+    texts: Annotated[
+        list[str] | None, Option("--text", metavar="TEXT", help="One input. May be repeated.")
+    ] = None
     corpora: Annotated[
         list[Path] | None,
         Option(
@@ -39,14 +46,17 @@ class Corpora:
     id_field: Annotated[
         str | None, Option(metavar="NAME", help="The field or column that names each record.")
     ] = None
+    encoding: Annotated[
+        str | None,
+        Option(metavar="NAME", help="Of the files and corpora. By default it is detected."),
+    ] = None
 
     @property
     def paths(self) -> list[Path]:
-        return self.corpora or []
+        return [*(self.files or ()), *(self.corpora or ())]
 
-    def read(
-        self, spans_field: str | None, encoding: str | None, on_bad: OnBad | None = None
-    ) -> Iterator[Item]:
+    def read(self, spans_field: str | None = None, on_bad: OnBad | None = None) -> Iterator[Item]:
+        """The files, each --text, and then the corpora's records."""
         given = {
             "--field": list(self.field) != ["text"],
             "--id-field": self.id_field is not None,
@@ -54,42 +64,46 @@ class Corpora:
             "--corpus-format": self.corpus_format != "auto",
         }
         for flag in given:
-            if given[flag] and not self.paths:
+            if given[flag] and not self.corpora:
                 raise InvalidInputError(f"{flag} needs --corpus or --jsonl")
-        return itertools.chain.from_iterable(
-            read_corpus(
-                path,
-                self.field,
-                spans_field,
-                encoding,
-                id_field=self.id_field,
-                kind=self.corpus_format,
-                on_bad=on_bad,
-            )
-            for path in self.paths
-        )
+        for path in self.files or ():
+            if format_of(path):
+                console.log.warning(
+                    "%s is read as one text. For a text a record, give --corpus (or --jsonl)", path
+                )
+            try:
+                text = read_text(path, self.encoding)
+            except InvalidInputError as error:
+                if on_bad is None:
+                    raise
+                on_bad(error)
+                continue
+            if not text:
+                console.log.warning("%s is empty", path)
+            yield Item(str(path), text)
+        for number, text in enumerate(self.texts or (), 1):
+            yield Item(f"--text number {number}", text)
+        details: dict[str, Any] = {
+            "id_field": self.id_field,
+            "kind": self.corpus_format,
+            "on_bad": on_bad,
+        }
+        for path in self.corpora or ():
+            yield from read_corpus(path, self.field, spans_field, self.encoding, **details)
 
 
-def read_texts(
-    files: list[Path], texts: list[str], encoding: str | None, on_bad: OnBad | None = None
-) -> Iterator[Item]:
-    for path in files:
-        if format_of(path):
-            console.log.warning(
-                "%s is read as one text. For a text a record, give --corpus (or --jsonl)", path
-            )
-        try:
-            text = read_text(path, encoding)
-        except InvalidInputError as error:
-            if on_bad is None:
-                raise
-            on_bad(error)
-            continue
-        if not text:
-            console.log.warning("%s is empty", path)
-        yield Item(str(path), text)
-    for number, text in enumerate(texts, 1):
-        yield Item(f"--text number {number}", text)
+@dataclasses.dataclass
+class Reading:
+    truncate: Annotated[
+        bool, Option("--truncate", help="Cut an input at the model's limit, and do not refuse it.")
+    ] = False
+    prompt: Annotated[str | None, Option(metavar="TEXT", help="Goes before each text.")] = None
+    prompt_name: Annotated[
+        str | None, Option(metavar="NAME", help="Use this one of the checkpoint's prompts.")
+    ] = None
+
+    def options(self, **more: Unpack[EncodeOptions]) -> EncodeOptions:
+        return more | cast(EncodeOptions, vars(self))
 
 
 class Skipped:

@@ -34,7 +34,7 @@ def load(
             min=1, metavar="N", help="That hold the clients. By default half the cores, up to 8."
         ),
     ] = None,
-    seconds: Annotated[float, Option(metavar="S", help="How long to time each of the two.")] = 4,
+    seconds: Annotated[float, options.seconds_option("S", "How long to time each of the two.")] = 4,
     as_json: options.Json = False,
     service: options.ModelService,
 ) -> None:
@@ -44,7 +44,6 @@ def load(
     """
     from .load_generator import measure
 
-    options.check_seconds("--seconds", seconds)
     if min_tokens > tokens:
         raise InvalidInputError(f"--min-tokens is {min_tokens}, which is above --tokens, {tokens}")
     with (

@@ -4,44 +4,47 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-import math
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import CallbackParam, Option
 
 from .. import _types
 from .._access import Access, Tls, read_token
 from .._errors import InvalidInputError
 from .._sage import parse_sage
 
+if TYPE_CHECKING:
+    from .._sdk.client import Client
+
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 
-Ranks = Annotated[
-    int | None,
-    Option(min=1, metavar="N", help="Ranks to start. By default one a GPU, or one on the CPU."),
-]
+
+def _check_seconds(flag: CallbackParam, seconds: float | None) -> float | None:
+    if seconds is not None and not 0 < seconds <= 1e8:
+        raise InvalidInputError(
+            f"--{flag.name} is {seconds:g}, and must be above 0 and at most 1e8"
+        )
+    return seconds
+
+
+def seconds_option(metavar: str, text: str) -> object:
+    return Option(metavar=metavar, help=text, callback=_check_seconds)
+
+
+def path_option(text: str) -> object:
+    return Option(metavar="PATH", help=text)
+
+
 Device = Annotated[_types.Device, Option(help="Where the ranks compute.")]
 Transport = Annotated[_types.Transport, Option(help="What carries data between the ranks.")]
-Model = Annotated[
-    str | None,
-    Option(metavar="NAME_OR_DIR", help="A checkpoint: a folder, or a Hugging Face hub name."),
-]
 Revision = Annotated[
     str | None,
     Option(metavar="REV", help="The hub's branch, tag or commit of the model. By default main."),
 ]
-ModelDType = Annotated[
-    _types.DType | None,
-    Option(help="The model's precision. By default f32 on a CPU, and 16 bits on a GPU."),
-]
-MaxTokens = Annotated[
-    int | None,
-    Option(min=1, metavar="N", help="The longest sequence. By default the checkpoint's own limit."),
-]
-TlsKey = Annotated[Path | None, Option(metavar="PATH", help="The private key of --tls-cert.")]
+TlsKey = Annotated[Path | None, path_option("The private key of --tls-cert.")]
 CpSize = Annotated[
     int | None,
     Option(min=1, metavar="N", help="Use exactly N ranks. By default the coordinator chooses."),
@@ -55,20 +58,7 @@ Causal = Annotated[bool, Option("--causal", help="A query sees no later key.")]
 Window = Annotated[
     str | None, Option(metavar="L,R", help="A query sees L keys to its left and R to its right.")
 ]
-Timeout = Annotated[
-    float | None, Option(metavar="SECONDS", help="Give the job up after this long.")
-]
-Truncate = Annotated[
-    bool, Option("--truncate", help="Cut an input at the model's limit, and do not refuse it.")
-]
-Prompt = Annotated[str | None, Option(metavar="TEXT", help="Goes before each text.")]
-PromptName = Annotated[
-    str | None, Option(metavar="NAME", help="Use this one of the checkpoint's prompts.")
-]
-Encoding = Annotated[
-    str | None,
-    Option(metavar="NAME", help="Of the files and corpora. By default it is detected."),
-]
+Timeout = Annotated[float | None, seconds_option("SECONDS", "Give the job up after this long.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 
@@ -79,11 +69,6 @@ def parse_window(text: str | None) -> tuple[int, int] | None:
     if not match:
         raise InvalidInputError(f"--window is {text!r}, and must be two counts L,R, like 128,0")
     return int(match[1]), int(match[2])
-
-
-def check_seconds(flag: str, seconds: float | None) -> None:
-    if seconds is not None and not (math.isfinite(seconds) and 0 < seconds <= 1e8):
-        raise InvalidInputError(f"{flag} is {seconds:g}, and must be above 0 and at most 1e8")
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
@@ -130,14 +115,12 @@ class Execution:
 @dataclasses.dataclass
 class Credentials:
     token_file: Annotated[
-        Path | None, Option(metavar="PATH", help="Holds the service's bearer token, if it has one.")
+        Path | None, path_option("Holds the service's bearer token, if it has one.")
     ] = None
-    tls_ca: Annotated[
-        Path | None, Option(metavar="PATH", help="Connect with TLS, trusting this authority.")
-    ] = None
-    tls_cert: Annotated[
-        Path | None, Option(metavar="PATH", help="This client's certificate, for mutual TLS.")
-    ] = None
+    tls_ca: Annotated[Path | None, path_option("Connect with TLS, trusting this authority.")] = None
+    tls_cert: Annotated[Path | None, path_option("This client's certificate, for mutual TLS.")] = (
+        None
+    )
     tls_key: TlsKey = None
 
     def access(self, server: str | None) -> Access:
@@ -150,16 +133,52 @@ class Credentials:
 
 
 @dataclasses.dataclass
-class Service(Credentials):
+class Ranks:
+    ranks: Annotated[
+        int | None,
+        Option(min=1, metavar="N", help="Ranks to start. By default one a GPU, or one on the CPU."),
+    ] = None
+    device: Device = "auto"
+    transport: Transport = "auto"
+
+
+@dataclasses.dataclass
+class Checkpoint:
+    model: Annotated[
+        str | None,
+        Option(metavar="NAME_OR_DIR", help="A checkpoint: a folder, or a Hugging Face hub name."),
+    ] = None
+    revision: Revision = None
+    dtype: Annotated[
+        _types.DType | None,
+        Option(help="The model's precision. By default f32 on a CPU, and 16 bits on a GPU."),
+    ] = None
+    max_tokens: Annotated[
+        int | None,
+        Option(
+            min=1, metavar="N", help="The longest sequence. By default the checkpoint's own limit."
+        ),
+    ] = None
+
+
+@dataclasses.dataclass
+class Service(Ranks, Credentials):
     """A running service, or the arguments of a LocalService."""
 
     server: Annotated[
         str | None,
         Option(metavar="HOST:PORT", help="Call a running service, instead of starting ranks."),
     ] = None
-    ranks: Ranks = None
-    device: Device = "auto"
-    transport: Transport = "auto"
+
+    @contextlib.contextmanager
+    def connect(self, ranks_needed: int | None = None, **more: Any) -> "Iterator[Client]":
+        from .._sdk.client import Client
+
+        with (
+            self.open(ranks_needed, **more) as (address, access),
+            Client(address, **access) as client,
+        ):
+            yield client
 
     @contextlib.contextmanager
     def open(self, ranks_needed: int | None = None, **more: Any) -> Iterator[tuple[str, Access]]:
@@ -195,12 +214,7 @@ class Service(Credentials):
 
 
 @dataclasses.dataclass
-class ModelService(Service):
-    model: Model = None
-    revision: Revision = None
-    dtype: ModelDType = None
-    max_tokens: MaxTokens = None
-
+class ModelService(Checkpoint, Service):
     def __post_init__(self) -> None:
         if self.server is None and self.model is None:
             raise InvalidInputError("give --model to start ranks, or --server to call a service")

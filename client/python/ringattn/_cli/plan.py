@@ -1,8 +1,6 @@
 """`ringattn plan`."""
 
-import contextlib
 import json
-import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
@@ -27,7 +25,7 @@ _ASSUMED = {
 def _scaled(flag: str, value: float | None, unit: float) -> float | None:
     if value is None:
         return None
-    if not (math.isfinite(value) and 1e-6 <= value <= 1e9):
+    if not 1e-6 <= value <= 1e9:
         raise InvalidInputError(f"{flag} is {value:g}, and must be from 1e-6 to 1e9")
     return value * unit
 
@@ -104,7 +102,7 @@ def plan(
     It needs no GPU. Without --server, rates that are not given are an H100 node's.
     """
     from .._sdk.messages import build, to_execution
-    from .._sdk.rpc import Channel
+    from .._sdk.rpc import BENCH
     from ..internal import bench_pb2, rates_pb2
 
     given = {
@@ -127,11 +125,8 @@ def plan(
     service = options.Service(
         **vars(credentials), server=server, device="auto" if server else "cpu"
     )
-    with (
-        service.open() as (address, access),
-        contextlib.closing(Channel(address, **access)) as channel,
-    ):
-        result = channel.call("/ringattn.internal.Bench/Plan", request, bench_pb2.PlanResult, None)
+    with service.connect() as client:
+        result = client._channel.call(f"{BENCH}/Plan", request, bench_pb2.PlanResult, None)
     console.print_notes(result.notes)
     if as_json:
         print(_as_json(result))

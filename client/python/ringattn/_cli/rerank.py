@@ -1,18 +1,16 @@
 """`ringattn rerank`."""
 
 import dataclasses
-import itertools
 import json
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 from .._errors import InvalidInputError
-from .._types import EncodeOptions, Item, Pair
+from .._types import Item, Pair, Pooling
 from . import console, options
-from .inputs import Corpora, counting, read_texts, started, warn_of_cuts
+from .inputs import Reading, Texts, counting, started, warn_of_cuts
 
 
 def _pairs(query: str, documents: Iterable[Item], names: list[int | str]) -> Iterator[Item]:
@@ -26,21 +24,11 @@ def _pairs(query: str, documents: Iterable[Item], names: list[int | str]) -> Ite
 def rerank(
     *,
     query: Annotated[str, Option(metavar="TEXT", help="What the documents are scored against.")],
-    files: Annotated[
-        list[Path] | None,
-        Argument(metavar="[FILE]...", help="Text files, one document each. - is standard input."),
-    ] = None,
-    texts: Annotated[
-        list[str] | None, Option("--text", metavar="TEXT", help="One document. May be repeated.")
-    ] = None,
-    corpus: Corpora,
+    given: Texts,
     raw_scores: Annotated[
         bool, Option("--raw-scores", help="Give logits, without the checkpoint's activation.")
     ] = False,
-    truncate: options.Truncate = False,
-    prompt: options.Prompt = None,
-    prompt_name: options.PromptName = None,
-    encoding: options.Encoding = None,
+    reading: Reading,
     execution: options.Execution,
     timeout: options.Timeout = None,
     as_json: options.Json = False,
@@ -52,33 +40,21 @@ def rerank(
     """
     import numpy as np
 
-    from .._sdk.client import Client
     from .._sdk.corpus import CorpusJob
     from .._sdk.rerank import to_rerank_result
 
-    options.check_seconds("--timeout", timeout)
     how = execution.read()
-    if not (files or texts or corpus.paths):
+    if not (given.paths or given.texts):
         raise InvalidInputError(
             "there is nothing to rerank: give --corpus, a FILE, --text or --jsonl"
         )
-    documents = itertools.chain(
-        read_texts(files or [], texts or [], encoding), corpus.read(None, encoding)
-    )
     names: list[int | str] = []
-    pairs = started(_pairs(query, documents, names))
-    settings = EncodeOptions(
-        pooling="logits" if raw_scores else "scores",
-        prompt=prompt,
-        prompt_name=prompt_name,
-        truncate=truncate,
-        execution=how,
-        timeout=timeout,
-    )
+    pairs = started(_pairs(query, given.read(), names))
+    pooling: Pooling = "logits" if raw_scores else "scores"
+    settings = reading.options(pooling=pooling, execution=how, timeout=timeout)
 
     with (
-        service.open(how.cp_size) as (address, access),
-        Client(address, **access) as client,
+        service.connect(how.cp_size) as client,
         console.progress_bars() as on_progress,
         CorpusJob(client, settings) as job,
     ):
@@ -93,7 +69,7 @@ def rerank(
     if as_json:
         fields = {"tokens": sum(lengths), "input_lengths": lengths, "truncated": result.truncated}
         scores = result.scores.astype(str).astype(float).tolist()  # With fp32's fewest digits.
-        ids = {} if corpus.id_field is None else {"ids": names}
+        ids = {} if given.id_field is None else {"ids": names}
         print(json.dumps(dataclasses.asdict(result.report) | fields | ids | {"scores": scores}))
         return
     rows = result.scores.reshape(len(names), -1)

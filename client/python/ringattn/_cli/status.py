@@ -38,16 +38,14 @@ def status(
     server: Annotated[
         str, Option(metavar="HOST:PORT", help="The service to ask.")
     ] = options.DEFAULT_ADDRESS,
-    timeout: Annotated[float, Option(metavar="SECONDS", help="How long to wait.")] = 10,
+    timeout: Annotated[float, options.seconds_option("SECONDS", "How long to wait.")] = 10,
     credentials: options.Credentials,
     as_json: options.Json = False,
 ) -> None:
     """Show a service's ranks, and exit 0 if it is ready."""
     from .._sdk.client import Client
 
-    options.check_seconds("--timeout", timeout)
-    access = credentials.access(server)
-    with Client(server, **access) as client:
+    with Client(server, **credentials.access(server)) as client:
         service = client.status(timeout=timeout)
     if as_json:
         print(json.dumps(dataclasses.asdict(service)))

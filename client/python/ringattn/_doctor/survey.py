@@ -6,14 +6,12 @@ from collections import Counter
 from typing import Any
 
 from .._errors import Error, InvalidInputError
-from .._sdk.messages import from_status
-from .._sdk.rpc import SERVICE, Channel
-from .._types import Status
+from .._sdk.client import Client
+from .._sdk.rpc import BENCH
 from ..internal import bench_pb2
 from ..v1 import ringattn_pb2 as pb
 from .verdicts import Link, Run, Survey, on_gpus, slow_links, slow_ranks
 
-_BENCH = "/ringattn.internal.Bench"
 _STATUS_SECONDS = 10
 # For a job to wait for its ranks, warm up and check its result.
 _SPARE_SECONDS = 300
@@ -25,16 +23,9 @@ class _RankLostError(Exception):
     """Ends the survey, whose further jobs would wait for that rank."""
 
 
-def _ask_status(channel: Channel) -> Status:
-    request = pb.GetStatusRequest()
-    return from_status(
-        channel.call(f"{SERVICE}/GetStatus", request, pb.ServiceStatus, _STATUS_SECONDS)
-    )
-
-
 class _Surveyor:
-    def __init__(self, channel: Channel, survey: Survey, seconds: float) -> None:
-        self._channel, self._survey, self._seconds = channel, survey, seconds
+    def __init__(self, client: Client, survey: Survey, seconds: float) -> None:
+        self._client, self._survey, self._seconds = client, survey, seconds
         # Host by host, and the fullest first, as the coordinator places a job.
         live = survey.status.ranks
         sizes = Counter(rank.host for rank in live)
@@ -55,13 +46,15 @@ class _Surveyor:
         request = bench_pb2.BenchRequest(ranks=ranks, **job)
         timeout = self._seconds + _SPARE_SECONDS
         try:
-            return self._channel.call(f"{_BENCH}/Run", request, bench_pb2.BenchResult, timeout)
+            return self._client._channel.call(
+                f"{BENCH}/Run", request, bench_pb2.BenchResult, timeout
+            )
         except InvalidInputError:
             raise
         except Error as error:
             fault = f"a job on ranks {ranks} failed: {error}"
             self._survey.failures.setdefault(check, []).append(fault)
-        self._survey.status = _ask_status(self._channel)
+        self._survey.status = self._client.status(timeout=_STATUS_SECONDS)
         if set(self._ranks) - {rank.rank for rank in self._survey.status.ranks}:
             raise _RankLostError
         return None
@@ -99,7 +92,7 @@ class _Surveyor:
     def _predict(self, job: bench_pb2.AttendBench, execution: pb.Execution) -> float | None:
         request = bench_pb2.PlanRequest(job=job, execution=execution)
         with contextlib.suppress(Error):  # The service may lack a rate that it needs.
-            plan = self._channel.call(f"{_BENCH}/Plan", request, bench_pb2.PlanResult, 60)
+            plan = self._client._channel.call(f"{BENCH}/Plan", request, bench_pb2.PlanResult, 60)
             return float(plan.predictions[0].ms)
         return None
 
@@ -119,11 +112,11 @@ class _Surveyor:
                 self._survey.runs.append(Run(size, strategy, result.ms, predicted, result.error))
 
 
-def take_survey(channel: Channel, seconds: float) -> Survey:
+def take_survey(client: Client, seconds: float) -> Survey:
     """Each job of attention is timed for `seconds`."""
-    survey = Survey(_ask_status(channel))
+    survey = Survey(client.status(timeout=_STATUS_SECONDS))
     if survey.status.ready and survey.status.ranks:
-        surveyor = _Surveyor(channel, survey, seconds)
+        surveyor = _Surveyor(client, survey, seconds)
         with contextlib.suppress(_RankLostError):
             surveyor.time_ranks()
             surveyor.try_links()

@@ -121,11 +121,6 @@ class TensorWriter:
             for name, layout in self._layouts.items()
         }
 
-    def write_all(self, tensors: Mapping[str, RawTensor]) -> None:
-        self.begin({name: tensor.layout for name, tensor in tensors.items()})
-        for name, tensor in tensors.items():
-            self.write(name, 0, tensor.data)
-
 
 @contextlib.contextmanager
 def write_tensors(path: Path) -> Iterator[TensorWriter]:

@@ -10,7 +10,7 @@ import numpy as np
 from grpc import StatusCode
 from numpy.typing import NDArray
 
-from .._sdk.rpc import DROPPED, OPTIONS, SERVICE
+from .._sdk.rpc import DROPPED, SERVICE, connect
 from ..v1 import ringattn_pb2 as pb
 from . import metrics
 from .credentials import Credentials
@@ -106,11 +106,7 @@ class Service:
 
     def _connect(self) -> None:
         self._tls = self._credentials.server_tls.value
-        if self._tls is None:
-            self._channel = grpc.aio.insecure_channel(self.address, OPTIONS)
-        else:
-            trust = grpc.ssl_channel_credentials(*self._tls)
-            self._channel = grpc.aio.secure_channel(self.address, trust, OPTIONS)
+        self._channel: grpc.aio.Channel = connect(grpc.aio, self.address, self._tls)
         self._encode_method: Any = self._channel.unary_stream(
             f"{SERVICE}/Encode", None, pb.EncodeResponse.FromString
         )

@@ -35,15 +35,8 @@ _CONCURRENT_CALLS = 512  # Enough to fill batches, and half of a default queue.
 
 
 class AsyncChannel(Endpoint):
-    def __init__(
-        self,
-        address: str,
-        token: str | None = None,
-        tls: Tls | None = None,
-        retry_seconds: float | None = None,
-    ) -> None:
-        super().__init__(address, token, tls, retry_seconds)
-        self._channel: grpc.aio.Channel = self._connect(grpc.aio)
+    _api = grpc.aio
+    _channel: grpc.aio.Channel
 
     async def close(self) -> None:
         await self._channel.close(None)

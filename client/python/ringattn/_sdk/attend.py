@@ -82,20 +82,19 @@ class AttendJob:
     def run(
         self,
         channel: Channel,
+        router: Router,
         sink: Sink,
         timeout: float | None,
         on_progress: OnProgress,
-        router: Router | None = None,
     ) -> Report:
         """The service keeps no copy of the input, so a job that it loses is sent again."""
         from .non_finite import note_non_finite
 
         retry, tell = Retry(channel, timeout), wrap_errors(on_progress)
-        routes = router or Router(channel.address)
         header = self._header
         first = pb.AttendRequest(header=header)
         call = TensorCall(
-            channel, routes, first, self._streamed, sink, self._route, retry.deadline, tell
+            channel, router, first, self._streamed, sink, self._route, retry.deadline, tell
         )
         with UnwrapErrors():
             report = retry.run(lambda left: call.attempt("Attend", header.want_plan, left))

@@ -10,6 +10,10 @@ class _CarrierError(Exception):
     pass
 
 
+def no_progress(*progress: object) -> None:
+    pass
+
+
 def wrap_errors(callback: Callable[P, object]) -> Callable[P, None]:
     """For use within `UnwrapErrors`."""
 

@@ -29,12 +29,11 @@ from .._types import (
     RerankOptions,
     RerankResult,
     Route,
-    Stage,
     Status,
 )
 from ..v1 import ringattn_pb2 as pb
 from .attend import AttendJob
-from .callbacks import UnwrapErrors
+from .callbacks import UnwrapErrors, no_progress
 from .context import Context
 from .messages import build, from_model, from_status, to_enum, to_execution
 from .rerank import to_encode_arguments, to_rerank_result
@@ -48,10 +47,6 @@ if TYPE_CHECKING:
     from .tokenizer import Tokenizer
 
 QUERY_SECONDS = 30
-
-
-def _no_progress(stage: Stage, done: int, total: int) -> None:
-    pass
 
 
 class Client:
@@ -136,7 +131,7 @@ class Client:
         execution: Execution | None = None,
         route: Route = "auto",
         timeout: float | None = None,
-        on_progress: OnProgress = _no_progress,
+        on_progress: OnProgress = no_progress,
     ) -> AttendResult:
         """Attention over "q", "k" and "v", or "qkv": NumPy arrays, or PyTorch tensors.
 
@@ -146,7 +141,7 @@ class Client:
 
         raw = {name: to_raw(name, values) for name, values in tensors.items()}
         job, sink = AttendJob(raw, options, execution, route), ArraySink()
-        report = job.run(self._channel, sink, timeout, on_progress, self._router)
+        report = job.run(self._channel, self._router, sink, timeout, on_progress)
         return sink.result(tensors.get("q", tensors.get("qkv")), report)
 
     def attend_file(
@@ -158,13 +153,13 @@ class Client:
         execution: Execution | None = None,
         route: Route = "auto",
         timeout: float | None = None,
-        on_progress: OnProgress = _no_progress,
+        on_progress: OnProgress = no_progress,
     ) -> Report:
         """`attend` from one safetensors file to another, neither of which need fit in memory."""
         check_output(Path(target), [Path(source)])
         job = AttendJob(read_tensors(Path(source)), options, execution, route)
         with write_tensors(Path(target)) as writer:
-            return job.run(self._channel, writer, timeout, on_progress, self._router)
+            return job.run(self._channel, self._router, writer, timeout, on_progress)
 
     def create_context(
         self,

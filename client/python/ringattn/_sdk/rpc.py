@@ -25,6 +25,7 @@ from ..v1 import ringattn_pb2 as pb
 M = TypeVar("M", bound=Message)
 
 SERVICE = "/ringattn.v1.RingAttention"
+BENCH = "/ringattn.internal.Bench"
 
 OPTIONS = [
     ("grpc.max_receive_message_length", -1),  # A tokenizer can pass the default of 4 MiB.
@@ -39,6 +40,8 @@ OPTIONS = [
     ("grpc.keepalive_timeout_ms", 10_000),
     ("grpc.http2.ping_timeout_ms", 10_000),
     ("grpc.http2.max_pings_without_data", 0),
+    # A blocking call's replies are read on its own thread, and no other is started for it.
+    (grpc.experimental.ChannelOptions.SingleThreadedUnaryStream, 1),
 ]
 _UNREACHABLE = re.compile(r"failed to connect|errors resolving|DNS resolution failed")
 # What gRPC says, with other codes than UNAVAILABLE, of a call that a stopping server drops.
@@ -51,10 +54,18 @@ def check_address(address: str, lowest_port: int = 1) -> None:
         raise InvalidInputError(f"the address {address!r} is not HOST:PORT, like 127.0.0.1:50051")
 
 
+def connect(api: Any, address: str, tls: tuple[bytes | None, ...] | None) -> Any:
+    """A channel of `grpc` or of `grpc.aio`. `tls` is from `read_tls`."""
+    if tls is None:
+        return api.insecure_channel(address, OPTIONS)
+    return api.secure_channel(address, grpc.ssl_channel_credentials(*tls), OPTIONS)
+
+
 class Endpoint:
     """What the blocking channel shares with asyncio's."""
 
-    _channel: Any
+    _api: Any
+    """`grpc` or `grpc.aio`."""
 
     def __init__(
         self,
@@ -80,6 +91,7 @@ class Endpoint:
         """Whether any call has found a working service. If not, the address may be wrong."""
         self.is_unreachable = False
         """Whether the call that ended last found none."""
+        self._channel = connect(self._api, address, None if tls is None else read_tls(tls))
 
     @contextlib.contextmanager
     def encode(self, request: bytes, timeout: float | None) -> Iterator[Any]:
@@ -91,13 +103,6 @@ class Endpoint:
                 yield call
             finally:
                 call.cancel()
-
-    def _connect(self, api: Any, *more: tuple[str, int]) -> Any:
-        """A channel of `grpc` or of `grpc.aio`."""
-        if self._tls is None:
-            return api.insecure_channel(self.address, options=[*OPTIONS, *more])
-        credentials = grpc.ssl_channel_credentials(*read_tls(self._tls))
-        return api.secure_channel(self.address, credentials, options=[*OPTIONS, *more])
 
     @contextlib.contextmanager
     def _translate_errors(self) -> Iterator[None]:
@@ -155,17 +160,8 @@ class Endpoint:
 
 
 class Channel(Endpoint):
-    def __init__(
-        self,
-        address: str,
-        token: str | None = None,
-        tls: Tls | None = None,
-        retry_seconds: float | None = None,
-    ) -> None:
-        super().__init__(address, token, tls, retry_seconds)
-        # Replies are then read on the caller's thread, and no other is started for each call.
-        in_caller = grpc.experimental.ChannelOptions.SingleThreadedUnaryStream
-        self._channel: grpc.Channel = self._connect(grpc, (in_caller, 1))
+    _api = grpc
+    _channel: grpc.Channel
 
     def close(self) -> None:
         self._channel.close()

@@ -11,16 +11,13 @@ from .._routes.choice import Router
 from .._routes.link import Cargo, Sink, layouts_of
 from .._types import OnProgress, Report, Route
 from ..v1 import ringattn_pb2 as pb
+from .callbacks import no_progress
 from .messages import from_report
 from .rpc import SERVICE, Channel
 
 Request = pb.AttendRequest | pb.ContextRequest
 
 _CHUNK_BYTES = 2 << 20
-
-
-def _ignore(*progress: object) -> None:
-    pass
 
 
 @dataclass
@@ -33,7 +30,7 @@ class TensorCall:
     sink: Sink
     route: Route
     deadline: float
-    on_progress: OnProgress = _ignore
+    on_progress: OnProgress = no_progress
     context_tokens: int = 0
     """After an append."""
 
