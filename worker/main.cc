@@ -8,13 +8,15 @@
 #include "worker/options.h"
 #include "worker/rank.h"
 #include "worker/session.h"
+#include "worker/topology.h"
 
 namespace ringattn::worker {
 namespace {
 
 absl::Status Main(int argc, char** argv) {
-  // Rings never use NVLink's multicast, and NCCL fails to connect if it cannot set that up.
-  setenv("NCCL_NVLS_ENABLE", "0", /*overwrite=*/0);
+  for (const auto& [name, value] : NcclDefaults(DescribeFabric())) {
+    setenv(name.c_str(), value.c_str(), /*overwrite=*/0);
+  }
   daemon::HandleSignals();
   daemon::SkipDeadlockChecks();
   ASSIGN_OR_RETURN(const Options options, ParseOptions(argc, argv));

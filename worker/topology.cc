@@ -2,8 +2,11 @@
 
 #include <glob.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <cstdlib>
 
 #include "absl/strings/match.h"
@@ -38,6 +41,12 @@ bool CanLockMemory() {
   return range != MAP_FAILED && munmap(range, kBytes) == 0;
 }
 
+// The driver needs this system call for cuMem, and containers forbid it unless they have SYS_NICE.
+bool LacksCuMemHost() {
+  return IsSetTo("NCCL_CUMEM_ENABLE", "0") || IsSetTo("NCCL_CUMEM_HOST_ENABLE", "0") ||
+         (syscall(SYS_get_mempolicy, nullptr, nullptr, 0, nullptr, 0) != 0 && errno == EPERM);
+}
+
 std::string WhyNoRdma(const Fabric& fabric) {
   if (fabric.rdma_disabled) return "NCCL_IB_DISABLE or NCCL_NET says so. Unset it.";
   if (fabric.has_rdma_device) return "";
@@ -51,7 +60,18 @@ Fabric DescribeFabric() {
   return {.peer_copies_disabled = internal::PeerCopiesDisabled(),
           .rdma_disabled = IsSetTo("NCCL_IB_DISABLE", "1") || IsSetTo("NCCL_NET", "Socket"),
           .has_rdma_device = HasRdmaDevice(),
-          .can_lock_memory = CanLockMemory()};
+          .can_lock_memory = CanLockMemory(),
+          .lacks_cumem_host = LacksCuMemHost(),
+          .pxn_disabled = IsSetTo("NCCL_PXN_DISABLE", "1")};
+}
+
+std::vector<std::pair<std::string, std::string>> NcclDefaults(const Fabric& fabric) {
+  // Rings never use NVLink's multicast, and NCCL fails to connect if it cannot set that up.
+  std::vector<std::pair<std::string, std::string>> defaults = {{"NCCL_NVLS_ENABLE", "0"}};
+  // With PXN, a rank sends through the proxy thread of a neighbour on its host. Without cuMem host
+  // memory, ncclCommAbort waits for all who use that thread to leave, and a frozen rank never does.
+  if (fabric.lacks_cumem_host) defaults.emplace_back("NCCL_PXN_DISABLE", "1");
+  return defaults;
 }
 
 std::string GpuUuid(const kernels::DeviceInfo& device) {
@@ -101,7 +121,16 @@ std::vector<std::string> LinkWarnings(TransportKind asked, const Fabric& fabric,
   if (!uses_nccl(/*same_host=*/false)) return warnings;
   if (const std::string why = WhyNoRdma(fabric); !why.empty()) {
     warnings.push_back("NCCL reaches other hosts by sockets and not by RDMA, because " + why);
-  } else if (!fabric.can_lock_memory) {
+    return warnings;
+  }
+  if (fabric.lacks_cumem_host && fabric.pxn_disabled) {
+    warnings.emplace_back(
+        "NCCL does not send through its neighbours' network cards (PXN), because without cuMem "
+        "host "
+        "memory a frozen neighbour would hold up an abort. Give the container SYS_NICE, and do not "
+        "set NCCL_CUMEM_ENABLE or NCCL_CUMEM_HOST_ENABLE to 0.");
+  }
+  if (!fabric.can_lock_memory) {
     warnings.emplace_back(
         "the worker may lock less than 1 GiB of memory, so RDMA may fail. Use ulimit -l unlimited, "
         "or give its container IPC_LOCK.");

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -23,9 +24,14 @@ struct Fabric {
   bool rdma_disabled = false;
   bool has_rdma_device = false;
   bool can_lock_memory = false;
+  bool lacks_cumem_host = false;  // NCCL cannot allocate host memory through CUDA's cuMem calls.
+  bool pxn_disabled = false;
 };
 
 Fabric DescribeFabric();
+
+// NCCL's variables with the values that a worker gives them, unless its environment has them. Pure.
+std::vector<std::pair<std::string, std::string>> NcclDefaults(const Fabric& fabric);
 
 // As nvidia-smi prints it. Empty for a CPU.
 std::string GpuUuid(const kernels::DeviceInfo& device);

@@ -50,6 +50,20 @@ TEST(LinkWarnings, TwoNodesNeedRdma) {
               ElementsAre(HasSubstr("peer access"), HasSubstr("NCCL_IB_DISABLE")));
 }
 
+TEST(NcclDefaults, TurnOffPxnOnlyWhereItCouldHoldUpAnAbort) {
+  using testing::Pair;
+  EXPECT_THAT(NcclDefaults(kInfiniBand), ElementsAre(Pair("NCCL_NVLS_ENABLE", "0")));
+  Fabric container = kInfiniBand;
+  container.lacks_cumem_host = true;
+  EXPECT_THAT(NcclDefaults(container),
+              ElementsAre(Pair("NCCL_NVLS_ENABLE", "0"), Pair("NCCL_PXN_DISABLE", "1")));
+  EXPECT_THAT(LinkWarnings(kAuto, container, Peers(2, kPeerCopy)), IsEmpty());  // Its user said 0.
+  container.pxn_disabled = true;
+  EXPECT_THAT(LinkWarnings(kAuto, container, Peers(1, kPeerCopy)), IsEmpty());
+  EXPECT_THAT(LinkWarnings(kAuto, container, Peers(2, kPeerCopy)),
+              ElementsAre(AllOf(HasSubstr("PXN"), HasSubstr("SYS_NICE"))));
+}
+
 TEST(Warnings, CpusHaveNoFasterPath) {
   const std::vector<PeerLink> peers = {{true, TransportKind::kGloo}, {false, TransportKind::kGloo}};
   EXPECT_THAT(LinkWarnings(kAuto, {.peer_copies_disabled = true}, peers), IsEmpty());
