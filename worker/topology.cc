@@ -61,6 +61,7 @@ Fabric DescribeFabric() {
           .rdma_disabled = IsSetTo("NCCL_IB_DISABLE", "1") || IsSetTo("NCCL_NET", "Socket"),
           .has_rdma_device = HasRdmaDevice(),
           .can_lock_memory = CanLockMemory(),
+          .peer_copies_lost = internal::PeerCopiesWereLost(),
           .lacks_cumem_host = LacksCuMemHost(),
           .pxn_disabled = IsSetTo("NCCL_PXN_DISABLE", "1")};
 }
@@ -108,7 +109,12 @@ std::vector<std::string> LinkWarnings(TransportKind asked, const Fabric& fabric,
     });
   };
   std::vector<std::string> warnings;
-  if (uses_nccl(/*same_host=*/true) && fabric.peer_copies_disabled) {
+  if (uses_nccl(/*same_host=*/true) && fabric.peer_copies_lost) {
+    warnings.emplace_back(
+        "copies between some GPUs of the host were lost in a trial, so NCCL takes their place and "
+        "goes through the host's memory. Turn off the IOMMU and PCIe ACS, or set "
+        "NCCL_P2P_DISABLE=1 to keep it so.");
+  } else if (uses_nccl(/*same_host=*/true) && fabric.peer_copies_disabled) {
     warnings.emplace_back(
         "data for GPUs of the same host crosses its memory, because NCCL_P2P_DISABLE or "
         "NCCL_P2P_LEVEL forbids peer copies. Unset it, unless this host loses such copies.");
@@ -126,9 +132,8 @@ std::vector<std::string> LinkWarnings(TransportKind asked, const Fabric& fabric,
   if (fabric.lacks_cumem_host && fabric.pxn_disabled) {
     warnings.emplace_back(
         "NCCL does not send through its neighbours' network cards (PXN), because without cuMem "
-        "host "
-        "memory a frozen neighbour would hold up an abort. Give the container SYS_NICE, and do not "
-        "set NCCL_CUMEM_ENABLE or NCCL_CUMEM_HOST_ENABLE to 0.");
+        "host memory a frozen neighbour would hold up an abort. Give the container SYS_NICE, and "
+        "do not set NCCL_CUMEM_ENABLE or NCCL_CUMEM_HOST_ENABLE to 0.");
   }
   if (!fabric.can_lock_memory) {
     warnings.emplace_back(

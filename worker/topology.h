@@ -24,6 +24,7 @@ struct Fabric {
   bool rdma_disabled = false;
   bool has_rdma_device = false;
   bool can_lock_memory = false;
+  bool peer_copies_lost = false;
   bool lacks_cumem_host = false;  // NCCL cannot allocate host memory through CUDA's cuMem calls.
   bool pxn_disabled = false;
 };

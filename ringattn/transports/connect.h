@@ -10,10 +10,17 @@
 
 namespace ringattn::internal {
 
+// A transport that notices its failures on a thread of its own.
+class WatchedTransport : public Transport {
+ public:
+  // The first, if there has been one. From any thread, and without blocking.
+  virtual absl::Status failure() = 0;
+};
+
 absl::StatusOr<std::unique_ptr<Transport>> ConnectGloo(kernels::Device& device,
                                                        const TransportOptions& options);
-absl::StatusOr<std::unique_ptr<Transport>> ConnectNccl(kernels::Device& device,
-                                                       const TransportOptions& options);
+absl::StatusOr<std::unique_ptr<WatchedTransport>> ConnectNccl(kernels::Device& device,
+                                                              const TransportOptions& options);
 absl::StatusOr<std::unique_ptr<Transport>> ConnectPeerCopy(kernels::Device& device,
                                                            const TransportOptions& options);
 

@@ -18,4 +18,9 @@ TransportKind KindTo(const Transport& transport, int peer);
 // that lose such copies, so it binds peer-copy too.
 bool PeerCopiesDisabled();
 
+// Records that a copy between GPUs of this host did not arrive. NCCL's would not either, so it is
+// told to go through the host's memory, unless the environment already says what it should do.
+void NoteLostPeerCopies();
+bool PeerCopiesWereLost();
+
 }  // namespace ringattn::internal

@@ -23,12 +23,27 @@ absl::Status ToStatus(ncclResult_t result, const char* what) {
       "NCCL could not ", what, ": ", ncclGetErrorString(result), ". ", ncclGetLastError(nullptr)));
 }
 
-absl::Status AllowSharedGpus(const kernels::Device& device, const TransportOptions& options) {
+// Whether some ranks share a GPU.
+absl::StatusOr<bool> AllowSharedGpus(const kernels::Device& device,
+                                     const TransportOptions& options) {
   ASSIGN_OR_RETURN(const std::vector<std::string> gpus, Meet(options, device.info().uuid));
   ASSIGN_OR_RETURN(const std::vector<std::string> hosts, Meet(options, HostName()));
-  if (std::set(gpus.begin(), gpus.end()).size() == gpus.size()) return absl::OkStatus();
+  if (std::set(gpus.begin(), gpus.end()).size() == gpus.size()) return false;
   PoseAsOwnHost(std::set(hosts.begin(), hosts.end()).size() == 1);
-  return absl::OkStatus();
+  return true;
+}
+
+ncclConfig_t Configure([[maybe_unused]] bool shared_gpus) {
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = 0;
+#if NCCL_VERSION_CODE >= NCCL_VERSION(2, 28, 0)
+  // NCCL 2.28 gives a peer on the network two channels, and one in a large job. A ring sends all to
+  // one peer, and later versions count four to fill 400 Gb/s. NCCL_NCHANNELS_PER_NET_PEER wins.
+  int version = 0;
+  ncclGetVersion(&version);
+  if (version < NCCL_VERSION(2, 29, 0) && !shared_gpus) config.nChannelsPerNetPeer = 4;
+#endif
+  return config;
 }
 
 absl::StatusOr<ncclUniqueId> ShareUniqueId(const TransportOptions& options) {
@@ -50,7 +65,7 @@ absl::StatusOr<ncclUniqueId> ShareUniqueId(const TransportOptions& options) {
 
 // The thread that queues work may be stuck in a CUDA call behind an exchange that will never end,
 // and ncclCommAbort blocks. So a watchdog thread aborts the communicator after any failure.
-class NcclTransport final : public Transport {
+class NcclTransport final : public WatchedTransport {
  public:
   NcclTransport(kernels::Device& device, TransferStream stream, const TransportOptions& options)
       : device_(device),
@@ -72,14 +87,13 @@ class NcclTransport final : public Transport {
     if (comm_ != nullptr) ncclCommDestroy(comm_);
   }
 
-  absl::Status Connect(const ncclUniqueId& id, const TransportOptions& options) {
+  absl::Status Connect(const ncclUniqueId& id, ncclConfig_t config,
+                       const TransportOptions& options) {
     const std::stop_callback on_stop(options.stop, [this] { Abort(); });
     SetDeadline(absl::Now() + absl::FromChrono(options.connect_timeout));
     {
       const absl::MutexLock lock(&comm_mutex_);
       kernels::cuda::Activate(device_);
-      ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-      config.blocking = 0;
       Note(ToStatus(ncclCommInitRankConfig(&comm_, size_, id, rank_, &config), "connect"))
           .IgnoreError();
     }
@@ -119,6 +133,8 @@ class NcclTransport final : public Transport {
   }
 
   void Abort() override { Note(TransportAborted()).IgnoreError(); }
+
+  absl::Status failure() override { return Note(absl::OkStatus()); }
 
  private:
   // NCCL connects two ranks at their first message, which must not be in the middle of a job.
@@ -225,13 +241,13 @@ class NcclTransport final : public Transport {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Transport>> ConnectNccl(kernels::Device& device,
-                                                       const TransportOptions& options) {
-  RETURN_IF_ERROR(AllowSharedGpus(device, options));
+absl::StatusOr<std::unique_ptr<WatchedTransport>> ConnectNccl(kernels::Device& device,
+                                                              const TransportOptions& options) {
+  ASSIGN_OR_RETURN(const bool shared_gpus, AllowSharedGpus(device, options));
   ASSIGN_OR_RETURN(TransferStream stream, TransferStream::Create(device));
   ASSIGN_OR_RETURN(const ncclUniqueId id, ShareUniqueId(options));
   auto transport = std::make_unique<NcclTransport>(device, std::move(stream), options);
-  RETURN_IF_ERROR(transport->Connect(id, options));
+  RETURN_IF_ERROR(transport->Connect(id, Configure(shared_gpus), options));
   return transport;
 }
 

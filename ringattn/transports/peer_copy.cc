@@ -3,13 +3,15 @@
 // Two counters order each pair of ranks, and only streams write them and wait for them. The
 // receiver raises `ready` in the sender's signals, once its earlier kernels have let go of the
 // inbox. The sender waits for that, copies, and raises `done` in the receiver's. Any pair that
-// cannot share memory goes through NCCL.
+// cannot share memory, or that loses a trial copy when connecting, goes through NCCL.
 #include <cuda.h>
 
 #include <algorithm>
 #include <atomic>
+#include <random>
 #include <thread>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/synchronization/notification.h"
@@ -28,6 +30,20 @@ constexpr int kAborted = 0;
 constexpr int Ready(int receiver) { return 1 + 2 * receiver; }
 constexpr int Done(int sender) { return 2 + 2 * sender; }
 constexpr int CountSignals(int ranks) { return 1 + 2 * ranks; }
+
+// Every inbox begins with room for one trial copy from each rank.
+constexpr int64_t kTrialBytes = 32 << 10;
+
+std::vector<uint64_t> TrialData(uint64_t seed) {
+  std::vector<uint64_t> data(kTrialBytes / sizeof(uint64_t));
+  std::ranges::generate(data, std::mt19937_64(seed));
+  return data;
+}
+
+// What a rank has found of the copies from each other rank, as one character for each.
+constexpr char kArrived = '1';
+constexpr char kNotTried = '0';
+constexpr char kLost = 'x';
 
 // cuStreamWriteValue32 or cuStreamWaitValue32. With no flags, a write follows all earlier writes of
 // its stream, and a wait ends once the word has reached the value, counting cyclically.
@@ -117,18 +133,24 @@ class PeerCopyTransport final : public MixedTransport {
     const bool optional = options.kind == TransportKind::kAuto;
     if (optional && std::ranges::count(addresses, "") > 0) return false;
     RETURN_IF_ERROR(created);
-    ASSIGN_OR_RETURN(const std::vector<std::string> reach, Meet(options, ImportPeers(addresses)));
+    ImportPeers(addresses);
+    ASSIGN_OR_RETURN(const std::vector<std::string> trials, TryCopies(options));
     own().Unlink();
 
     bool all_direct = true;
     bool any_direct = size() == 1;
     for (int peer = 0; peer < size(); ++peer) {
-      if (addresses[peer].empty() || std::ssize(reach[peer]) != size()) {
+      if (addresses[peer].empty() || std::ssize(trials[peer]) != size()) {
         return absl::UnavailableError(absl::StrCat("rank ", peer, " could not start peer-copy"));
       }
-      if (reach[peer][rank_] == '0') peers_[peer].inbox.reset();
-      all_direct = all_direct && reach[peer].find('0') == std::string::npos;
-      any_direct = any_direct || std::ranges::count(reach[peer], '1') > 1;
+    }
+    for (int a = 0; a < size(); ++a) {
+      for (int b = 0; b < size(); ++b) {
+        const bool direct = trials[a][b] == kArrived && trials[b][a] == kArrived;
+        if (a == rank_ && !direct) peers_[b].inbox.reset();
+        all_direct = all_direct && direct;
+        any_direct = any_direct || (direct && a != b);
+      }
     }
     if (optional && !any_direct) return false;
     if (!all_direct) {
@@ -195,7 +217,8 @@ class PeerCopyTransport final : public MixedTransport {
 
   absl::Status CreateInbox(int64_t bytes) {
     if (bytes <= 0) bytes = device_.memory_budget() / 4;
-    if (size() == 1) bytes = 256;  // With no peer, any memory can be an inbox.
+    if (size() == 1) bytes = 0;  // With no peer, any memory can be an inbox.
+    bytes = std::max(bytes, size() * kTrialBytes);
     kernels::cuda::Activate(device_);
     SharedInbox::FreeRetired();
     RETURN_IF_ERROR(write_.Find("cuStreamWriteValue32"));
@@ -205,16 +228,65 @@ class PeerCopyTransport final : public MixedTransport {
     return absl::OkStatus();
   }
 
-  // A '1' for each rank whose inbox this one can write, and a '0' for the others.
-  std::string ImportPeers(const std::vector<std::string>& addresses) {
-    std::string reach;
-    for (int peer = 0; peer < size(); ++peer) {
-      if (peer != rank_ && !PeerCopiesDisabled()) {
-        peers_[peer].inbox = SharedInbox::Import(addresses[peer]).value_or(nullptr);
-      }
-      reach.push_back(peers_[peer].inbox != nullptr ? '1' : '0');
+  void ImportPeers(const std::vector<std::string>& addresses) {
+    for (int peer = 0; peer < size() && !PeerCopiesDisabled(); ++peer) {
+      if (peer == rank_) continue;
+      peers_[peer].inbox = SharedInbox::Import(addresses[peer]).value_or(nullptr);
     }
-    return reach;
+  }
+
+  // Collective. An inbox that opens may still not get what is copied to it: an IOMMU can drop that
+  // without an error. So each rank sends random data, and the result has what each has found.
+  absl::StatusOr<std::vector<std::string>> TryCopies(const TransportOptions& options) {
+    const uint64_t seed = std::random_device()();
+    const absl::Status sent = SendTrials(seed);
+    std::string offer;
+    for (const Peer& peer : peers_) offer.push_back(peer.inbox != nullptr ? kArrived : kNotTried);
+    ASSIGN_OR_RETURN(const std::vector<std::string> offers,
+                     Meet(options, sent.ok() ? absl::StrCat(offer, seed) : ""));
+    const absl::StatusOr<std::string> found = CheckTrials(offers);
+    ASSIGN_OR_RETURN(std::vector<std::string> trials,
+                     Meet(options, sent.ok() ? found.value_or("") : ""));
+    ASSIGN_OR_RETURN(const std::vector<std::string> hosts, Meet(options, HostName()));
+    RETURN_IF_ERROR(sent);
+    RETURN_IF_ERROR(found.status());
+    for (int peer = 0; peer < size(); ++peer) {
+      if (hosts[peer] == hosts[rank_] && trials[peer].find(kLost) != std::string::npos) {
+        NoteLostPeerCopies();
+      }
+    }
+    return trials;
+  }
+
+  absl::Status SendTrials(uint64_t seed) {
+    const int64_t offset = rank_ * kTrialBytes;
+    RETURN_IF_ERROR(device_.Upload(own().data() + offset, TrialData(seed).data(), kTrialBytes));
+    RETURN_IF_ERROR(device_.Synchronize());
+    for (int peer = 0; peer < size(); ++peer) {
+      if (peer == rank_ || peers_[peer].inbox == nullptr) continue;
+      batch_.Clear();
+      batch_.Add(peers_[peer].inbox->data() + offset, own().data() + offset, kTrialBytes);
+      RETURN_IF_ERROR(batch_.Queue(stream_.get()));
+    }
+    return stream_.Synchronize();
+  }
+
+  // An offer has a character for each rank, which says whether it was sent to, and then the seed.
+  absl::StatusOr<std::string> CheckTrials(const std::vector<std::string>& offers) {
+    std::string found(size(), kNotTried);
+    std::vector<uint64_t> data(kTrialBytes / sizeof(uint64_t));
+    for (int peer = 0; peer < size(); ++peer) {
+      const std::string& offer = offers[peer];
+      uint64_t seed = 0;
+      if (std::ssize(offer) <= size() || offer[rank_] == kNotTried ||
+          !absl::SimpleAtoi(offer.substr(size()), &seed)) {
+        continue;
+      }
+      RETURN_IF_ERROR(
+          device_.Download(data.data(), own().data() + peer * kTrialBytes, kTrialBytes));
+      found[peer] = data == TrialData(seed) ? kArrived : kLost;
+    }
+    return found;
   }
 
   template <typename Message>
@@ -294,10 +366,12 @@ class PeerCopyTransport final : public MixedTransport {
     return write_(stream_.get(), inbox->DeviceAddress(Done(rank_)), count);
   }
 
-  // The first failure, which may be `status` or a peer's. After one, it ends the stream's waits.
+  // The first failure, which may be `status`, NCCL's or a peer's. After one, it ends the
+  // stream's waits.
   absl::Status Note(const absl::Status& status) {
     const absl::MutexLock lock(&mutex_);
     failure_.Update(status);
+    if (remote_ != nullptr) failure_.Update(remote_->failure());
     if (failure_.ok() && own().Load(kAborted) != 0) {
       failure_ = absl::AbortedError("a peer aborted the transport");
     }
@@ -317,8 +391,9 @@ class PeerCopyTransport final : public MixedTransport {
     if (remote_ != nullptr) remote_->Abort();
   }
 
-  // Notices a peer's abort while this rank's own thread is blocked. It then releases the waits
-  // again and again, since a write that a peer had already queued can set a counter back.
+  // Notices a peer's abort or NCCL's failure while this rank's own thread is blocked. It then
+  // releases the waits again and again, since a write that a peer had already queued can set a
+  // counter back.
   void Watch() {
     absl::Duration period;
     do {
@@ -333,7 +408,7 @@ class PeerCopyTransport final : public MixedTransport {
   StreamOperation wait_;
   kernels::Buffer charge_;  // The inbox's part of the device's budget.
   std::vector<Peer> peers_;
-  std::unique_ptr<Transport> remote_;  // Null if every pair of ranks shares memory.
+  std::unique_ptr<WatchedTransport> remote_;  // Null if every pair of ranks shares memory.
 
   // The present exchange.
   std::vector<Send> direct_sends_;

@@ -61,6 +61,11 @@ TEST(PeerCopy, UsesNcclBetweenNodes) {
   EXPECT_EQ(MpiRun(3, "transport_rank two-nodes"), 0);
 }
 
+TEST(PeerCopy, UsesNcclWhereCopiesAreLost) {
+  SKIP_WITHOUT_GPU();
+  EXPECT_EQ(MpiRun(3, "transport_rank lost-copies"), 0);
+}
+
 TEST(Library, TheCudaExampleRuns) {
   SKIP_WITHOUT_GPU();
   EXPECT_EQ(MpiRun(3, "example_mpi_cuda"), 0);

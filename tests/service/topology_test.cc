@@ -50,6 +50,11 @@ TEST(LinkWarnings, TwoNodesNeedRdma) {
               ElementsAre(HasSubstr("peer access"), HasSubstr("NCCL_IB_DISABLE")));
 }
 
+TEST(LinkWarnings, NameCopiesThatWereLost) {
+  EXPECT_THAT(LinkWarnings(kAuto, {.peer_copies_lost = true}, Peers(1, kNccl)),
+              ElementsAre(AllOf(HasSubstr("lost"), HasSubstr("IOMMU"))));
+}
+
 TEST(NcclDefaults, TurnOffPxnOnlyWhereItCouldHoldUpAnAbort) {
   using testing::Pair;
   EXPECT_THAT(NcclDefaults(kInfiniBand), ElementsAre(Pair("NCCL_NVLS_ENABLE", "0")));
