@@ -149,21 +149,13 @@ absl::Status Main(int argc, char** argv) {
   options.cluster.membership.ranks = static_cast<int>(options.ranks);
 
   Cluster cluster(options.cluster);
-  std::unique_ptr<MetricsServer> metrics;
+  std::shared_ptr<void> metrics;
   if (options.metrics) {
-    ASSIGN_OR_RETURN(metrics,
-                     MetricsServer::Start(*options.metrics, credentials.metrics_token(),
-                                          [&] { return cluster.metrics.Render(cluster); }));
-    options.metrics = metrics->address();
+    ASSIGN_OR_RETURN(metrics, ServeMetrics(*options.metrics, credentials.metrics_token(),
+                                           [&] { return cluster.metrics.Render(cluster); }));
   }
-  ASSIGN_OR_RETURN(const auto server, Server::Start(cluster, options.server, credentials));
-  // From here on nothing returns, since the server's destructor would wait for the workers.
-  if (const absl::Status status = Announce(options, server->port(), mpi); !status.ok()) {
-    daemon::Exit(status);
-  }
-  daemon::DeferStop();
-  server->Run();
-  daemon::Exit(absl::OkStatus());
+  return Serve(cluster, options.server, credentials,
+               [&](int port) { return Announce(options, port, mpi); });
 }
 
 }  // namespace

@@ -113,14 +113,16 @@ absl::Status Attempt::Send(int rank, const internal::TaskCommand& command) {
   return channel_->Send(rank, command, absl::Now() + kOpenTimeout);
 }
 
-absl::StatusOr<TaskReply*> Attempt::Expect(int rank, bool (TaskReply::*has)() const) {
-  return Expect(rank, has, absl::Now() + caller_.cluster.options.turn_timeout);
+absl::Status Attempt::SendAll(const internal::TaskCommand& command) {
+  for (int rank = 0; rank < size(); ++rank) RETURN_IF_ERROR(Send(rank, command));
+  return absl::OkStatus();
 }
 
 absl::StatusOr<TaskReply*> Attempt::Expect(int rank, bool (TaskReply::*has)() const,
                                            absl::Time deadline) {
   TaskReply& reply = latest_[rank].reply;
   if (reply.ByteSizeLong() == 0) {
+    deadline = std::min(deadline, absl::Now() + caller_.cluster.options.turn_timeout);
     ASSIGN_OR_RETURN(reply, channel_->Receive(rank, deadline));
   }
   if ((reply.*has)()) return &reply;
@@ -164,7 +166,7 @@ void Attempt::StopRanks() {
 absl::Status Attempt::AwaitRanks(int layers, absl::Time deadline, absl::Status& unwanted) {
   internal::TaskCommand command;
   command.set_compute(layers);
-  for (int rank = 0; rank < size() && !at_once_; ++rank) RETURN_IF_ERROR(Send(rank, command));
+  if (!at_once_) RETURN_IF_ERROR(SendAll(command));
   if (at_once_ && reservation_.epoch->device == DeviceKind::kCuda &&
       reservation_.placement->cost.flops < kMostFlopsToSpin) {
     channel_->SpinForReply(0, absl::Now() + kLongestSpin);

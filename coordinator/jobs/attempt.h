@@ -42,9 +42,11 @@ class Attempt {
   absl::Status Assign(int rank, internal::Task task);
   absl::Status AssignAll(const internal::Task& task);
   absl::Status Send(int rank, const internal::TaskCommand& command);
+  absl::Status SendAll(const internal::TaskCommand& command);
 
   // The rank's latest reply if it has that part, or else its next. The caller clears the part.
-  absl::StatusOr<internal::TaskReply*> Expect(int rank, bool (internal::TaskReply::*has)() const);
+  absl::StatusOr<internal::TaskReply*> Expect(int rank, bool (internal::TaskReply::*has)() const,
+                                              absl::Time deadline = absl::InfiniteFuture());
 
   // Waits until every rank has its inputs and memory, and gives the number of layers.
   absl::StatusOr<int> AwaitReady();
@@ -70,8 +72,6 @@ class Attempt {
   Attempt(Caller caller, const Job& job, Reservation reservation, Lease needed, absl::Time start);
 
   int LayersPerTurn(int layers) const;
-  absl::StatusOr<internal::TaskReply*> Expect(int rank, bool (internal::TaskReply::*has)() const,
-                                              absl::Time deadline);
   absl::StatusOr<Lease> TakeTurn();
   absl::Status RunTurn(int layers);
   // `unwanted` is set if the caller gives up meanwhile.

@@ -158,10 +158,10 @@ absl::Status Gather(const std::string& name, OwnerCursor owners, float padding, 
 }
 
 absl::Status ScatterInputs(const AttendJob& job, const std::vector<Run>& keys, Attempt& attempt,
-                           const AttendReader& read) {
+                           const TensorStream& stream) {
   Scatter scatter(job, keys, attempt);
   for (v1::AttendRequest request;;) {
-    ASSIGN_OR_RETURN(const bool more, read(request));
+    ASSIGN_OR_RETURN(const bool more, stream.read(request));
     if (!more) return scatter.Finish();
     if (!request.has_chunk()) return Invalid("a message after the header is not a chunk");
     RETURN_IF_ERROR(scatter.Add(request.chunk()));
@@ -188,48 +188,40 @@ absl::StatusOr<Lease> AcceptAttention(const Caller& caller, const Job& job) {
       caller.requester, {Work::kAttention, AttentionFlops(job.spec), job.execution.priority()});
 }
 
-absl::StatusOr<v1::Route> TakeInputs(const TensorStream& stream, const AttendJob& job,
-                                     const std::vector<Run>& keys, const internal::Task& task,
-                                     Attempt& attempt) {
+absl::StatusOr<v1::Report> RunWithTensors(
+    const Caller& caller, const TensorStream& stream, const AttendJob& job,
+    const std::vector<Run>& keys, const internal::Task& task, Attempt& attempt,
+    const std::function<void(const absl::Status&)>& computed) {
   attempt.ReleaseSlot();
   v1::Route route = v1::ROUTE_COORDINATOR;
   if (stream.wants_plan) {
-    ASSIGN_OR_RETURN(route, AgreeOnRoute(stream.caller.cluster, job, keys, task, attempt,
-                                         stream.read, stream.write));
+    ASSIGN_OR_RETURN(route, AgreeOnRoute(caller.cluster, job, keys, task, attempt, stream));
   } else {
     RETURN_IF_ERROR(attempt.AssignAll(task));
   }
-  RETURN_IF_ERROR(route == v1::ROUTE_COORDINATOR ? ScatterInputs(job, keys, attempt, stream.read)
-                                                 : MoveTensors(attempt, route, stream.caller));
-  return route;
-}
-
-absl::StatusOr<v1::Report> GiveResults(const TensorStream& stream, const AttendJob& job,
-                                       v1::Route route, Attempt& attempt) {
-  RETURN_IF_ERROR(route == v1::ROUTE_COORDINATOR ? GatherResults(job, attempt, stream.write)
-                                                 : MoveTensors(attempt, route, stream.caller));
+  const bool relayed = route == v1::ROUTE_COORDINATOR;
+  RETURN_IF_ERROR(relayed ? ScatterInputs(job, keys, attempt, stream)
+                          : MoveTensors(attempt, route, caller));
+  const absl::Status status = attempt.Compute();
+  if (computed) computed(status);
+  RETURN_IF_ERROR(status);
+  RETURN_IF_ERROR(relayed ? GatherResults(job, attempt, stream.write)
+                          : MoveTensors(attempt, route, caller));
   ASSIGN_OR_RETURN(v1::Report report, attempt.Finish());
   report.set_route(NameOf(route));
   return report;
 }
 
-absl::StatusOr<v1::Report> RunAttend(const Caller& caller, const AttendReader& read,
-                                     const Writer<v1::AttendResponse>& write) {
+absl::StatusOr<v1::Report> RunAttend(const Caller& caller, const v1::AttendHeader& header,
+                                     const TensorStream& stream) {
   Cluster& cluster = caller.cluster;
-  v1::AttendRequest first;
-  RETURN_IF_ERROR(read(first).status());
-  if (!first.has_header()) return Invalid("header is unset in the first message");
-  ASSIGN_OR_RETURN(const AttendJob job,
-                   ParseAttend(first.header(), cluster.membership.expected_ranks()));
+  ASSIGN_OR_RETURN(const AttendJob job, ParseAttend(header, cluster.membership.expected_ranks()));
   ASSIGN_OR_RETURN(const Lease accepted, AcceptAttention(caller, job));
   ASSIGN_OR_RETURN(const auto attempt, Attempt::Start(caller, job));
-  const TensorStream stream = {caller, read, write, first.header().want_plan()};
   internal::Task task;
   task.mutable_attend();
   const std::vector<Run> keys = RowOwners(job.spec->kv_lengths, job.padded_keys, attempt->layout());
-  ASSIGN_OR_RETURN(const v1::Route route, TakeInputs(stream, job, keys, task, *attempt));
-  RETURN_IF_ERROR(attempt->Compute());
-  ASSIGN_OR_RETURN(v1::Report report, GiveResults(stream, job, route, *attempt));
+  ASSIGN_OR_RETURN(v1::Report report, RunWithTensors(caller, stream, job, keys, task, *attempt));
   cluster.metrics.CountTokens("Attend",
                               std::reduce(job.spec->lengths.begin(), job.spec->lengths.end()));
   return report;

@@ -24,13 +24,15 @@ struct Caller {
   std::shared_ptr<Requester> requester = std::make_shared<Requester>();
 };
 
-// False at the end of the client's stream.
-template <typename Request>
-using Reader = std::function<absl::StatusOr<bool>(Request&)>;
-using AttendReader = Reader<v1::AttendRequest>;
-
 // For one thread at a time.
 template <typename Response>
 using Writer = std::function<absl::Status(const Response&)>;
+
+// The streams of a call with tensors, after its header.
+struct TensorStream {
+  std::function<absl::StatusOr<bool>(v1::AttendRequest&)> read;  // False at their end.
+  Writer<v1::AttendResponse> write;
+  bool wants_plan = false;
+};
 
 }  // namespace ringattn::coordinator

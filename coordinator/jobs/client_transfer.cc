@@ -32,16 +32,14 @@ internal::ClientTransfer Terms(const Cluster& cluster, int rank, const v1::RankP
 absl::Status SendMove(Attempt& attempt, v1::Route route) {
   internal::TaskCommand command;
   command.set_move(route);
-  for (int rank = 0; rank < attempt.size(); ++rank) RETURN_IF_ERROR(attempt.Send(rank, command));
-  return absl::OkStatus();
+  return attempt.SendAll(command);
 }
 
 }  // namespace
 
 absl::StatusOr<v1::Route> AgreeOnRoute(Cluster& cluster, const AttendJob& job,
                                        const std::vector<Run>& keys, internal::Task task,
-                                       Attempt& attempt, const AttendReader& read,
-                                       const Writer<v1::AttendResponse>& write) {
+                                       Attempt& attempt, const TensorStream& stream) {
   v1::AttendResponse response;
   v1::TransferPlan& plan = *response.mutable_plan() = PlanTransfers(job, keys, attempt.layout());
   const bool offered = plan.ranks_size() > 0;
@@ -65,10 +63,10 @@ absl::StatusOr<v1::Route> AgreeOnRoute(Cluster& cluster, const AttendJob& job,
     inputs.erase(std::remove_if(inputs.begin(), inputs.end(), is_absent), inputs.end());
     if (daemon::Address{.host = own.host()}.IsWildcard()) own.clear_host();
   }
-  RETURN_IF_ERROR(write(response));
+  RETURN_IF_ERROR(stream.write(response));
 
   v1::AttendRequest answer;
-  RETURN_IF_ERROR(read(answer).status());
+  RETURN_IF_ERROR(stream.read(answer).status());
   const v1::Route route = answer.route();
   if (!answer.has_route()) return Invalid("route is unset in the message after the plan");
   RETURN_IF_ERROR(CheckRange("route", route, v1::ROUTE_COORDINATOR,

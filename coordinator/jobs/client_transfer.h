@@ -14,8 +14,7 @@ namespace ringattn::coordinator {
 // route that the client chooses.
 absl::StatusOr<v1::Route> AgreeOnRoute(Cluster& cluster, const AttendJob& job,
                                        const std::vector<Run>& keys, internal::Task task,
-                                       Attempt& attempt, const AttendReader& read,
-                                       const Writer<v1::AttendResponse>& write);
+                                       Attempt& attempt, const TensorStream& stream);
 
 // Has the ranks take their inputs, or give their outputs, and waits until they have. It comes
 // between turns, so a client that fails meanwhile leaves no rank in an exchange.

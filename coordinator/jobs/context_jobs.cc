@@ -17,7 +17,6 @@ using internal::ContextTask;
 using internal::Paging;
 using internal::ValidSpec;
 using Access = Contexts::Access;
-using ContextReader = Reader<v1::ContextRequest>;
 
 internal::Task TaskOf(ContextTask::Kind kind, const std::string& context, const Job& job) {
   internal::Task task;
@@ -57,25 +56,6 @@ v1::Context Describe(const ContextUse& use) {
   context.set_idle_seconds(absl::ToDoubleSeconds(use.idle));
   context.mutable_ranks()->Add(use.shards->ranks().begin(), use.shards->ranks().end());
   return context;
-}
-
-absl::StatusOr<v1::ContextHeader> ReadHeader(const ContextReader& read) {
-  v1::ContextRequest first;
-  RETURN_IF_ERROR(read(first).status());
-  if (!first.has_header()) return Invalid("header is unset in the first message");
-  return std::move(*first.mutable_header());
-}
-
-// What follows the header.
-AttendReader RestOf(const ContextReader& read) {
-  return [&read](v1::AttendRequest& request) {
-    v1::ContextRequest next;
-    absl::StatusOr<bool> more = read(next);
-    request.Clear();
-    if (next.has_chunk()) request.mutable_chunk()->Swap(next.mutable_chunk());
-    if (next.has_route()) request.set_route(next.route());
-    return more;
-  };
 }
 
 // Runs `body` on the context's ranks. If the context is lost, that is the failure that counts.
@@ -139,53 +119,44 @@ absl::StatusOr<v1::Report> RunCreateContext(const Caller& caller,
 }
 
 // The ranks keep the new rows aside until all have them, and one turn then moves them in.
-absl::StatusOr<v1::Report> RunAppendContext(const Caller& caller, const ContextReader& read,
-                                            const Writer<v1::AttendResponse>& write,
-                                            bool wants_plan) {
+absl::StatusOr<v1::Report> RunAppendContext(const Caller& caller, const v1::ContextHeader& header,
+                                            const TensorStream& stream) {
   Contexts& contexts = caller.cluster.contexts;
-  ASSIGN_OR_RETURN(const v1::ContextHeader header, ReadHeader(read));
   ASSIGN_OR_RETURN(ContextUse use,
                    contexts.Use(header.context(), caller.owner, Access::kWrite, caller.cancelled));
   ASSIGN_OR_RETURN(AttendJob job, ParseContextAppend(header, use.shards->shape(), use.tokens));
   const int64_t begin = job.position;
   const int64_t end = begin + job.spec->kv_lengths[0];
-  const AttendReader rest = RestOf(read);
-  const TensorStream stream = {caller, rest, write, wants_plan};
   return OnRanksOf(use, caller, job, [&](Attempt& attempt) -> absl::StatusOr<v1::Report> {
-    const Paging paging(job.context_tokens, attempt.size());
-    ASSIGN_OR_RETURN(const v1::Route route,
-                     TakeInputs(stream, job, PageOwners(paging, begin, end),
-                                TaskOf(ContextTask::APPEND, use.id, job), attempt));
-    const absl::Status status = attempt.Compute();
-    if (!status.ok() && !attempt.intact() && begin < use.tokens) contexts.Spoil(use);
-    RETURN_IF_ERROR(status);
-    contexts.SetTokens(use, end);
-    caller.cluster.metrics.CountTokens("AppendContext", end - begin);
-    ASSIGN_OR_RETURN(v1::Report report, GiveResults(stream, job, route, attempt));
+    const auto computed = [&](const absl::Status& status) {
+      if (status.ok()) {
+        contexts.SetTokens(use, end);
+        caller.cluster.metrics.CountTokens("AppendContext", end - begin);
+      } else if (!attempt.intact() && begin < use.tokens) {
+        contexts.Spoil(use);
+      }
+    };
+    const std::vector<Run> keys = PageOwners({job.context_tokens, attempt.size()}, begin, end);
+    const internal::Task task = TaskOf(ContextTask::APPEND, use.id, job);
+    ASSIGN_OR_RETURN(v1::Report report,
+                     RunWithTensors(caller, stream, job, keys, task, attempt, computed));
     v1::AttendResponse after;
     *after.mutable_context() = Describe(use);
-    RETURN_IF_ERROR(write(after));
+    RETURN_IF_ERROR(stream.write(after));
     return report;
   });
 }
 
-absl::StatusOr<v1::Report> RunAttendContext(const Caller& caller, const ContextReader& read,
-                                            const Writer<v1::AttendResponse>& write,
-                                            bool wants_plan) {
-  ASSIGN_OR_RETURN(const v1::ContextHeader header, ReadHeader(read));
+absl::StatusOr<v1::Report> RunAttendContext(const Caller& caller, const v1::ContextHeader& header,
+                                            const TensorStream& stream) {
   ASSIGN_OR_RETURN(
       const ContextUse use,
       caller.cluster.contexts.Use(header.context(), caller.owner, Access::kRead, caller.cancelled));
   ASSIGN_OR_RETURN(AttendJob job, ParseContextAttend(header, use.shards->shape(), use.tokens));
   ASSIGN_OR_RETURN(const Lease accepted, AcceptAttention(caller, job));
-  const AttendReader rest = RestOf(read);
-  const TensorStream stream = {caller, rest, write, wants_plan};
   return OnRanksOf(use, caller, job, [&](Attempt& attempt) -> absl::StatusOr<v1::Report> {
-    ASSIGN_OR_RETURN(
-        const v1::Route route,
-        TakeInputs(stream, job, {}, TaskOf(ContextTask::ATTEND, use.id, job), attempt));
-    RETURN_IF_ERROR(attempt.Compute());
-    ASSIGN_OR_RETURN(v1::Report report, GiveResults(stream, job, route, attempt));
+    const internal::Task task = TaskOf(ContextTask::ATTEND, use.id, job);
+    ASSIGN_OR_RETURN(v1::Report report, RunWithTensors(caller, stream, job, {}, task, attempt));
     v1::Timings& timings = *report.mutable_timings();
     for (const internal::Computed& rank : attempt.computed()) {
       timings.set_device_ms(std::max(timings.device_ms(), rank.measurement().median_ms()));

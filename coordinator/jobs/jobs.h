@@ -11,21 +11,17 @@ namespace ringattn::coordinator {
 absl::StatusOr<v1::Report> RunEncode(const Caller& caller, const v1::EncodeRequest& request,
                                      const Writer<v1::EncodeResponse>& write);
 
-absl::StatusOr<v1::Report> RunAttend(const Caller& caller, const AttendReader& read,
-                                     const Writer<v1::AttendResponse>& write);
+absl::StatusOr<v1::Report> RunAttend(const Caller& caller, const v1::AttendHeader& header,
+                                     const TensorStream& stream);
 
 absl::StatusOr<v1::Report> RunCreateContext(const Caller& caller,
                                             const v1::CreateContextRequest& request,
                                             v1::Context& created);
 // It writes an Attend's responses, and then the context.
-absl::StatusOr<v1::Report> RunAppendContext(const Caller& caller,
-                                            const Reader<v1::ContextRequest>& read,
-                                            const Writer<v1::AttendResponse>& write,
-                                            bool wants_plan);
-absl::StatusOr<v1::Report> RunAttendContext(const Caller& caller,
-                                            const Reader<v1::ContextRequest>& read,
-                                            const Writer<v1::AttendResponse>& write,
-                                            bool wants_plan);
+absl::StatusOr<v1::Report> RunAppendContext(const Caller& caller, const v1::ContextHeader& header,
+                                            const TensorStream& stream);
+absl::StatusOr<v1::Report> RunAttendContext(const Caller& caller, const v1::ContextHeader& header,
+                                            const TensorStream& stream);
 
 absl::StatusOr<v1::Report> RunBench(const Caller& caller, const internal::BenchRequest& request,
                                     internal::BenchResult& result);

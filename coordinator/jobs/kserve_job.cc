@@ -101,12 +101,7 @@ absl::StatusOr<v1::Report> RunAttention(const Caller& caller, const ModelInferRe
   }
   RETURN_IF_ERROR(outputs.Allocate(0));
 
-  bool begun = false;
   const auto read = [&](v1::AttendRequest& next) {
-    if (!std::exchange(begun, true)) {
-      *next.mutable_header() = unread.header;
-      return true;
-    }
     if (unread.bytes.empty()) return false;
     auto& [name, bytes] = *unread.bytes.begin();
     next.mutable_chunk()->set_tensor(name);
@@ -123,7 +118,7 @@ absl::StatusOr<v1::Report> RunAttention(const Caller& caller, const ModelInferRe
     return outputs.Write(reply.chunk().tensor(), end - std::ssize(data), data.data(),
                          std::ssize(data));
   };
-  return RunAttend(caller, read, write);
+  return RunAttend(caller, unread.header, {read, write});
 }
 
 // Puts packed rows where their tokens were in input_ids. `ends` adds up the sequences' lengths.

@@ -111,20 +111,6 @@ std::string TextOf(const InferParameter& value) {
   return value.string_param();
 }
 
-bool ParseSage(const std::string& text, v1::Sage& sage) {
-  if (text == "auto") return true;
-  const std::vector<std::string> blocks = absl::StrSplit(text, absl::MaxSplits(',', 2));
-  int32_t q = 0, k = 0, v = 0;
-  if (blocks.size() != 3 || !absl::SimpleAtoi(blocks[0], &q) || !absl::SimpleAtoi(blocks[1], &k) ||
-      !absl::SimpleAtoi(blocks[2], &v)) {
-    return false;
-  }
-  sage.set_q_block(q);
-  sage.set_k_block(k);
-  sage.set_v_block(v);
-  return true;
-}
-
 absl::Status SetField(const FieldDescriptor& field, const std::string& text, Message& message) {
   const google::protobuf::Reflection& fields = *message.GetReflection();
   const auto needs = [&](const std::string& what) {
@@ -138,6 +124,10 @@ absl::Status SetField(const FieldDescriptor& field, const std::string& text, Mes
     int32_t value = 0;
     if (!absl::SimpleAtoi(text, &value)) return needs("a 32-bit integer");
     fields.SetInt32(&message, &field, value);
+  } else if (field.cpp_type() == FieldDescriptor::CPPTYPE_INT64) {
+    int64_t value = 0;
+    if (!absl::SimpleAtoi(text, &value)) return needs("an integer");
+    fields.SetInt64(&message, &field, value);
   } else if (field.cpp_type() == FieldDescriptor::CPPTYPE_FLOAT) {
     float value = 0;
     if (!absl::SimpleAtof(text, &value)) return needs("a number");
@@ -151,19 +141,17 @@ absl::Status SetField(const FieldDescriptor& field, const std::string& text, Mes
     const auto found = std::ranges::find(names, text);
     if (found == names.end()) return needs("one of " + absl::StrJoin(names, ", "));
     fields.SetEnum(&message, &field, type->value(static_cast<int>(found - names.begin())));
-  } else if (field.message_type() == v1::Sage::descriptor()) {
-    auto& sage = static_cast<v1::Sage&>(*fields.MutableMessage(&message, &field));
-    if (!ParseSage(text, sage)) return needs("auto or Q,K,V");
-  } else {
-    const std::vector<std::string> sides = absl::StrSplit(text, absl::MaxSplits(',', 1));
-    int64_t left = 0, right = 0;
-    if (sides.size() != 2 || !absl::SimpleAtoi(sides[0], &left) ||
-        !absl::SimpleAtoi(sides[1], &right)) {
-      return needs("LEFT,RIGHT");
+  } else {  // A Sage or a Window, with commas between its fields.
+    Message& nested = *fields.MutableMessage(&message, &field);
+    const bool sage = field.message_type() == v1::Sage::descriptor();
+    if (sage && text == "auto") return absl::OkStatus();
+    const int count = field.message_type()->field_count();
+    const std::vector<std::string> parts = absl::StrSplit(text, absl::MaxSplits(',', count));
+    bool valid = std::ssize(parts) == count;
+    for (int index = 0; valid && index < count; ++index) {
+      valid = SetField(*field.message_type()->field(index), parts[index], nested).ok();
     }
-    auto& window = static_cast<v1::Window&>(*fields.MutableMessage(&message, &field));
-    window.set_left(left);
-    window.set_right(right);
+    if (!valid) return needs(sage ? "auto or Q,K,V" : "LEFT,RIGHT");
   }
   return absl::OkStatus();
 }

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <exception>
 #include <system_error>
 #include <utility>
 
@@ -34,14 +33,6 @@ std::shared_ptr<Requester> RequesterOf(const grpc::ServerContext& context) {
           ? std::string(name->second.begin(), name->second.end())
           : context.peer(),
       endless ? absl::InfiniteFuture() : absl::FromChrono(context.deadline()));
-}
-
-absl::Status Serve(const Method& method, Cluster& cluster, Call& call) {
-  try {
-    return method.serve(cluster, call);
-  } catch (const std::exception& error) {  // No memory.
-    return absl::ResourceExhaustedError(absl::StrCat("the coordinator failed: ", error.what()));
-  }
 }
 
 }  // namespace
@@ -125,7 +116,7 @@ absl::Status CallServer::Admit(const std::shared_ptr<CallStream>& stream) {
     threads_.Run(
         [this, &method, stream, held = *std::move(place), own = std::move(counted)]() mutable {
           Call call(*stream, guard_, method.job, std::move(held));
-          Finish(stream, Serve(method, cluster_, call));
+          Finish(stream, Guarded([&] { return method.serve(cluster_, call); }));
         });
   } catch (const std::system_error& error) {
     return refuse(absl::ResourceExhaustedError(

@@ -12,19 +12,17 @@ namespace ringattn::coordinator {
 namespace {
 
 // prometheus-cpp's Exposer is this same server, but it knows no bearer tokens.
-class CivetMetricsServer final : public MetricsServer, private CivetHandler {
+class MetricsServer final : private CivetHandler {
  public:
-  CivetMetricsServer(const daemon::Address& listen, const BearerToken& token,
-                     std::function<std::string()> render)
-      : host_(listen.host),
-        token_(token),
+  MetricsServer(daemon::Address& listen, const BearerToken& token,
+                std::function<std::string()> render)
+      : token_(token),
         render_(std::move(render)),
         server_(std::vector<std::string>{"listening_ports", listen.ToString(), "num_threads", "4",
                                          "request_timeout_ms", "5000"}) {
     server_.addHandler("/metrics$", this);
+    listen.port = server_.getListeningPorts().at(0);
   }
-
-  daemon::Address address() override { return {host_, server_.getListeningPorts().at(0)}; }
 
  private:
   using CivetHandler::handleGet;
@@ -41,7 +39,6 @@ class CivetMetricsServer final : public MetricsServer, private CivetHandler {
     return true;
   }
 
-  const std::string host_;
   const BearerToken& token_;
   const std::function<std::string()> render_;
   CivetServer server_;
@@ -49,10 +46,11 @@ class CivetMetricsServer final : public MetricsServer, private CivetHandler {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<MetricsServer>> MetricsServer::Start(
-    const daemon::Address& listen, const BearerToken& token, std::function<std::string()> render) {
+absl::StatusOr<std::shared_ptr<void>> ServeMetrics(daemon::Address& listen,
+                                                   const BearerToken& token,
+                                                   std::function<std::string()> render) {
   try {
-    return std::make_unique<CivetMetricsServer>(listen, token, std::move(render));
+    return std::make_shared<MetricsServer>(listen, token, std::move(render));
   } catch (const CivetException&) {
     return absl::InvalidArgumentError(
         absl::StrCat("cannot serve --metrics on ", listen.ToString(),

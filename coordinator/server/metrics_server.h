@@ -11,15 +11,10 @@
 
 namespace ringattn::coordinator {
 
-class MetricsServer {
- public:
-  // A scraper must bear `token`. `render` runs on the server's threads.
-  static absl::StatusOr<std::unique_ptr<MetricsServer>> Start(const daemon::Address& listen,
-                                                              const BearerToken& token,
-                                                              std::function<std::string()> render);
-  virtual ~MetricsServer() = default;
-
-  virtual daemon::Address address() = 0;
-};
+// It serves until the result is destroyed. A port of 0 in `listen` becomes a free one. A scraper
+// must bear `token`, and `render` runs on the server's threads.
+absl::StatusOr<std::shared_ptr<void>> ServeMetrics(daemon::Address& listen,
+                                                   const BearerToken& token,
+                                                   std::function<std::string()> render);
 
 }  // namespace ringattn::coordinator

@@ -1,7 +1,6 @@
 #include <google/protobuf/util/field_mask_util.h>
 #include <grpcpp/security/auth_context.h>
 
-#include <exception>
 #include <memory>
 
 #include "absl/time/clock.h"
@@ -48,12 +47,7 @@ Outcome RunJob(Cluster& cluster, Call& call, const std::function<Outcome(const C
   const absl::Time start = absl::Now();
   const Caller caller = {cluster, cluster.NewId(), [&] { return call.Wanted(); }, Owner(call),
                          call.requester()};
-  Outcome report;
-  try {
-    report = run(caller);
-  } catch (const std::exception& error) {  // No memory, or no thread.
-    report = absl::ResourceExhaustedError(absl::StrCat("the coordinator failed: ", error.what()));
-  }
+  Outcome report = Guarded([&] { return run(caller); });
   const absl::Duration took = absl::Now() - start;
   if (report.ok()) {
     report->set_job_id(caller.job_id);
@@ -103,9 +97,29 @@ Outcome Encode(const Caller& caller, Call& call, v1::EncodeResponse&) {
   return RunEncode(caller, request, std::bind_front(&Call::Write, &call));
 }
 
+template <typename Request>
+absl::StatusOr<Request> ReadHeader(Call& call) {
+  Request first;
+  RETURN_IF_ERROR(call.Read(first).status());
+  if (first.has_header()) return first;
+  return absl::InvalidArgumentError("header is unset in the first message");
+}
+
 Outcome Attend(const Caller& caller, Call& call, v1::AttendResponse&) {
-  return RunAttend(caller, std::bind_front(&Call::Read, &call),
-                   std::bind_front(&Call::Write, &call));
+  ASSIGN_OR_RETURN(const auto first, ReadHeader<v1::AttendRequest>(call));
+  return RunAttend(caller, first.header(),
+                   {std::bind_front(&Call::Read, &call), std::bind_front(&Call::Write, &call),
+                    first.header().want_plan()});
+}
+
+// What follows a context's header, as the message of an Attend.
+absl::StatusOr<bool> ReadRest(Call* call, v1::AttendRequest& request) {
+  v1::ContextRequest next;
+  absl::StatusOr<bool> more = call->Read(next);
+  request.Clear();
+  if (next.has_chunk()) request.mutable_chunk()->Swap(next.mutable_chunk());
+  if (next.has_route()) request.set_route(next.route());
+  return more;
 }
 
 Outcome CreateContext(const Caller& caller, Call& call, v1::Context& created) {
@@ -119,18 +133,15 @@ Outcome AppendContext(const Caller& caller, Call& call, v1::Context& after) {
     after = response.context();  // The last one has it.
     return absl::OkStatus();
   };
-  return RunAppendContext(caller, std::bind_front(&Call::Read, &call), keep, /*wants_plan=*/false);
+  ASSIGN_OR_RETURN(const auto first, ReadHeader<v1::ContextRequest>(call));
+  return RunAppendContext(caller, first.header(), {std::bind_front(ReadRest, &call), keep});
 }
 
-Outcome AppendContextDirect(const Caller& caller, Call& call, v1::AttendResponse&) {
-  return RunAppendContext(caller, std::bind_front(&Call::Read, &call),
-                          std::bind_front(&Call::Write, &call), /*wants_plan=*/true);
-}
-
-template <bool kWantsPlan>
-Outcome AttendContext(const Caller& caller, Call& call, v1::AttendResponse&) {
-  return RunAttendContext(caller, std::bind_front(&Call::Read, &call),
-                          std::bind_front(&Call::Write, &call), kWantsPlan);
+template <auto kRun, bool kWantsPlan>
+Outcome OnContext(const Caller& caller, Call& call, v1::AttendResponse&) {
+  ASSIGN_OR_RETURN(const auto first, ReadHeader<v1::ContextRequest>(call));
+  return kRun(caller, first.header(),
+              {std::bind_front(ReadRest, &call), std::bind_front(&Call::Write, &call), kWantsPlan});
 }
 
 Outcome Bench(const Caller& caller, Call& call, internal::BenchResult& result) {
@@ -215,11 +226,11 @@ Methods PublicMethods() {
       {"/ringattn.v1.RingAttention/CreateContext", JobMethod("CreateContext", CreateContext)},
       {"/ringattn.v1.RingAttention/AppendContext", JobMethod("AppendContext", AppendContext)},
       {"/ringattn.v1.RingAttention/AttendContext",
-       JobMethod("AttendContext", AttendContext<false>)},
+       JobMethod("AttendContext", OnContext<RunAttendContext, false>)},
       {"/ringattn.v1.RingAttention/AppendContextDirect",
-       JobMethod("AppendContext", AppendContextDirect)},
+       JobMethod("AppendContext", OnContext<RunAppendContext, true>)},
       {"/ringattn.v1.RingAttention/AttendContextDirect",
-       JobMethod("AttendContext", AttendContext<true>)},
+       JobMethod("AttendContext", OnContext<RunAttendContext, true>)},
       {"/ringattn.v1.RingAttention/DropContext", {DropContext}},
       {"/ringattn.v1.RingAttention/GetModel", Query(GetModel)},
       {"/ringattn.v1.RingAttention/GetStatus", Query(GetStatus)},

@@ -59,95 +59,81 @@ class ReflectionGuard final : public grpc::experimental::ServerInterceptorFactor
   const BearerToken& token_;
 };
 
-class GrpcServer final : public Server {
- public:
-  GrpcServer(Cluster& cluster, const ServerOptions& options, const Credentials& credentials)
-      : cluster_(cluster),
-        drain_timeout_(options.drain_timeout),
-        calls_(cluster, PublicMethods(), credentials.client_token(), options.client_timeout,
-               options.max_bytes),
-        workers_(MakeClusterService(cluster, credentials.worker_token())),
-        security_(credentials.current().certificate.empty() ? grpc::InsecureServerCredentials()
-                                                            : RenewableTls(credentials)) {
-    grpc::EnableDefaultHealthCheckService(true);
-    grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-    grpc::ServerBuilder builder;
-    builder.AddListeningPort(options.listen.ToString(), security_, &port_);
-    if (!options.socket.empty()) {
-      builder.AddListeningPort("unix:" + options.socket, grpc::InsecureServerCredentials());
-    }
-    builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-    builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 1000);
-    builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
-    builder.SetMaxReceiveMessageSize(daemon::kMaxMessageBytes);
-    calls_.Register(builder);
-    // Reflection lists only typed services. Under a host that nobody dials, these take no calls.
-    for (grpc::Service* service : std::array<grpc::Service*, 3>{&v1_, &bench_, &kserve_}) {
-      builder.RegisterService("reflection.invalid", service);
-    }
-    builder.RegisterService(workers_.get());
-    std::vector<std::unique_ptr<grpc::experimental::ServerInterceptorFactoryInterface>> guards;
-    guards.push_back(std::make_unique<ReflectionGuard>(credentials.client_token()));
-    builder.experimental().SetInterceptorCreators(std::move(guards));
-    server_ = builder.BuildAndStart();
-    if (server_ == nullptr) return;
-    SetServing(false);
-    calls_.Start();
-  }
+void SetServing(grpc::HealthCheckServiceInterface& health, bool serving) {
+  health.SetServingStatus("ringattn.v1.RingAttention", serving);
+  health.SetServingStatus(serving);
+}
 
-  bool started() const { return server_ != nullptr; }
-  int port() const override { return port_; }
-
-  void Run() override {
-    for (bool serving = false; !daemon::StopRequested(); Tick()) {
-      if (cluster_.membership.ready() != serving) SetServing(serving = !serving);
-    }
-    daemon::Log("stopping, with ", cluster_.scheduler.counts().calls, " calls to finish");
-    SetServing(false);
-    cluster_.scheduler.Drain();
-    const absl::Time deadline = absl::Now() + drain_timeout_;
-    while (cluster_.scheduler.counts().calls > 0 && absl::Now() < deadline) Tick();
-    cluster_.membership.Close();
-    server_->Shutdown(absl::ToChronoTime(absl::Now() + absl::Seconds(1)));
-  }
-
- private:
-  void Tick() {
-    cluster_.membership.Tick(absl::Now());
-    cluster_.contexts.Tick(absl::Now());
-    calls_.Tick(absl::Now());
+// Until a signal has asked it to stop, and calls have had `drain_timeout` to finish.
+void KeepTime(Cluster& cluster, CallServer& calls, grpc::HealthCheckServiceInterface& health,
+              absl::Duration drain_timeout) {
+  const auto tick = [&] {
+    cluster.membership.Tick(absl::Now());
+    cluster.contexts.Tick(absl::Now());
+    calls.Tick(absl::Now());
     absl::SleepFor(kTick);
+  };
+  for (bool serving = false; !daemon::StopRequested(); tick()) {
+    if (cluster.membership.ready() != serving) SetServing(health, serving = !serving);
   }
-
-  void SetServing(bool serving) {
-    server_->GetHealthCheckService()->SetServingStatus("ringattn.v1.RingAttention", serving);
-    server_->GetHealthCheckService()->SetServingStatus(serving);
-  }
-
-  Cluster& cluster_;
-  const absl::Duration drain_timeout_;
-  CallServer calls_;
-  const std::unique_ptr<grpc::Service> workers_;
-  const std::shared_ptr<grpc::ServerCredentials> security_;
-  v1::RingAttention::Service v1_;
-  internal::Bench::Service bench_;
-  inference::GRPCInferenceService::Service kserve_;
-  std::unique_ptr<grpc::Server> server_;
-  int port_ = 0;
-};
+  daemon::Log("stopping, with ", cluster.scheduler.counts().calls, " calls to finish");
+  SetServing(health, false);
+  cluster.scheduler.Drain();
+  const absl::Time deadline = absl::Now() + drain_timeout;
+  while (cluster.scheduler.counts().calls > 0 && absl::Now() < deadline) tick();
+}
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Server>> Server::Start(Cluster& cluster,
-                                                      const ServerOptions& options,
-                                                      const Credentials& credentials) {
-  auto server = std::make_unique<GrpcServer>(cluster, options, credentials);
-  if (server->started()) return server;
-  return absl::InvalidArgumentError(absl::StrCat(
-      "cannot listen on ", options.listen.ToString(),
-      ": the port is in use, or the address is not this host's",
-      credentials.current().certificate.empty() ? "" : ", or --tls-cert and --tls-key are no pair",
-      options.socket.empty() ? "" : ", or --socket cannot be made"));
+absl::Status Serve(Cluster& cluster, const ServerOptions& options, const Credentials& credentials,
+                   const std::function<absl::Status(int port)>& announce) {
+  CallServer calls(cluster, PublicMethods(), credentials.client_token(), options.client_timeout,
+                   options.max_bytes);
+  const auto workers = MakeClusterService(cluster, credentials.worker_token());
+  const bool tls = !credentials.current().certificate.empty();
+  const auto security = tls ? RenewableTls(credentials) : grpc::InsecureServerCredentials();
+  v1::RingAttention::Service attention;
+  internal::Bench::Service bench;
+  inference::GRPCInferenceService::Service kserve;
+  int port = 0;
+  grpc::EnableDefaultHealthCheckService(true);
+  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+  grpc::ServerBuilder builder;
+  builder.AddListeningPort(options.listen.ToString(), security, &port);
+  if (!options.socket.empty()) {
+    builder.AddListeningPort("unix:" + options.socket, grpc::InsecureServerCredentials());
+  }
+  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 1000);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
+  builder.SetMaxReceiveMessageSize(daemon::kMaxMessageBytes);
+  calls.Register(builder);
+  // Reflection lists only typed services. Under a host that nobody dials, these take no calls.
+  for (grpc::Service* service : std::array<grpc::Service*, 3>{&attention, &bench, &kserve}) {
+    builder.RegisterService("reflection.invalid", service);
+  }
+  builder.RegisterService(workers.get());
+  std::vector<std::unique_ptr<grpc::experimental::ServerInterceptorFactoryInterface>> guards;
+  guards.push_back(std::make_unique<ReflectionGuard>(credentials.client_token()));
+  builder.experimental().SetInterceptorCreators(std::move(guards));
+  const std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
+  if (server == nullptr) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("cannot listen on ", options.listen.ToString(),
+                     ": the port is in use, or the address is not this host's",
+                     tls ? ", or --tls-cert and --tls-key are no pair" : "",
+                     options.socket.empty() ? "" : ", or --socket cannot be made"));
+  }
+
+  // From here on nothing returns, since the server's destructor would wait for the workers.
+  SetServing(*server->GetHealthCheckService(), false);
+  calls.Start();
+  if (const absl::Status status = announce(port); !status.ok()) daemon::Exit(status);
+  daemon::DeferStop();
+  KeepTime(cluster, calls, *server->GetHealthCheckService(), options.drain_timeout);
+  cluster.membership.Close();
+  server->Shutdown(absl::ToChronoTime(absl::Now() + absl::Seconds(1)));
+  daemon::Exit(absl::OkStatus());
 }
 
 }  // namespace ringattn::coordinator

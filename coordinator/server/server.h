@@ -2,10 +2,10 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
+#include <functional>
 #include <string>
 
-#include "absl/status/statusor.h"
+#include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "coordinator/cluster.h"
 #include "coordinator/server/credentials.h"
@@ -21,17 +21,9 @@ struct ServerOptions {
   absl::Duration drain_timeout = absl::Seconds(15);
 };
 
-class Server {
- public:
-  static absl::StatusOr<std::unique_ptr<Server>> Start(Cluster& cluster,
-                                                       const ServerOptions& options,
-                                                       const Credentials& credentials);
-  virtual ~Server() = default;
-
-  virtual int port() const = 0;
-
-  // Keeps the cluster's time until a signal asks it to stop, and then lets calls finish.
-  virtual void Run() = 0;
-};
+// Once it listens, it tells `announce` its port. It keeps the cluster's time until a signal asks it
+// to stop, lets calls finish, and ends the process. It returns only if it cannot listen.
+absl::Status Serve(Cluster& cluster, const ServerOptions& options, const Credentials& credentials,
+                   const std::function<absl::Status(int port)>& announce);
 
 }  // namespace ringattn::coordinator

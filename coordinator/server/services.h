@@ -4,6 +4,7 @@
 #include <grpcpp/impl/service_type.h>
 #include <grpcpp/server_context.h>
 
+#include <exception>
 #include <memory>
 #include <string>
 
@@ -20,6 +21,15 @@ namespace ringattn::coordinator {
 Methods PublicMethods();
 
 std::unique_ptr<grpc::Service> MakeClusterService(Cluster& cluster, const BearerToken& token);
+
+template <typename Work>
+auto Guarded(const Work& work) -> decltype(work()) {
+  try {
+    return work();
+  } catch (const std::exception& error) {  // No memory, or no thread.
+    return absl::ResourceExhaustedError(absl::StrCat("the coordinator failed: ", error.what()));
+  }
+}
 
 inline grpc::Status ToGrpc(const absl::Status& status) {
   return {static_cast<grpc::StatusCode>(status.code()), absl::StrCat(status.message())};

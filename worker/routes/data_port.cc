@@ -1,6 +1,9 @@
 #include "worker/routes/data_port.h"
 
 #include <algorithm>
+#include <future>
+#include <list>
+#include <system_error>
 #include <utility>
 
 #include "absl/strings/escaping.h"
@@ -8,13 +11,34 @@
 #include "base/status_macros.h"
 #include "daemon/log.h"
 #include "link/rows.h"
-#include "worker/routes/listener.h"
 
 namespace ringattn::worker {
 namespace {
 
 constexpr absl::Duration kHandshakeTimeout = absl::Seconds(10);
 constexpr char kBadTicket[] = "the ticket is unknown, expired or already used";
+
+// Greets each connection on a thread of its own, so that a silent one delays nobody.
+std::jthread AcceptConnections(link::Descriptor listener,
+                               std::function<void(link::Descriptor)> handshake) {
+  constexpr size_t kMaxHandshakes = 128;
+  return std::jthread([listener = std::move(listener),
+                       handshake = std::move(handshake)](const std::stop_token& stop) {
+    std::list<std::future<void>> handshakes;
+    while (!stop.stop_requested()) {
+      absl::StatusOr<link::Descriptor> socket = link::Accept(listener);
+      handshakes.remove_if([](const std::future<void>& running) {
+        return running.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+      });
+      if (!socket.ok() || handshakes.size() == kMaxHandshakes) continue;
+      try {
+        handshakes.push_back(std::async(std::launch::async, handshake, *std::move(socket)));
+      } catch (const std::system_error& error) {
+        daemon::Log("dropped a client's connection: ", error.what());
+      }
+    }
+  });
+}
 
 template <typename... Parts>
 absl::Status Invalid(const Parts&... parts) {
