@@ -2,6 +2,8 @@
 
 import dataclasses
 import io
+import itertools
+import re
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
@@ -106,17 +108,6 @@ def merge_reports(reports: Sequence[Report]) -> Report:
     )
 
 
-@dataclasses.dataclass
-class _Call:
-    """The size of one request, and of its part of the result."""
-
-    sequences: int = 0
-    bytes: int = 0
-    tokens: int = 0
-    vectors: int = 0
-    rows: int = 0
-
-
 class EncodeJob:
     """Tokenises and checks every input first, so that no bad one is found after hours of work.
 
@@ -152,10 +143,10 @@ class EncodeJob:
         self.token_offsets: list[list[tuple[int, int]] | None] = []
         self.on_progress = options.get("on_progress")
         self._options = options
-        self._sizes: list[int] = []  # Of each sequence, in a request.
         self.row_counts: list[int] = []
-        self._spool = io.BytesIO()
-        self._calls = [_Call()]
+        self._requests: list[bytes] = []  # For each sequence. End to end, they are read as one.
+        self._call_starts = [0]
+        self._call_tokens = self._call_vectors = 0  # Of the last call.
         self.rows = self.tokens = 0
         self._values = np.empty((0, self.width), np.float32)
         self._reports: list[Report] = []
@@ -166,32 +157,24 @@ class EncodeJob:
     def add(self, tokenizer: Tokenizer, group: Sequence[Item]) -> None:
         """Takes all of the group, or none."""
         ready = list(tokenizer.prepare(group, self._options))
-        for prepared, request in zip(ready, serialize_sequences(ready), strict=True):
+        self._requests += serialize_sequences(ready)
+        for prepared in ready:
+            tokens, vectors = len(prepared.ids), max(len(prepared.sequence.spans), 1)
             if self._options.get("return_tokens"):
                 self.token_ids.append(prepared.ids.tolist())
                 self.token_offsets.append(prepared.offsets)
-            if prepared.uncut > len(prepared.ids):
+            if prepared.uncut > tokens:
                 self.truncated[len(self.lengths)] = prepared.uncut
-            self._add(prepared, request)
-
-    def _add(self, prepared: Prepared, request: bytes) -> None:
-        tokens, vectors = len(prepared.ids), max(len(prepared.sequence.spans), 1)
-        self.lengths.append(tokens)
-        call = self._calls[-1]
-        if call.tokens and (
-            call.tokens + tokens > _CALL_TOKENS or call.vectors + vectors > _CALL_VECTORS
-        ):
-            self._calls.append(call := _Call())
-        # Serialised messages that stand end to end are read as one.
-        self._sizes.append(self._spool.write(request))
-        self.row_counts.append(tokens if self._settings.pooling == pb.POOLING_NONE else vectors)
-        call.sequences += 1
-        call.bytes += len(request)
-        call.tokens += tokens
-        call.vectors += vectors
-        call.rows += self.row_counts[-1]
-        self.rows += self.row_counts[-1]
-        self.tokens += tokens
+            self._call_tokens += tokens
+            self._call_vectors += vectors
+            is_full = self._call_tokens > _CALL_TOKENS or self._call_vectors > _CALL_VECTORS
+            if is_full and self.lengths:
+                self._call_starts.append(len(self.lengths))
+                self._call_tokens, self._call_vectors = tokens, vectors
+            self.lengths.append(tokens)
+            self.row_counts.append(tokens if self._settings.pooling == pb.POOLING_NONE else vectors)
+            self.rows += self.row_counts[-1]
+            self.tokens += tokens
 
     def calls(
         self, on_rows: OnRows | None, retry: Retry | None = None
@@ -203,22 +186,21 @@ class EncodeJob:
         if on_rows is None:
             self._values = np.empty((self.rows, self.width), np.float32)
         self._on_rows, self._retry = on_rows and wrap_errors(on_rows), retry
-        self._first_row = self._first_token = self._tokens_shown = sequence = 0
-        self._spool.seek(0)
-        for number, call in enumerate(self._calls, 1):
-            request = self._spool.read(call.bytes) + self._settings.SerializeToString()
-            self._filled = np.zeros(call.rows, bool)
-            end, end_token = sequence + call.sequences, self._first_token + call.tokens
+        self._first_row = self._first_token = self._tokens_shown = 0
+        calls = itertools.pairwise([*self._call_starts, len(self.lengths)])
+        for number, (first, end) in enumerate(calls, 1):
+            self._filled = bytearray(sum(self.row_counts[first:end]))  # 1 for each row that came.
             while True:
                 self._is_interrupted = False
+                request = b"".join([*self._requests[first:end], self._settings.SerializeToString()])
                 yield request, retry.begin() if retry else self._options.get("timeout")
                 if not self._is_interrupted or len(self._reports) == number:
                     break
-                request, sequence = self._drop_finished(request, sequence, end)
-            if len(self._reports) != number or not self._filled.all():
+                first = self._drop_finished(first, end - 1)  # One stays, to bring a report.
+            if len(self._reports) != number or 0 in self._filled:
                 raise Error("the service ended the call before the result was whole")
             self._first_row += len(self._filled)
-            self._first_token, sequence = end_token, end
+            self._first_token += sum(self.lengths[first:end])
             self._show_progress(0)
 
     def recover(self, error: Error) -> float:
@@ -228,19 +210,14 @@ class EncodeJob:
         self._is_interrupted = True
         return self._retry.delay(error)
 
-    def _drop_finished(self, request: bytes, first: int, end: int) -> tuple[bytes, int]:
-        """The request without its leading sequences that have all their rows, and its new first.
-
-        The last one always stays, to bring a report.
-        """
-        whole = len(self._filled) if self._filled.all() else self._filled.argmin()
-        ends = np.cumsum(self.row_counts[first : end - 1])
-        dropped = slice(first, first + int(np.searchsorted(ends, whole, "right")))
-        rows = sum(self.row_counts[dropped])
-        self._filled = self._filled[rows:]
-        self._first_row += rows
-        self._first_token += sum(self.lengths[dropped])
-        return request[sum(self._sizes[dropped]) :], dropped.stop
+    def _drop_finished(self, first: int, last: int) -> int:
+        """Passes the leading sequences that have all their rows, and returns the next."""
+        while first < last and 0 not in self._filled[: (rows := self.row_counts[first])]:
+            del self._filled[:rows]
+            self._first_row += rows
+            self._first_token += self.lengths[first]
+            first += 1
+        return first
 
     def accept(self, reply: pb.EncodeResponse) -> None:
         match reply.WhichOneof("kind"):
@@ -274,12 +251,10 @@ class EncodeJob:
         count, rest = divmod(len(flat), self.width)
         if width != self.width or rest or not 0 <= first <= len(self._filled) - count:
             raise Error(f"the service sent rows outside the result, from row {first}")
-        filled, rows = self._filled[first : first + count], flat.reshape(count, width)
-        runs = [(0, count)]
-        if filled.any():  # A part of a job that is run again sends its rows again.
-            edges = np.flatnonzero(np.diff(~filled, prepend=False, append=False)).tolist()
-            runs = list(zip(edges[::2], edges[1::2], strict=True))
-        filled[:] = True
+        # A part of a job that is run again sends its rows again.
+        runs = [new.span() for new in re.finditer(b"\0+", self._filled[first : first + count])]
+        self._filled[first : first + count] = b"\1" * count
+        rows = flat.reshape(count, width)
         first += self._first_row
         for begin, end in runs:
             if self._retry:
