@@ -8,6 +8,7 @@ import argparse
 import asyncio
 import contextlib
 import dataclasses
+import itertools
 import json
 import os
 import random
@@ -16,6 +17,7 @@ import string
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
@@ -28,6 +30,7 @@ import ringattn
 from latency import verdict
 from ringattn._gateway.settings import Settings
 from ringattn._gateway.supervisor import Gateway
+from ringattn._sdk.rpc import BENCH
 from ringattn.internal import bench_pb2
 
 WIDTH = 768
@@ -35,6 +38,10 @@ LEAST_SHARES = {(32, 50): 0.80, (8, 512): 0.85}  # By texts and tokens in a requ
 LEAST_SINGLE_TEXTS = 6000
 MOST_IDLE_MS = 4.0
 CALLERS = {(32, 50): 96, (8, 512): 48, (1, 50): 256}
+WARM_UP_SECONDS = 0.5
+# This share of the words has never been sent before. Each is a run of this mark in a request's
+# template, which gets random digits, and so is one unknown token.
+NEW_WORDS, MARK = 0.05, "#"
 ROUTES = {
     "embed": ("/embed", "inputs", {}),
     "openai": ("/v1/embeddings", "input", {"encoding_format": "base64"}),  # As its client asks.
@@ -46,7 +53,9 @@ class Load:
     port: int
     requests: list[bytes]
     callers: int
-    seconds: float
+    begin: float
+    """Requests count if they end from then until `end`. Every process reads the same clock."""
+    end: float
 
 
 def save_weights(folder: Path, layers: int, inner: int) -> None:
@@ -87,6 +96,7 @@ def save_vocabulary(folder: Path) -> list[str]:
 def make_requests(words: list[str], route: str, texts: int, tokens: int) -> list[bytes]:
     path, field, more = ROUTES[route]
     chance, requests = random.Random(1), []
+    words = words + [MARK * 9] * round(len(words) * NEW_WORDS / (1 - NEW_WORDS))
     for _ in range(64):
         inputs = [" ".join(chance.choices(words, k=tokens - 2)) for _ in range(texts)]
         body = json.dumps({field: inputs} | more)
@@ -95,30 +105,41 @@ def make_requests(words: list[str], route: str, texts: int, tokens: int) -> list
     return requests
 
 
-async def call_until(load: Load, end: float, times: list[float]) -> None:
+def fill_in(templates: list[bytes]) -> Iterator[bytes]:
+    chance = np.random.default_rng()
+    requests = [np.frombuffer(template, np.uint8).copy() for template in templates]
+    for request, marks in itertools.cycle([(r, np.flatnonzero(r == ord(MARK))) for r in requests]):
+        request[marks] = ord("0") + 10 * chance.random(len(marks))
+        yield request.tobytes()
+
+
+async def call_until(load: Load, requests: Iterator[bytes], times: list[float]) -> None:
     """A bare client, which reads each reply whole and does not parse it."""
     reader, writer = await asyncio.open_connection("127.0.0.1", load.port, limit=1 << 22)
     with contextlib.closing(writer):
-        while (start := time.perf_counter()) < end:
-            writer.write(load.requests[len(times) % len(load.requests)])
+        for request in requests:
+            start = time.monotonic()
+            writer.write(request)
             head = await reader.readuntil(b"\r\n\r\n")
             body = await reader.readexactly(int(head.split(b"Content-Length: ")[1].split()[0]))
             if not head.startswith(b"HTTP/1.1 200"):
                 raise RuntimeError(body.decode())
-            times.append(time.perf_counter() - start)
+            if (now := time.monotonic()) >= load.end:
+                return
+            if now >= load.begin:
+                times.append(now - start)
 
 
-def drive(load: Load) -> tuple[list[float], float]:
-    """Each request's seconds, and those of the whole run."""
+def drive(load: Load) -> list[float]:
+    """The seconds of each request that counts."""
+    times: list[float] = []
 
-    async def run() -> tuple[list[float], float]:
-        times: list[float] = []
-        start = time.perf_counter()
-        end = start + load.seconds
-        await asyncio.gather(*(call_until(load, end, times) for _ in range(load.callers)))
-        return times, time.perf_counter() - start
+    async def run() -> None:
+        requests = fill_in(load.requests)
+        await asyncio.gather(*(call_until(load, requests, times) for _ in range(load.callers)))
 
-    return uvloop.run(run())
+    uvloop.run(run())
+    return times
 
 
 def cpu_seconds(pids: list[int]) -> float:
@@ -129,8 +150,8 @@ def cpu_seconds(pids: list[int]) -> float:
 def bench_rate(client: ringattn.Client, tokens: int) -> float:
     """In tokens a second, on a batch as large as those that the coordinator packs."""
     job = bench_pb2.EncodeBench(batch=16_384 // tokens, tokens=tokens)
-    request, method = bench_pb2.BenchRequest(encode=job, seconds=1), "/ringattn.internal.Bench/Run"
-    result = client._channel.call(method, request, bench_pb2.BenchResult, None)
+    request = bench_pb2.BenchRequest(encode=job, seconds=0.5)
+    result = client._channel.call(f"{BENCH}/Run", request, bench_pb2.BenchResult, None)
     return float(1000 * job.batch * tokens / result.ms)
 
 
@@ -146,13 +167,15 @@ class Bench:
         """Requests a second, their median in ms, and the gateway's cost in words."""
         drivers = min(self.options.drivers, callers)
         requests = make_requests(self.words, route, *shape)
-        load = Load(self.gateway.http_port, requests, callers // drivers, self.options.seconds)
-        list(self.pool.map(drive, [dataclasses.replace(load, seconds=0.5)] * drivers))
+        begin, seconds = time.monotonic() + WARM_UP_SECONDS, self.options.seconds
+        load = Load(self.gateway.http_port, requests, callers // drivers, begin, begin + seconds)
+        runs = self.pool.map(drive, [load] * drivers)
+        time.sleep(max(begin - time.monotonic(), 0))
         before = cpu_seconds(self.gateway.pids)
-        runs = list(self.pool.map(drive, [load] * drivers))
-        times = [each for own, _ in runs for each in own]
-        cost = 1000 * (cpu_seconds(self.gateway.pids) - before) / len(times)
-        rate = sum(len(own) / seconds for own, seconds in runs)
+        time.sleep(max(load.end - time.monotonic(), 0))
+        spent = cpu_seconds(self.gateway.pids) - before
+        times = list(itertools.chain(*runs))
+        rate, cost = len(times) / seconds, 1000 * spent / len(times)
         return rate, 1000 * statistics.median(times), f"{cost:.2f} ms of gateway CPU a request"
 
     def run(self, route: str) -> list[bool]:
@@ -184,7 +207,7 @@ def main() -> int:
     parser.add_argument("--route", choices=list(ROUTES), action="append", help="By default both.")
     parser.add_argument("--processes", type=int, help="Of the gateway.")
     parser.add_argument("--drivers", type=int, default=3, help="Processes that send the requests.")
-    parser.add_argument("--seconds", type=float, default=5, help="For each figure.")
+    parser.add_argument("--seconds", type=float, default=2, help="For each figure.")
     options = parser.parse_args()
     with contextlib.ExitStack() as stack:
         model = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -193,10 +216,13 @@ def main() -> int:
         service = stack.enter_context(
             ringattn.LocalService(model=model, ranks=1, device=options.device)
         )
+        pool = stack.enter_context(ProcessPoolExecutor(options.drivers, get_context("spawn")))
+        started = pool.map(drive, [Load(0, [], 0, 0, 0)] * options.drivers)
         gateway = Gateway(Settings(http="127.0.0.1:0", processes=options.processes))
         stack.enter_context(gateway.serving(service.address))
-        pool = stack.enter_context(ProcessPoolExecutor(options.drivers, get_context("spawn")))
+        list(started)
         bench = Bench(options, stack.enter_context(service.client()), gateway, pool, words)
+        bench.measure("embed", (32, 50), 1 if options.device == "cpu" else 96)  # It fills caches.
         met = [each for route in options.route or ROUTES for each in bench.run(route)]
     return 0 if all(met) else 1
 

@@ -1,18 +1,23 @@
 """A checkpoint's way from a text, or a pair of texts, to tokens."""
 
+import array
+import contextlib
 import copy
 import dataclasses
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
-from typing import Literal, Self
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, Self
 
+import numpy as np
 import tokenizers
+from numpy.typing import NDArray
 
 from .._errors import Error, InvalidInputError
 from ..v1 import ringattn_pb2 as pb
 from .chat import Chat
 from .tokenizer_files import load_rules
+from .word_cache import LONGEST_TEXT, WordCache, goes_word_by_word
 
 # Tokenising takes a hundred times a text's size in memory, so a longer one is tried in part.
 _WHOLE_CHARACTERS = 1 << 18
@@ -36,12 +41,19 @@ class SparseTextError(InvalidInputError):
 
 @dataclasses.dataclass(frozen=True)
 class Tokens:
-    encoding: tokenizers.Encoding
+    ids: NDArray[np.uint32]
+    encoding: Any
+    """The library's. It may be None for a single text whose offsets were not asked for."""
     texts: Sequence[str]
     """As they were tokenised: in part if they are long, and with their prompt or template."""
     whole: bool
     start: int | None
     """Where the first text's first character lies in `texts[0]`, if that is known."""
+
+
+def as_array(ids: Sequence[int]) -> NDArray[np.uint32]:
+    """Unlike NumPy's own conversion, it takes nothing but whole numbers from 0."""
+    return np.frombuffer(array.array("I", ids), np.uint32)
 
 
 class TextTokenizer:
@@ -53,6 +65,7 @@ class TextTokenizer:
         except Exception as error:  # The library raises nothing narrower.
             raise Error(f"the tokenizer.json of {model.name} is broken: {error}") from None
         self._chat = Chat.of(model, files, self.rules)
+        self._by_words = self._chat is None and goes_word_by_word(self.backend)
 
     def reversed(self) -> Self:
         """The same, but it cuts a long input at its other end."""
@@ -64,8 +77,13 @@ class TextTokenizer:
     def tokenize(self, inputs: Sequence[Sequence[str]], prompt: str, offsets: bool) -> list[Tokens]:
         """Each input is one text or two. Nothing is cut at the limit yet."""
         framed = [self._frame(texts, prompt, offsets) for texts in inputs]
-        encodings = self._encode([texts for texts, _, _ in framed], offsets)
-        return [Tokens(each, *frame) for each, frame in zip(encodings, framed, strict=True)]
+        batch = [texts for texts, _, _ in framed]
+        if not offsets and self._suits_word_cache(batch):
+            with self._naming_faults():
+                found = self._words.encode([text for (text,) in batch])
+            return [Tokens(ids, None, *frame) for ids, frame in zip(found, framed, strict=True)]
+        encoded = zip(self._encode(batch, offsets), framed, strict=True)
+        return [Tokens(as_array(each.ids), each, *frame) for each, frame in encoded]
 
     @property
     def has_template(self) -> bool:
@@ -103,6 +121,13 @@ class TextTokenizer:
             return 0
         ids = self.backend.encode(prompt).ids
         return len(ids) - (bool(ids) and ids[-1] in self.rules.special_ids + self._special_ends[1])
+
+    def _suits_word_cache(self, batch: Sequence[Sequence[str]]) -> bool:
+        return self._by_words and all(len(t) == 1 and len(t[0]) <= LONGEST_TEXT for t in batch)
+
+    @functools.cached_property
+    def _words(self) -> WordCache:
+        return WordCache(self.backend, *self._special_ends)
 
     @functools.cached_property
     def _special_ends(self) -> tuple[list[int], list[int]]:
@@ -157,7 +182,12 @@ class TextTokenizer:
     def _encode(self, inputs: Sequence[Sequence[str]], offsets: bool) -> list[tokenizers.Encoding]:
         encode = self.backend.encode_batch if offsets else self.backend.encode_batch_fast
         batch = [texts[0] if len(texts) == 1 else tuple(texts) for texts in inputs]
-        try:
+        with self._naming_faults():
             return list(encode(batch, add_special_tokens=self._chat is None))
+
+    @contextlib.contextmanager
+    def _naming_faults(self) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:  # As from a vocabulary without its unknown token.
             raise Error(f"the tokenizer of {self._model.name} is broken: {error}") from None

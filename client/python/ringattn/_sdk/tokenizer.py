@@ -1,6 +1,5 @@
 """Turns text or token ids into sequences that a model takes, from GetModel's reply alone."""
 
-import array
 import bisect
 import contextlib
 import copy
@@ -17,7 +16,7 @@ from numpy.typing import NDArray
 from .._errors import InvalidInputError, unknown_name
 from .._types import EncodeOptions, Item, Pair
 from ..v1 import ringattn_pb2 as pb
-from .text import SparseTextError, TextTokenizer, Tokens
+from .text import SparseTextError, TextTokenizer, Tokens, as_array
 from .tokenizer_files import has_vocabulary
 
 _PROMPTS_OF_ANY_MODEL = {"query": "", "document": ""}
@@ -73,11 +72,6 @@ def _checked_text(text: str, label: str) -> str:
     except UnicodeEncodeError as error:
         raise InvalidInputError(f"{label}: character {error.start + 1} is not UTF-8") from None
     return text
-
-
-def _as_array(ids: Sequence[int]) -> NDArray[np.uint32]:
-    """Unlike NumPy's own conversion, it takes nothing but whole numbers from 0."""
-    return np.frombuffer(array.array("I", ids), np.uint32)
 
 
 def _texts(item: Item) -> list[str]:
@@ -213,16 +207,16 @@ class Tokenizer:
     def _from_text(
         self, item: Item, tokens: Tokens, prompt: str, options: EncodeOptions
     ) -> Prepared:
-        uncut = len(tokens.encoding)
+        ids, uncut = tokens.ids, len(tokens.ids)
         cut = range(uncut, uncut)
         paired = len(tokens.texts) == 2
         if self._is_too_long(item, uncut, tokens.whole, options):
             if paired:
                 tokens = dataclasses.replace(tokens, encoding=self.text.cut_pair(tokens))
+                ids = as_array(tokens.encoding.ids)
             else:
-                cut = self._cut(tokens.encoding.ids, len(_texts(item)), prompt)
-        ids = tokens.encoding.ids
-        prepared = Prepared(_as_array(ids[: cut.start] + ids[cut.stop :]), pb.Sequence(), uncut)
+                cut = self._cut(ids.tolist(), len(_texts(item)), prompt)
+        prepared = Prepared(np.delete(ids, cut) if cut else ids, pb.Sequence(), uncut)
         if paired and self.text.rules.gives_token_types and self.model.token_types > 1:
             prepared.sequence.token_types.extend(tokens.encoding.type_ids)
         if item.spans is not None:
@@ -251,7 +245,7 @@ class Tokenizer:
             values = item.tolist() if isinstance(item, np.ndarray) else item
             values = values if isinstance(values, list) else list(map(operator.index, values))
             with contextlib.suppress(OverflowError):
-                if not (ids := _as_array(values)).size or ids.max() < size:
+                if not (ids := as_array(values)).size or ids.max() < size:
                     return ids
             position, bad = next((i, n) for i, n in enumerate(values) if not 0 <= n < size)
         except TypeError:
