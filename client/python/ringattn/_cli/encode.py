@@ -79,9 +79,9 @@ def encode(
     on_unread = skipped.add_unread if skip_bad else None
     id_files = (read_ids(path, on_unread) for path in ids)
     inputs = itertools.chain(given.read(spans_field, on_unread), *id_files)
-    items = started(with_ids(inputs, skipped, by_name=given.id_field is not None))
+    items = started(with_ids(inputs, skipped, by_name=given.has_names))
     name = {"none": "hidden", "logits": "logits", "scores": "scores"}.get(pooling, "embeddings")
-    needs_ids = given.id_field is not None or skip_bad
+    needs_ids = given.has_names or skip_bad
     settings = reading.options(
         pooling=pooling,
         dimensions=dimensions,

@@ -1,5 +1,6 @@
 """The inputs of `ringattn encode` and `ringattn rerank`, on their way to the tokenizer."""
 
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator
@@ -9,7 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Unpack, cast
 from typer import Argument, Option
 
 from .._errors import InvalidInputError
-from .._files.corpus import Format, OnBad, format_of, read_corpus
+from .._files.corpus import Format, OnBad, corpus_format, format_of, read_corpus
+from .._files.fasta import starts_as_fasta
 from .._files.text import read_text
 from .._types import EncodeOptions, Item, OnProgress
 from . import console
@@ -33,7 +35,7 @@ class Texts:
             "--corpus",
             "--jsonl",
             metavar="FILE",
-            help="JSON Lines, Parquet, CSV or TSV, with an input in each record. May be repeated.",
+            help="JSON Lines, Parquet, CSV, TSV or FASTA: an input a record. May be repeated.",
         ),
     ] = None
     corpus_format: Annotated[
@@ -55,6 +57,26 @@ class Texts:
     def paths(self) -> list[Path]:
         return [*(self.files or ()), *(self.corpora or ())]
 
+    @property
+    def has_names(self) -> bool:
+        """Whether inputs are known by their names, and not by their places."""
+        corpora = (corpus_format(path, self.corpus_format) for path in self.corpora or ())
+        return (
+            self.id_field is not None
+            or "fasta" in corpora
+            or any(map(self._is_fasta, self.files or ()))
+        )
+
+    def _is_fasta(self, path: Path) -> bool:
+        """A text in Persian may have the suffix .fa too. A pipe cannot be read twice."""
+        with contextlib.suppress(InvalidInputError):  # Reading it will say why.
+            return (
+                format_of(path) == "fasta"
+                and path.is_file()
+                and starts_as_fasta(path, self.encoding)
+            )
+        return False
+
     def read(self, spans_field: str | None = None, on_bad: OnBad | None = None) -> Iterator[Item]:
         """The files, each --text, and then the corpora's records."""
         given = {
@@ -67,6 +89,9 @@ class Texts:
             if given[flag] and not self.corpora:
                 raise InvalidInputError(f"{flag} needs --corpus or --jsonl")
         for path in self.files or ():
+            if self._is_fasta(path):
+                yield from read_corpus(path, "text", None, self.encoding, on_bad=on_bad)
+                continue
             if format_of(path):
                 console.log.warning(
                     "%s is read as one text. For a text a record, give --corpus (or --jsonl)", path

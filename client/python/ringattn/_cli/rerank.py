@@ -69,7 +69,7 @@ def rerank(
     if as_json:
         fields = {"tokens": sum(lengths), "input_lengths": lengths, "truncated": result.truncated}
         scores = result.scores.astype(str).astype(float).tolist()  # With fp32's fewest digits.
-        ids = {} if given.id_field is None else {"ids": names}
+        ids = {"ids": names} if given.has_names else {}
         print(json.dumps(dataclasses.asdict(result.report) | fields | ids | {"scores": scores}))
         return
     rows = result.scores.reshape(len(names), -1)

@@ -10,10 +10,11 @@ from typing import Literal, cast
 
 from .._errors import InvalidInputError
 from .._types import Item, Spans
+from .fasta import read_fasta
 from .tables import Record, read_delimited, read_parquet
 from .text import is_whole, parse_json, read_lines
 
-Format = Literal["auto", "jsonl", "parquet", "csv", "tsv", "raw-tsv"]
+Format = Literal["auto", "jsonl", "parquet", "csv", "tsv", "raw-tsv", "fasta"]
 OnBad = Callable[[InvalidInputError], None]
 """Gets the fault of each record that is left out. Without one, such a fault is raised."""
 
@@ -21,6 +22,7 @@ _FORMATS: dict[str, Format] = {
     **dict.fromkeys([".jsonl", ".ndjson"], "jsonl"),
     **dict.fromkeys([".parquet", ".pq"], "parquet"),
     **dict.fromkeys([".tsv", ".tab"], "tsv"),
+    **dict.fromkeys([".fasta", ".fa", ".fas", ".fna", ".faa", ".ffn", ".frn"], "fasta"),
     ".csv": "csv",
 }
 # How one array of all the records starts, as json.dump writes it.
@@ -33,6 +35,10 @@ _SURROGATE = re.compile(r"[\ud800-\udfff]")
 def format_of(path: Path) -> Format | None:
     """What the file's name says that it holds."""
     return _FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
+
+
+def corpus_format(path: Path, asked: Format) -> Format:
+    return (format_of(path) or "jsonl") if asked == "auto" else asked
 
 
 def _parse_line(line: str, path: object, number: int) -> object:
@@ -163,6 +169,9 @@ def read_corpus(
 ) -> Iterator[Item]:
     """A record is a text, or an object or a row whose `field` is a text or token ids."""
     fields = [field] if isinstance(field, str) else field
+    kind = corpus_format(path, kind)
+    if kind == "fasta" and id_field is None:
+        id_field = "name"
 
     def convert(place: str, record: object) -> Item:
         return Item(
@@ -173,7 +182,9 @@ def read_corpus(
         )
 
     wanted = [name for name in (*fields, spans_field, id_field) if name is not None]
-    match (format_of(path) or "jsonl") if kind == "auto" else kind:
+    match kind:
+        case "fasta":
+            records = read_fasta(path, encoding)
         case "jsonl":
             records = _read_json(path, encoding, _ARRAY_OF_RECORDS)
         case "parquet":
