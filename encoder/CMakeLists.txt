@@ -5,5 +5,6 @@ ringattn_library(ringattn_encoder
           checkpoint/tensors.cc checkpoint/text_file.cc checkpoint/text_settings.cc
           checkpoint/weights.cc families/bert.cc families/families.cc families/llama.cc
           families/modernbert.cc families/rotary_bert.cc families/t5.cc
+          families/experts.cc hidden_states.cc logprobs.cc mixture.cc
   PUBLIC ringattn
   PRIVATE ringattn_encoder_ops absl::strings nlohmann_json::nlohmann_json PkgConfig::RapidJSON)

@@ -19,12 +19,14 @@ constexpr Named<Family> kFamilies[] = {
     {"gte", {DescribeGte, DescribeBertHead, "gte."}},
     {"llama", {DescribeLlama, DescribeDecoderHead, "model."}},
     {"mistral", {DescribeMistral, DescribeDecoderHead, "model."}},
+    {"mixtral", {DescribeMixtral, DescribeDecoderHead, "model."}},
     {"modernbert", {DescribeModernBert, DescribeModernBertHead, "model."}},
     {"mpnet", {DescribeMpnet, DescribeRobertaHead, "mpnet."}},
     {"new", {DescribeNew, DescribeBertHead, "new."}},
     {"nomic_bert", {DescribeNomicBert, DescribeBertHead, "nomic_bert."}},
     {"qwen2", {DescribeQwen2, DescribeDecoderHead, "model."}},
     {"qwen3", {DescribeQwen3, DescribeDecoderHead, "model."}},
+    {"qwen3_moe", {DescribeQwen3Moe, DescribeDecoderHead, "model."}},
     {"roberta", {DescribeRoberta, DescribeRobertaHead, "roberta."}},
     {"t5", {DescribeT5, nullptr, "transformer."}},  // Its head reads the decoder.
     {"xlm-roberta", {DescribeRoberta, DescribeRobertaHead, "roberta."}}};

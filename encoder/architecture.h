@@ -4,6 +4,7 @@
 // function from config.json to a description, and a line in the table in architecture.cc.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <filesystem>
 #include <optional>
@@ -65,6 +66,20 @@ struct HeadNormSpec {
   float offset = 0;  // As NormSpec's.
 };
 
+// Gated feed-forward layers, of which a router chooses `active` for each token. All of a model's
+// layers with experts have the same sizes.
+//
+// The router is NAME.gate. The experts are modules NAME.experts.E with three projections each, or
+// are stacked in the two tensors NAME.experts.gate_up_proj and NAME.experts.down_proj.
+struct ExpertsSpec {
+  std::string name;
+  std::array<const char*, 3> projections = {};  // The gate, up and down.
+  int count = 0;
+  int active = 0;
+  int inner = 0;
+  bool renormalize = false;  // Whether the active ones' probabilities are scaled to add up to 1.
+};
+
 // x = attention_norm(stream += attention_out(attention(rotate(head_norm(qkv(x))))))
 // x = feed_forward_norm(stream += down(activation(up(x))))
 struct LayerSpec {
@@ -81,6 +96,7 @@ struct LayerSpec {
   // Where present, these take the outputs of `attention_out` and of `down` before the stream does.
   std::optional<NormSpec> attention_out_norm;
   std::optional<NormSpec> down_norm;
+  std::optional<ExpertsSpec> experts;  // In place of `up` and `down`, which are then empty.
 };
 
 // What the layers that attend alike share.
@@ -131,6 +147,13 @@ struct ReadoutSpec {
   std::optional<int32_t> padding_id;  // The last token is then the last that is not this.
 };
 
+// A logit for each of the model's words.
+struct LanguageHeadSpec {
+  std::string name;
+  bool tied = false;  // Whether the embeddings stand in if it is not stored.
+  float softcap = 0;  // If above 0, a logit becomes softcap * tanh(logit / softcap).
+};
+
 struct Architecture {
   std::string name;  // config.json's model_type.
   Naming naming;
@@ -148,6 +171,7 @@ struct Architecture {
   std::optional<TableSpec> relative_bias;  // [buckets, heads], for every layer.
   std::vector<AttentionKind> kinds;        // Each is used. They have the same heads.
   std::vector<LayerSpec> layers;
+  std::optional<LanguageHeadSpec> language_head;
 };
 
 // Refuses a model type or a setting that no family takes, by name.

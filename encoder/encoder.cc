@@ -7,6 +7,7 @@
 #include "base/status_macros.h"
 #include "encoder/checkpoint/description.h"
 #include "encoder/checkpoint/fingerprint.h"
+#include "encoder/logprobs.h"
 #include "encoder/pass.h"
 
 namespace ringattn::encoder {
@@ -82,8 +83,11 @@ absl::StatusOr<ModelInfo> Summarize(const kernels::DeviceInfo& device, const Des
     for (const LinearSpec* linear : {&layer.qkv, &layer.attention_out, &layer.up, &layer.down}) {
       info.layer_weights += int64_t{linear->inputs} * linear->outputs();
     }
+    if (const std::optional<ExpertsSpec>& experts = layer.experts) {
+      info.layer_weights +=
+          (experts->count + int64_t{3} * experts->active * experts->inner) * info.width;
+    }
   }
-  DescribePassMemory(architecture, device.kind, info);
   return info;
 }
 
@@ -103,8 +107,12 @@ absl::Status LoadNetwork(const Description& model, Tensors* checkpoint, Network&
     network.score_function = model.head->score_function;
   }
   ASSIGN_OR_RETURN(network.ops, kernels::EncoderOps::Create(device, info.dtype));
+  ASSIGN_OR_RETURN(network.mixture,
+                   Mixture::Create(device, *network.ops, info.dtype, model.architecture));
   ASSIGN_OR_RETURN(network.weights,
                    LoadWeights(device, model.architecture, info.dtype, checkpoint));
+  RETURN_IF_ERROR(LoadLanguageHead(checkpoint, network));
+  DescribePassMemory(model.architecture, device.info().kind, info);
   return checkpoint == nullptr ? absl::OkStatus() : checkpoint->CheckAdapterFits();
 }
 

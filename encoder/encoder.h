@@ -17,8 +17,19 @@
 
 namespace ringattn::encoder {
 
-// As the public API's, which describes them. The last two give the output of the model's head.
-enum class Pooling { kCls, kMean, kLast, kNone, kMax, kWeightedMean, kSqrtMean, kLogits, kScores };
+// As the public API's, which describes them. The last three give the output of a head.
+enum class Pooling {
+  kCls,
+  kMean,
+  kLast,
+  kNone,
+  kMax,
+  kWeightedMean,
+  kSqrtMean,
+  kLogits,
+  kScores,
+  kLogprobs
+};
 
 // Layers that attend alike.
 struct LayerKind {
@@ -52,6 +63,7 @@ struct ModelInfo {
   bool classifier = false;  // Whether it was trained for its scores.
   std::string revision;     // The hub's commit, if the folder is one.
   std::vector<std::string> warnings;
+  std::string logprobs_obstacle;  // Why it gives no log-probabilities. Empty if it does.
 
   // A pass needs at most fixed_bytes + bytes_per_token * (most tokens on one rank) +
   // bytes_per_sequence * sequences * ranks of device memory, beside ExecutorBytes for each layer
@@ -89,6 +101,14 @@ struct PassOptions {
   int dimensions = 0;        // If above 0, the leading values that are kept before normalisation.
   std::optional<Sage> sage;  // For every layer. No rank may have a SageObstacle.
   std::vector<int32_t> token_types;  // Of this rank's tokens, as their ids. If empty, all are 0.
+  // The hidden states whose results stand side by side. 0 is the embeddings. If empty, the last.
+  // Without pooling, each but the deepest takes a copy of this rank's rows.
+  std::vector<int> layers;
+  // For kLogprobs: the id after each range of this rank's shard, or -1 at the end of a sequence.
+  std::vector<int32_t> following_ids;
+  bool predict_next = false;  // As the public API's.
+
+  bool pools() const { return pooling != Pooling::kNone && pooling != Pooling::kLogprobs; }
 };
 
 // One batch on its way through the model. Passes of one model may interleave between layers, if
@@ -97,7 +117,7 @@ class Pass {
  public:
   virtual ~Pass() = default;
 
-  virtual int layers() const = 0;
+  virtual int layers() const = 0;  // That it runs. At least 1.
   virtual KernelKind kernel() const = 0;
 
   // Collective. Queues the next layer, and waits for no more than the one before it.
@@ -106,8 +126,10 @@ class Pass {
   // Collective, after the last layer. Gives every rank all the vectors, end to end.
   virtual absl::StatusOr<std::vector<float>> Pool() = 0;
 
-  // After the last layer: the last hidden state of this rank's rows from `first_row` on.
+  // After the last layer: the hidden states of this rank's rows from `first_row` on. Under
+  // kLogprobs a row has the log-probability of the token after it instead, or 0 if there is none.
   virtual absl::Status ReadHidden(int64_t first_row, std::span<float> rows) = 0;
+  virtual int row_width() const = 0;
 };
 
 class Model {

@@ -44,11 +44,16 @@ absl::Status Layers::Embed(std::span<const int32_t> ids) {
 
 absl::Status Layers::Run(int layer) {
   RETURN_IF_ERROR(Attend(architecture_.layers[layer]));
-  const bool last = layer + 1 == std::ssize(architecture_.layers);
+  const bool last = layer + 1 == depth();
   return ForEachChunk([&](const Chunk& chunk) {
     ASSIGN_OR_RETURN(const void* x, FeedForward(layer, chunk));
     return last ? absl::OkStatus() : ProjectQkv(layer + 1, chunk, x);
   });
+}
+
+int Layers::depth() const {
+  return options_.layers.empty() ? static_cast<int>(architecture_.layers.size())
+                                 : std::ranges::max(options_.layers);
 }
 
 absl::Status Layers::ForEachChunk(absl::FunctionRef<absl::Status(const Chunk&)> run) {
@@ -104,6 +109,10 @@ absl::StatusOr<const void*> Layers::FeedForward(int layer, const Chunk& chunk) {
   RETURN_IF_ERROR(NormBranch(spec.attention_out_norm, weights.attention_out_norm, chunk));
   ASSIGN_OR_RETURN(const void* x,
                    AddAndNorm(spec.attention_norm, weights.attention_norm, chunk, branch));
+  if (spec.experts) {  // Their norm has left `x` in the branch.
+    RETURN_IF_ERROR(mixture_->Run(spec, weights.experts, chunk.rows, branch));
+    return AddAndNorm(spec.feed_forward_norm, weights.feed_forward_norm, chunk, branch);
+  }
 
   kernels::LinearArgs up = Product(spec.up, weights.up, chunk.rows, x, At(kInner));
   if (!spec.gated) up.activation = spec.activation;
@@ -218,6 +227,7 @@ Layers::Layers(const Network& network, const internal::Group& group, const PassO
       dtype_(network.info.dtype),
       device_(*network.device),
       ops_(*network.ops),
+      mixture_(network.mixture.get()),
       group_(group),
       options_(options),
       shard_(shard),

@@ -32,9 +32,12 @@ class Layers {
   absl::Status Embed(std::span<const int32_t> ids);
   absl::Status Run(int layer);
 
+  // How many of the layers the options call for.
+  int depth() const;
+
   KernelKind kernel() const { return kinds_.front().executor->kernel(); }
 
-  // After the last layer, the last hidden state from `row` on.
+  // The hidden state after the latest layer, from `row` on.
   const std::byte* hidden(int64_t row) const { return At(kStream, row); }
 
  private:
@@ -87,6 +90,7 @@ class Layers {
   const DType dtype_;
   kernels::Device& device_;
   kernels::EncoderOps& ops_;
+  Mixture* const mixture_;
   const internal::Group& group_;
   const PassOptions& options_;
   const std::span<const TokenRange> shard_;

@@ -7,6 +7,7 @@
 #include "encoder/architecture.h"
 #include "encoder/checkpoint/weights.h"
 #include "encoder/encoder.h"
+#include "encoder/mixture.h"
 #include "encoder/readout.h"
 
 namespace ringattn::encoder {
@@ -20,6 +21,8 @@ struct Network {
   std::optional<Readout> head;
   Function score_function = Function::kIdentity;
   std::unique_ptr<kernels::EncoderOps> ops;
+  std::unique_ptr<Mixture> mixture;  // Null without experts.
+  kernels::Buffer language_head;     // As LoadOutputTable gives it.
 };
 
 }  // namespace ringattn::encoder

@@ -3,13 +3,15 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <map>
 
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
+#include "encoder/hidden_states.h"
 #include "encoder/layers.h"
+#include "encoder/logprobs.h"
 #include "encoder/pooling.h"
 #include "encoder/positions.h"
-#include "kernels/convert.h"
 
 namespace ringattn::encoder {
 namespace {
@@ -20,6 +22,11 @@ absl::Status CheckBatch(const ModelInfo& info, const internal::Group& group,
   if (options.layout.mesh.ranks() != group.size()) {
     return absl::InvalidArgumentError(absl::StrCat("the layout has ", options.layout.mesh.ranks(),
                                                    " ranks, but the group has ", group.size()));
+  }
+  for (const int layer : options.layers) {
+    if (layer >= 0 && layer <= info.layers) continue;
+    return absl::InvalidArgumentError(
+        absl::StrCat("a layer is ", layer, ", but the model has ", info.layers));
   }
   return absl::OkStatus();
 }
@@ -72,7 +79,16 @@ class LayerPass final : public Pass {
       RETURN_IF_ERROR(CheckIds(shard_, options_.token_types, "type", "the table of token types",
                                info_.token_types));
     }
-    if (options_.pooling != Pooling::kNone) {
+    chosen_ = options_.layers.empty() ? std::vector{info_.layers} : options_.layers;
+    if (options_.pooling == Pooling::kLogprobs) {
+      ASSIGN_OR_RETURN(logprobs_, Logprobs::Create(network_, options_, shard_, ids_));
+    }
+    // A pass that pools keeps the rows of its deepest state alone.
+    ASSIGN_OR_RETURN(
+        states_,
+        HiddenStates::Create(network_, options_.pools() ? std::vector{layers_.depth()} : chosen_,
+                             std::ssize(ids_)));
+    if (options_.pools()) {
       RETURN_IF_ERROR(CheckOutputs());
       ASSIGN_OR_RETURN(spans_, SpansOf(options_));
       ASSIGN_OR_RETURN(pooler_,
@@ -84,14 +100,21 @@ class LayerPass final : public Pass {
     return layers_.Reserve();
   }
 
-  int layers() const override { return info_.layers; }
+  int layers() const override { return std::max(layers_.depth(), 1); }
   KernelKind kernel() const override { return layers_.kernel(); }
 
   absl::Status Advance() override {
     if (next_ == layers()) return absl::FailedPreconditionError("the pass has no layer left");
     const int layer = next_;
-    if (layer == 0) RETURN_IF_ERROR(layers_.Embed(ids_));
-    RETURN_IF_ERROR(layers_.Run(layer));
+    if (layer == 0) {
+      if (logprobs_) RETURN_IF_ERROR(logprobs_->Start());
+      RETURN_IF_ERROR(layers_.Embed(ids_));
+      RETURN_IF_ERROR(TakeState(0));
+    }
+    if (layer < layers_.depth()) {
+      RETURN_IF_ERROR(layers_.Run(layer));
+      RETURN_IF_ERROR(TakeState(layer + 1));
+    }
     ++next_;
     RETURN_IF_ERROR(layer_done_[layer % 2]->Record());
     return layer == 0 ? absl::OkStatus() : layer_done_[(layer - 1) % 2]->Wait();
@@ -101,15 +124,24 @@ class LayerPass final : public Pass {
     RETURN_IF_ERROR(CheckFinished());
     if (!pooler_) return absl::FailedPreconditionError("the pass was started without pooling");
     if (scores()) return Score();
-    if (!options_.pooling) return Embed();
-    ASSIGN_OR_RETURN(std::vector<float> pooled, PoolAs({&*options_.pooling, 1}));
-    if (options_.dimensions > 0) ShortenRows(pooled, info_.width, options_.dimensions);
-    return pooled;
+    if (chosen_.size() == 1) return PoolLatest();
+    ASSIGN_OR_RETURN(pooled_[layers_.depth()], PoolLatest());
+    RETURN_IF_ERROR(not_finite_);
+    const size_t count = pooled_[layers_.depth()].size();
+    std::vector<float> joined(count * chosen_.size());
+    for (size_t i = 0; i < chosen_.size(); ++i) {
+      PlaceSideBySide(pooled_[chosen_[i]], count / spans_.size(), i, joined);
+    }
+    return joined;
+  }
+
+  int row_width() const override {
+    return logprobs_ ? logprobs_->row_width() : states_.row_width();
   }
 
   absl::Status ReadHidden(int64_t first_row, std::span<float> rows) override {
     RETURN_IF_ERROR(CheckFinished());
-    const int64_t width = info_.width;
+    const int64_t width = row_width();
     const int64_t count = std::ssize(rows) / width;
     if (std::ssize(rows) % width != 0 || first_row < 0 || first_row > std::ssize(ids_) - count) {
       return absl::InvalidArgumentError(absl::StrCat("cannot read ", rows.size(),
@@ -120,9 +152,8 @@ class LayerPass final : public Pass {
     if (!drained_) RETURN_IF_ERROR(internal::Drain(device_, group_));
     drained_ = true;
     if (count == 0) return absl::OkStatus();
-    std::vector<std::byte> stored(rows.size() * SizeOf(info_.dtype));
-    RETURN_IF_ERROR(device_.Download(stored.data(), layers_.hidden(first_row), std::ssize(stored)));
-    kernels::ToFloat(info_.dtype, stored.data(), rows.data(), std::ssize(rows));
+    RETURN_IF_ERROR(logprobs_ ? logprobs_->Read(first_row, rows)
+                              : states_.Read(layers_.hidden(0), first_row, rows));
     return CheckFinite(rows, info_.dtype);
   }
 
@@ -131,10 +162,34 @@ class LayerPass final : public Pass {
     return options_.pooling == Pooling::kLogits || options_.pooling == Pooling::kScores;
   }
 
+  // Takes what the results need of a hidden state, before the next layer overwrites it.
+  absl::Status TakeState(int layer) {
+    if (layer == layers_.depth()) {
+      return logprobs_ ? logprobs_->Run(group_, layers_.hidden(0)) : absl::OkStatus();
+    }
+    if (std::ranges::count(chosen_, layer) == 0) return absl::OkStatus();
+    if (!pooler_) return states_.Keep(layer, layers_.hidden(0));
+    absl::StatusOr<std::vector<float>> pooled = PoolLatest();
+    if (absl::IsOutOfRange(pooled.status())) {
+      not_finite_ = pooled.status();
+      return absl::OkStatus();
+    }
+    ASSIGN_OR_RETURN(pooled_[layer], std::move(pooled));
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<std::vector<float>> PoolLatest() const {
+    if (!options_.pooling) return Embed();
+    ASSIGN_OR_RETURN(std::vector<float> pooled, PoolAs({&*options_.pooling, 1}));
+    if (options_.dimensions > 0) ShortenRows(pooled, info_.width, options_.dimensions);
+    return pooled;
+  }
+
   absl::Status CheckOutputs() const {
     if (scores() && !network_.head) return absl::InvalidArgumentError("the model gives no scores");
-    if (scores() && (options_.dimensions != 0 || !options_.spans.empty())) {
-      return absl::InvalidArgumentError("scores take neither dimensions nor spans");
+    if (scores() &&
+        (options_.dimensions != 0 || !options_.spans.empty() || !options_.layers.empty())) {
+      return absl::InvalidArgumentError("scores take neither dimensions nor spans nor layers");
     }
     const int width = options_.pooling ? info_.width : info_.embedding_width;
     if (options_.dimensions >= 0 && options_.dimensions <= width) return absl::OkStatus();
@@ -197,6 +252,11 @@ class LayerPass final : public Pass {
   Layers layers_;
   std::vector<Span> spans_;
   std::optional<Pooler> pooler_;
+  std::vector<int> chosen_;  // The hidden states that give results.
+  HiddenStates states_;
+  std::map<int, std::vector<float>> pooled_;  // By hidden state.
+  absl::Status not_finite_;                   // It is reported only after the last exchange.
+  std::optional<Logprobs> logprobs_;
 
   int next_ = 0;
   bool drained_ = false;
@@ -209,6 +269,7 @@ void DescribePassMemory(const Architecture& architecture, DeviceKind device, Mod
   constexpr int64_t kAlignmentSlack = 64 << 10;
   info.fixed_bytes = kAlignmentSlack + Pooler::MostBytes(architecture.width);
   Layers::CountMemory(architecture, device, info);
+  Logprobs::CountMemory(device, info);
   if (!info.labels.empty()) info.bytes_per_sequence += sizeof(int32_t);  // LastBeforePadding's.
 }
 

@@ -11,7 +11,7 @@ namespace ringattn::worker {
 namespace {
 
 v1::Pooling ToProto(encoder::Pooling pooling) {
-  static_assert(static_cast<int>(encoder::Pooling::kScores) + 1 == v1::POOLING_SCORES);
+  static_assert(static_cast<int>(encoder::Pooling::kLogprobs) + 1 == v1::POOLING_LOGPROBS);
   return static_cast<v1::Pooling>(static_cast<int>(pooling) + 1);
 }
 
@@ -25,6 +25,8 @@ void Describe(const encoder::ModelInfo& info, const std::string& name,
   model.set_vocab_size(info.vocab_size);
   model.set_max_tokens(info.max_tokens);
   model.set_width(info.width);
+  model.set_layers(info.layers);
+  model.set_logprobs_obstacle(info.logprobs_obstacle);
   model.set_embedding_width(info.embedding_width);
   if (info.pooling) model.set_pooling(ToProto(*info.pooling));
   model.set_normalize(info.normalize);

@@ -18,6 +18,9 @@ internal::Task TaskOf(const EncodeBatch& batch, std::span<const TokenRange> shar
   encode.set_model_fingerprint(batch.model->description().fingerprint());
   encode.set_pooling(batch.options.pooling());
   encode.set_dimensions(batch.options.dimensions());
+  encode.set_predict_next(batch.options.predict_next());
+  for (const int layer : LayersOf(batch.options, batch.model->description()))
+    encode.add_layers(layer);
   encode.mutable_ids()->Reserve(static_cast<int>(internal::CountRows(shard)));
   for (const TokenRange& range : shard) {
     const v1::Sequence& sequence = *batch.sequences[range.sequence];
@@ -28,6 +31,9 @@ internal::Task TaskOf(const EncodeBatch& batch, std::span<const TokenRange> shar
     }
     const auto ids = sequence.ids().begin() + range.position;
     encode.mutable_ids()->Add(ids, ids + range.length);
+    if (batch.options.pooling() == v1::POOLING_LOGPROBS) {
+      encode.add_following_ids(ids + range.length == sequence.ids().end() ? -1 : ids[range.length]);
+    }
   }
   if (!encode.token_types().empty()) encode.mutable_token_types()->Resize(encode.ids_size(), 0);
   if (std::ranges::none_of(batch.sequences, &v1::Sequence::spans_size)) return task;
@@ -62,6 +68,7 @@ absl::StatusOr<v1::Report> RunBatch(const Caller& caller, const EncodeBatch& bat
   std::ranges::transform(batch.sequences, lengths.begin(), &v1::Sequence::ids_size);
   ASSIGN_OR_RETURN(Job job, EncodeJob(batch.model, std::move(lengths), batch.options.execution()));
   job.short_calls = batch.short_calls;
+  job.extent = ExtentOf(batch.options, batch.model->description());
   for (int number = 1;; ++number) {
     ASSIGN_OR_RETURN(const auto attempt, Attempt::Start(caller, job));
     absl::StatusOr<v1::Report> report = RunOnce(batch, job, *attempt);

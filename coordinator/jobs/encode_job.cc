@@ -1,5 +1,6 @@
 // An Encode: a short one joins other calls' batch, and any other is cut into batches of its own.
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <numeric>
 #include <thread>
@@ -15,6 +16,15 @@
 
 namespace ringattn::coordinator {
 namespace {
+
+// A rank puts a token's log-probability first in the row of the token before it, and 0 in a
+// sequence's last row. This moves each down a row, with `carried` going from one call to the next.
+void ShiftLogprobs(std::span<char> rows, size_t row_bytes,
+                   std::array<char, sizeof(float)>& carried) {
+  for (size_t first = 0; first < rows.size(); first += row_bytes) {
+    std::swap_ranges(carried.begin(), carried.end(), &rows[first]);
+  }
+}
 
 // Runs a request's batches, several at a time.
 class LongEncode {
@@ -87,8 +97,7 @@ class LongEncode {
       return AddProgress(tokens - std::exchange(counted, tokens));
     };
     const auto collect = [&](Attempt& attempt) {
-      return request_.pooling() == v1::POOLING_NONE ? SendHidden(batch, attempt)
-                                                    : SendEmbeddings(batch, attempt);
+      return WantsTokenRows(request_) ? SendHidden(batch, attempt) : SendEmbeddings(batch, attempt);
     };
     const std::span sequences(request_.sequences().data() + batch.first_sequence,
                               batch.lengths.size());
@@ -130,7 +139,7 @@ class LongEncode {
   }
 
   absl::Status SendHidden(const Batch& batch, Attempt& attempt) {
-    const int width = model_->description().width();
+    const int width = VectorWidth(request_, model_->description());
     const int64_t row_bytes = width * SizeOf(DType::kF32);
     const int64_t limit = std::max<int64_t>(daemon::kChunkBytes / row_bytes, 1) * row_bytes;
     v1::EncodeResponse response;
@@ -138,12 +147,14 @@ class LongEncode {
     hidden.set_first_token(batch.first_token);
     hidden.set_width(width);
     std::string& data = *hidden.mutable_data();
+    std::array<char, sizeof(float)> carried = {};
     for (OwnerCursor owners(RowOwners(batch.lengths, 0, attempt.layout()), row_bytes);
          !owners.done();) {
       const coordinator::Run run = owners.Take(limit - std::ssize(data));
       data.resize(data.size() + run.count);
       RETURN_IF_ERROR(attempt.Read(run.rank, std::span(data).last(run.count)));
       if (std::ssize(data) < limit && !owners.done()) continue;
+      if (request_.pooling() == v1::POOLING_LOGPROBS) ShiftLogprobs(data, row_bytes, carried);
       RETURN_IF_ERROR(Write(response));
       hidden.set_first_token(hidden.first_token() + std::ssize(data) / row_bytes);
       data.clear();
@@ -176,13 +187,14 @@ absl::StatusOr<v1::Report> RunEncode(const Caller& caller, const v1::EncodeReque
                    ParseEncode(request, model->description(), membership.expected_ranks()));
   const int64_t tokens = std::reduce(lengths.begin(), lengths.end());
   // A vector takes as much room in a result as a token does on a rank.
-  const int64_t size = std::max(tokens, CountVectors(request));
+  const int64_t size = std::max(tokens, CountVectors(request) * CountStates(request));
   const bool is_short = size <= SharedBatchTokens(membership.device()) / 2 &&
-                        request.execution().cp_size() == 0 && request.pooling() != v1::POOLING_NONE;
+                        request.execution().cp_size() == 0 && !WantsTokenRows(request);
+  const double flops = EncodeFlops(*model, lengths, ExtentOf(request, model->description()));
   ASSIGN_OR_RETURN(
       const Lease accepted,
-      caller.cluster.backlog.Accept(caller.requester, {Work::kModel, EncodeFlops(*model, lengths),
-                                                       request.execution().priority(), is_short}));
+      caller.cluster.backlog.Accept(
+          caller.requester, {Work::kModel, flops, request.execution().priority(), is_short}));
   absl::StatusOr<v1::Report> report;
   if (is_short) report = RunShortEncode(caller, model, request, size, write);
   // With no room even for a short call alone, it may still run in parts.
@@ -191,7 +203,8 @@ absl::StatusOr<v1::Report> RunEncode(const Caller& caller, const v1::EncodeReque
   }
   if (!report.ok()) return report;
   caller.cluster.metrics.CountTokens("Encode", tokens);
-  if (model->description().classifier() && !WantsScores(request)) {
+  if (model->description().classifier() && !WantsScores(request) &&
+      request.pooling() != v1::POOLING_LOGPROBS) {
     report->add_notes(
         "warning: the model is a reranker or classifier, and was not trained to give embeddings");
   }

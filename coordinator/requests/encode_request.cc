@@ -1,7 +1,9 @@
 #include "coordinator/requests/encode_request.h"
 
 #include <algorithm>
+#include <set>
 
+#include "absl/strings/str_join.h"
 #include "base/status_macros.h"
 #include "coordinator/requests/request_limits.h"
 #include "daemon/wire.h"
@@ -11,6 +13,7 @@ namespace {
 
 int FullWidth(const v1::EncodeRequest& request, const v1::Model& model) {
   if (WantsScores(request)) return model.labels_size();
+  if (request.pooling() == v1::POOLING_LOGPROBS) return request.predict_next() ? 3 : 1;
   return request.pooling() == v1::POOLING_AUTO ? model.embedding_width() : model.width();
 }
 
@@ -44,18 +47,54 @@ absl::Status CheckScores(const v1::EncodeRequest& request, const v1::Model& mode
                  "] has spans, but scores are of whole sequences");
 }
 
+absl::Status CheckLogprobs(const v1::EncodeRequest& request, const v1::Model& model) {
+  if (request.pooling() != v1::POOLING_LOGPROBS) {
+    return request.predict_next() ? Invalid("predict_next needs pooling logprobs")
+                                  : absl::OkStatus();
+  }
+  if (!model.logprobs_obstacle().empty()) {
+    return Invalid("the model gives no log-probabilities: ", model.logprobs_obstacle());
+  }
+  constexpr int64_t kExactFloats = 1 << 24;
+  if (!request.predict_next() || model.vocab_size() <= kExactFloats) return absl::OkStatus();
+  return Invalid("predict_next gives ids in fp32, which cannot hold all ", model.vocab_size());
+}
+
+absl::Status CheckLayers(const v1::EncodeRequest& request, const v1::Model& model) {
+  if (request.layers().empty()) return absl::OkStatus();
+  if (WantsScores(request) || request.pooling() == v1::POOLING_LOGPROBS) {
+    return Invalid("layers is set, but a head reads only the last hidden state");
+  }
+  std::set<int> seen;
+  for (const int layer : request.layers()) {
+    if (layer > model.layers() || layer < -model.layers() - 1) {
+      return Invalid("layers has ", layer, ", but the model's hidden states are from 0 to ",
+                     model.layers(), ", or from ", -model.layers() - 1, " to -1");
+    }
+    if (!seen.insert(layer).second) return Invalid("layers has ", layer, " twice");
+  }
+  return CheckRange("the number of values in a row of all the layers",
+                    int64_t{request.layers_size()} * FullWidth(request, model), 1,
+                    kMaxChunkBytes / sizeof(float));
+}
+
 absl::Status CheckOutputs(const v1::EncodeRequest& request, const v1::Model& model) {
+  RETURN_IF_ERROR(CheckLogprobs(request, model));
+  RETURN_IF_ERROR(CheckLayers(request, model));
   if (WantsScores(request)) return CheckScores(request, model);
-  const bool pooled = request.pooling() != v1::POOLING_NONE;
+  const bool pooled = !WantsTokenRows(request);
+  const char* pooling = request.pooling() == v1::POOLING_NONE ? "none" : "logprobs";
   if (!pooled && request.dimensions() != 0) {
-    return Invalid("dimensions is ", request.dimensions(), ", but pooling none gives whole rows");
+    return Invalid("dimensions is ", request.dimensions(), ", but pooling ", pooling,
+                   " gives whole rows");
   }
   RETURN_IF_ERROR(CheckRange("dimensions", request.dimensions(), 0, FullWidth(request, model)));
   int64_t covered = 0;
   for (int index = 0; index < request.sequences_size(); ++index) {
     const v1::Sequence& sequence = request.sequences(index);
     if (!pooled && !sequence.spans().empty()) {
-      return Invalid("sequences[", index, "] has spans, but pooling none gives every token");
+      return Invalid("sequences[", index, "] has spans, but pooling ", pooling,
+                     " gives every token");
     }
     for (int at = 0; at < sequence.spans_size(); ++at) {
       const v1::Span& span = sequence.spans(at);
@@ -68,7 +107,8 @@ absl::Status CheckOutputs(const v1::EncodeRequest& request, const v1::Model& mod
     }
   }
   RETURN_IF_ERROR(CheckRange("the number of tokens in spans", covered, 0, kMaxSpanTokens));
-  return CheckRange("the number of vectors", CountVectors(request), 1, kMaxSequences);
+  return CheckRange("the number of vectors", CountVectors(request) * CountStates(request), 1,
+                    kMaxSequences);
 }
 
 }  // namespace
@@ -135,6 +175,24 @@ bool WantsScores(const v1::EncodeRequest& request) {
   return request.pooling() == v1::POOLING_LOGITS || request.pooling() == v1::POOLING_SCORES;
 }
 
+bool WantsTokenRows(const v1::EncodeRequest& request) {
+  return request.pooling() == v1::POOLING_NONE || request.pooling() == v1::POOLING_LOGPROBS;
+}
+
+int CountStates(const v1::EncodeRequest& request) { return std::max(request.layers_size(), 1); }
+
+std::vector<int> LayersOf(const v1::EncodeRequest& request, const v1::Model& model) {
+  std::vector<int> layers(request.layers().begin(), request.layers().end());
+  for (int& layer : layers) layer += layer < 0 ? model.layers() + 1 : 0;
+  return layers;
+}
+
+Extent ExtentOf(const v1::EncodeRequest& request, const v1::Model& model) {
+  if (request.layers().empty()) return {.logprobs = request.pooling() == v1::POOLING_LOGPROBS};
+  return {.layers = std::max(std::ranges::max(LayersOf(request, model)), 1),
+          .copied_states = WantsTokenRows(request) ? request.layers_size() - 1 : 0};
+}
+
 int64_t CountVectors(const v1::Sequence& sequence) { return std::max(sequence.spans_size(), 1); }
 
 int64_t CountVectors(const v1::EncodeRequest& request) {
@@ -144,7 +202,8 @@ int64_t CountVectors(const v1::EncodeRequest& request) {
 }
 
 int VectorWidth(const v1::EncodeRequest& request, const v1::Model& model) {
-  return request.dimensions() > 0 ? request.dimensions() : FullWidth(request, model);
+  return CountStates(request) *
+         (request.dimensions() > 0 ? request.dimensions() : FullWidth(request, model));
 }
 
 std::string BatchKind(const v1::EncodeRequest& request) {
@@ -152,7 +211,8 @@ std::string BatchKind(const v1::EncodeRequest& request) {
   const v1::Sage& sage = execution.sage();
   return absl::StrCat(request.pooling(), " ", request.dimensions(), " ", execution.strategy(), " ",
                       execution.kernel(), execution.has_sage() ? " sage " : " exact ",
-                      sage.q_block(), " ", sage.k_block(), " ", sage.v_block());
+                      sage.q_block(), " ", sage.k_block(), " ", sage.v_block(), " ",
+                      absl::StrJoin(request.layers(), ","));
 }
 
 std::vector<Batch> CutIntoBatches(std::span<const int64_t> lengths, int64_t max_tokens) {

@@ -28,7 +28,15 @@ absl::StatusOr<Job> EncodeJob(std::shared_ptr<const internal::ServedModel> model
 // Whether it asks for the output of the model's head.
 bool WantsScores(const v1::EncodeRequest& request);
 
-// How many vectors pooling gives, and of how many values each.
+// Whether its result has a row for each token, and not pooled vectors.
+bool WantsTokenRows(const v1::EncodeRequest& request);
+
+// How many hidden states give results, and those that a valid request names, counted from 0.
+int CountStates(const v1::EncodeRequest& request);
+std::vector<int> LayersOf(const v1::EncodeRequest& request, const v1::Model& model);
+Extent ExtentOf(const v1::EncodeRequest& request, const v1::Model& model);
+
+// How many vectors pooling gives, and how many values each has, or each token's row.
 int64_t CountVectors(const v1::Sequence& sequence);
 int64_t CountVectors(const v1::EncodeRequest& request);
 int VectorWidth(const v1::EncodeRequest& request, const v1::Model& model);

@@ -10,6 +10,13 @@
 
 namespace ringattn::coordinator {
 
+// How much of the model an Encode runs, and what it keeps on the way.
+struct Extent {
+  int layers = 0;         // 0: all.
+  int copied_states = 0;  // Hidden states that are held for every token, beside the last.
+  bool logprobs = false;  // Whether the language head follows the layers.
+};
+
 struct Job {
   enum class Kind { kAttend, kEncode, kHoldContext, kAppendContext, kAttendContext };
 
@@ -40,6 +47,8 @@ struct Job {
   // For a benchmark: if above 0, the ring has this many ranks, and one rank plays `ring_rank`.
   int ring_share = 0;
   int ring_rank = 0;
+
+  Extent extent;  // For an Encode.
 };
 
 }  // namespace ringattn::coordinator

@@ -42,13 +42,17 @@ double AttentionFlops(const internal::ValidSpec& spec) {
   return FlopsOver(spec, spec->lengths, spec->kv_lengths);
 }
 
-double EncodeFlops(const internal::ServedModel& model, std::span<const int64_t> lengths) {
-  double flops = model.flops_per_token() * std::reduce(lengths.begin(), lengths.end());
+double EncodeFlops(const internal::ServedModel& model, std::span<const int64_t> lengths,
+                   const Extent& extent) {
+  const auto tokens = static_cast<double>(std::reduce(lengths.begin(), lengths.end()));
+  double flops = model.flops_per_token() * tokens;
   for (const internal::LayerKind& kind : model.layer_kinds()) {
     const absl::StatusOr<internal::ValidSpec> spec = LayerSpec(kind, {1});
     if (spec.ok()) flops += kind.layers() * FlopsOver(*spec, lengths, lengths);
   }
-  return flops;
+  if (extent.layers > 0) flops *= 1.0 * extent.layers / model.layers();
+  const v1::Model& sizes = model.description();
+  return flops + (extent.logprobs ? 2 * tokens * sizes.width() * sizes.vocab_size() : 0);
 }
 
 Cost CostOf(const Job& job) {
@@ -57,7 +61,8 @@ Cost CostOf(const Job& job) {
     return {AttentionFlops(job.spec), std::reduce(lengths.begin(), lengths.end())};
   }
   // Short sequences gain more from batches side by side than from a ring, so the longest counts.
-  return {EncodeFlops(*job.model, lengths), std::ranges::max(lengths), job.model->layers()};
+  return {EncodeFlops(*job.model, lengths, job.extent), std::ranges::max(lengths),
+          job.extent.layers > 0 ? job.extent.layers : job.model->layers()};
 }
 
 int MostUsefulRanks(const Cost& cost, DeviceKind device, int live) {

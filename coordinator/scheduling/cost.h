@@ -18,7 +18,8 @@ struct Cost {
 Cost CostOf(const Job& job);
 
 // Of the model over sequences of these lengths.
-double EncodeFlops(const internal::ServedModel& model, std::span<const int64_t> lengths);
+double EncodeFlops(const internal::ServedModel& model, std::span<const int64_t> lengths,
+                   const Extent& extent = {});
 
 // Of one pass.
 double AttentionFlops(const internal::ValidSpec& spec);

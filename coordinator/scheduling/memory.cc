@@ -28,10 +28,13 @@ int64_t TensorBytes(const ValidSpec& spec, int64_t queries, int64_t keys) {
          (bias ? spec->heads * bias->queries * bias->keys * SizeOf(bias->dtype) : 0);
 }
 
-int64_t EncodeBytes(const internal::ServedModel& model, const ValidSpec& spec, const Layout& layout,
-                    int rank) {
-  int64_t bytes = model.fixed_bytes() +
-                  model.bytes_per_token() * RowsOn(spec->lengths, layout, rank) +
+int64_t EncodeBytes(const Job& job, const ValidSpec& spec, const Layout& layout, int rank) {
+  const internal::ServedModel& model = *job.model;
+  const int64_t rows = RowsOn(spec->lengths, layout, rank);
+  const int64_t state_bytes =
+      rows * model.description().width() * SizeOf(spec->dtype) + kSlackBytes;
+  int64_t bytes = model.fixed_bytes() + model.bytes_per_token() * rows +
+                  job.extent.copied_states * state_bytes +
                   model.bytes_per_sequence() * std::ssize(spec->lengths) * layout.mesh.ranks();
   // A pass keeps an executor for each kind. They differ only in their windows, so lengths that suit
   // one suit all.
@@ -44,7 +47,7 @@ int64_t EncodeBytes(const internal::ServedModel& model, const ValidSpec& spec, c
 
 int64_t BytesOn(int rank, const Job& job, const ValidSpec& spec, const Layout& layout,
                 DeviceKind device) {
-  if (job.kind == Job::Kind::kEncode) return EncodeBytes(*job.model, spec, layout, rank);
+  if (job.kind == Job::Kind::kEncode) return EncodeBytes(job, spec, layout, rank);
   if (job.kind == Job::Kind::kAttend) {
     return TensorBytes(spec, RowsOn(spec->lengths, layout, rank),
                        RowsOn(spec->kv_lengths, layout, rank)) +

@@ -165,6 +165,9 @@ absl::StatusOr<Description> ReadDescription(const fs::path& folder, bool config_
   }
   model.embedding = DescribeEmbedding(model);
   RETURN_IF_ERROR(DescribeScores(config, model));
+  if (TaskOfClass(config).value_or(ModelTask::kFeatures) != ModelTask::kGeneration) {
+    model.architecture.language_head.reset();
+  }
   const std::string& family = model.architecture.name;
   if (config["auto_map"].truthy() && family != "new" && family != "nomic_bert") {
     model.warnings.push_back(absl::StrCat(

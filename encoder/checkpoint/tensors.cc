@@ -120,7 +120,7 @@ bool Tensors::Has(const std::string& name) const {
 
 absl::StatusOr<TensorView> Tensors::Find(const std::string& name, const std::vector<int64_t>& shape,
                                          const std::string& tied) {
-  TensorView view = {.columns = shape.size() > 1 ? shape[1] : 1};
+  TensorView view = {.columns = shape.size() > 1 ? shape.back() : 1};
   for (const Alias& spelling : SpellingsOf(tied.empty() || Has(name) ? name : tied)) {
     const auto found = stored_.find(spelling.to);
     if (found == stored_.end()) continue;

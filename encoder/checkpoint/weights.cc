@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "kernels/convert.h"
 #include "kernels/random.h"
@@ -22,9 +23,10 @@ struct Wanted {
   float scale = 1;
   float offset = 0;
   float random_mean = 0;
+  std::string tied;  // As for Tensors::Find.
 
-  int64_t rows() const { return shape[0]; }
-  int64_t columns() const { return shape.size() > 1 ? shape[1] : 1; }
+  int64_t rows() const { return shape.size() > 2 ? shape[0] * shape[1] : shape[0]; }
+  int64_t columns() const { return shape.size() > 1 ? shape.back() : 1; }
 };
 
 Wanted NormWeight(const std::string& name, int64_t size, float offset) {
@@ -62,6 +64,45 @@ class Loader {
                   NormWeight(norm->key, head_size, norm->offset)});
   }
 
+  absl::StatusOr<ExpertWeights> Load(const std::optional<ExpertsSpec>& spec) {
+    ExpertWeights loaded;
+    if (!spec) return loaded;
+    const std::string experts = spec->name + ".experts.";
+    const int64_t inner = spec->inner;
+    std::vector<Wanted> up;
+    std::vector<Wanted> down;
+    if (checkpoint_ != nullptr && checkpoint_->Has(experts + "gate_up_proj")) {
+      up.push_back({experts + "gate_up_proj", {spec->count, 2 * inner, width_}});
+      down.push_back({experts + "down_proj", {spec->count, width_, inner}});
+    } else {
+      for (int i = 0; i < spec->count; ++i) {
+        const auto name = [&](int projection) {
+          return absl::StrCat(experts, i, ".", spec->projections[projection], ".weight");
+        };
+        up.push_back({name(0), {inner, width_}});
+        up.push_back({name(1), {inner, width_}});
+        down.push_back({name(2), {width_, inner}});
+      }
+    }
+    ASSIGN_OR_RETURN(loaded.router, Stack({{spec->name + ".gate.weight", {spec->count, width_}}}));
+    ASSIGN_OR_RETURN(loaded.up, Stack(up));
+    ASSIGN_OR_RETURN(loaded.down, Stack(down));
+    return loaded;
+  }
+
+  absl::StatusOr<kernels::Buffer> Load(const LanguageHeadSpec& head, const TableSpec& words) {
+    const Wanted input = {words.name + ".weight", {words.rows, width_}};
+    const Wanted output = {
+        .name = head.name + ".weight", .shape = input.shape, .tied = head.tied ? input.name : ""};
+    ASSIGN_OR_RETURN(const TensorView own, Find(output));
+    ASSIGN_OR_RETURN(const TensorView other, Find(input));
+    // An adapter may change one of two tied tables alone.
+    if (head.tied && own.stored == other.stored && own.updates.empty() && other.updates.empty()) {
+      return kernels::Buffer();
+    }
+    return Stack({output});
+  }
+
   // A [rows, columns] table as [columns, rows], in fp32 on the host.
   absl::StatusOr<std::vector<float>> LoadTransposed(const TableSpec& table, int64_t columns) {
     const Wanted wanted = {table.name + ".weight", {table.rows, columns}};
@@ -93,7 +134,8 @@ class Loader {
  private:
   // Empty if the weights are random.
   absl::StatusOr<TensorView> Find(const Wanted& wanted) const {
-    return checkpoint_ == nullptr ? TensorView() : checkpoint_->Find(wanted.name, wanted.shape);
+    return checkpoint_ == nullptr ? TensorView()
+                                  : checkpoint_->Find(wanted.name, wanted.shape, wanted.tied);
   }
 
   // The tensors end to end, in one buffer.
@@ -180,6 +222,7 @@ absl::StatusOr<Weights> LoadWeights(kernels::Device& device, const Architecture&
     ASSIGN_OR_RETURN(layer.down, loader.Load(spec.down));
     ASSIGN_OR_RETURN(layer.down_norm, loader.Load(spec.down_norm));
     ASSIGN_OR_RETURN(layer.feed_forward_norm, loader.Load(spec.feed_forward_norm));
+    ASSIGN_OR_RETURN(layer.experts, loader.Load(spec.experts));
   }
   return weights;
 }
@@ -207,6 +250,13 @@ absl::StatusOr<Affine> LoadAnswer(kernels::Device& device, const AnswerSpec& ans
   Affine loaded;
   ASSIGN_OR_RETURN(loaded.weight, device.AllocateFrom<float>(yes));
   return loaded;
+}
+
+absl::StatusOr<kernels::Buffer> LoadOutputTable(kernels::Device& device,
+                                                const Architecture& architecture, DType dtype,
+                                                Tensors* checkpoint) {
+  return Loader(device, dtype, checkpoint, architecture.width)
+      .Load(*architecture.language_head, architecture.words);
 }
 
 kernels::LinearArgs Product(const LinearSpec& spec, const Affine& weights, int64_t rows,

@@ -15,6 +15,12 @@ struct Affine {
   kernels::Buffer bias;  // Empty if there is none.
 };
 
+struct ExpertWeights {
+  kernels::Buffer router;  // [experts, width]
+  kernels::Buffer up;      // [experts, 2 * inner, width], the gate's rows first.
+  kernels::Buffer down;    // [experts, width, inner]
+};
+
 struct LayerWeights {
   Affine qkv;
   kernels::Buffer head_norm;  // Q's weights and then K's, or empty.
@@ -25,6 +31,7 @@ struct LayerWeights {
   Affine down;
   Affine down_norm;
   Affine feed_forward_norm;
+  ExpertWeights experts;
 };
 
 // What an architecture lacks is empty.
@@ -49,6 +56,11 @@ absl::StatusOr<Affine> LoadNorm(kernels::Device& device, const NormSpec& norm, i
                                 Tensors* checkpoint);
 absl::StatusOr<Affine> LoadAnswer(kernels::Device& device, const AnswerSpec& answer, int width,
                                   Tensors& checkpoint);
+
+// The language head's [words, width] matrix. Empty if it is the embeddings' own table.
+absl::StatusOr<kernels::Buffer> LoadOutputTable(kernels::Device& device,
+                                                const Architecture& architecture, DType dtype,
+                                                Tensors* checkpoint);
 
 // The arguments that apply a loaded linear layer, or a norm, to `rows` rows.
 kernels::LinearArgs Product(const LinearSpec& spec, const Affine& weights, int64_t rows,

@@ -24,6 +24,12 @@ absl::StatusOr<Architecture> DescribeMistral(const Json& config);
 absl::StatusOr<Architecture> DescribeQwen2(const Json& config);
 absl::StatusOr<Architecture> DescribeQwen3(const Json& config);
 absl::StatusOr<Architecture> DescribeGemma3(const Json& config);
+absl::StatusOr<Architecture> DescribeMixtral(const Json& config);
+absl::StatusOr<Architecture> DescribeQwen3Moe(const Json& config);
+
+// Give the layers of a dense decoder their experts.
+absl::Status AddMixtralExperts(const Json& config, Architecture& model);
+absl::Status AddQwen3Experts(const Json& config, Architecture& model);
 
 // The heads for sequence classification.
 absl::StatusOr<ReadoutSpec> DescribeBertHead(const Json& config, int width, int labels);

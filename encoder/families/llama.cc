@@ -21,6 +21,10 @@ struct Dialect {
   bool head_norm = false;
   int64_t window = 0;  // 0: none.
   int64_t first_sliding_layer = 0;
+  bool slides_everywhere = false;  // If it has a window, whatever layer_types says.
+  double epsilon = 1e-6;           // These three are defaults.
+  double theta = 1e4;
+  bool tied = false;
 };
 
 absl::StatusOr<AttentionSpec> DescribeAttention(const Json& config, const Sizes& sizes,
@@ -54,7 +58,8 @@ absl::StatusOr<Architecture> DescribeLayers(const Json& config, const Dialect& d
                                             const Sizes& sizes, const AttentionSpec& attention) {
   ASSIGN_OR_RETURN(const auto activation,
                    ParseActivation(config[dialect.activation_field], dialect.activation));
-  ASSIGN_OR_RETURN(const float epsilon, ParseEpsilon(config["rms_norm_eps"], 1e-6));
+  ASSIGN_OR_RETURN(const float epsilon, ParseEpsilon(config["rms_norm_eps"], dialect.epsilon));
+  ASSIGN_OR_RETURN(const bool tied, config["tie_word_embeddings"].BoolOr(dialect.tied));
   const auto norm = [&](const std::string& name) {
     return NormSpec{name, epsilon, kernels::NormKind::kRms, false, /*replaces_stream=*/false};
   };
@@ -69,7 +74,8 @@ absl::StatusOr<Architecture> DescribeLayers(const Json& config, const Dialect& d
                         .max_tokens = sizes.positions,
                         .half_dtype = DType::kBF16,
                         .words = {"embed_tokens", sizes.words},
-                        .embedding_norm = input_norm(0)};
+                        .embedding_norm = input_norm(0),
+                        .language_head = LanguageHeadSpec{"lm_head", tied}};
   for (int i = 0; i < sizes.layers; ++i) {
     const std::string layer = absl::StrCat("layers.", i, ".");
     const std::string attn = layer + "self_attn.";
@@ -100,14 +106,17 @@ absl::StatusOr<Architecture> Describe(const Json& config, const Dialect& dialect
   ASSIGN_OR_RETURN(const AttentionSpec attention, DescribeAttention(config, sizes, dialect));
   ASSIGN_OR_RETURN(Architecture model, DescribeLayers(config, dialect, sizes, attention));
   AttentionKind full = {attention};
-  ASSIGN_OR_RETURN(full.rotary, ParseRotary(config, {config["rope_theta"], 1e4, attention.head_size,
-                                                     sizes.positions}));
+  ASSIGN_OR_RETURN(full.rotary, ParseRotary(config, {config["rope_theta"], dialect.theta,
+                                                     attention.head_size, sizes.positions}));
   AttentionKind sliding = full;
   if (dialect.window > 0) sliding.attention.window = WindowOf(attention, dialect.window);
   const auto slides = [&](int layer) {
     return dialect.window > 0 && layer >= dialect.first_sliding_layer;
   };
   RETURN_IF_ERROR(AssignKinds(config["layer_types"], slides, full, sliding, model));
+  if (dialect.slides_everywhere && dialect.window > 0 && !model.kinds.front().attention.window) {
+    return config["layer_types"].Refuse("this family has its sliding_window in every layer");
+  }
   return model;
 }
 
@@ -179,6 +188,35 @@ absl::StatusOr<Architecture> DescribeQwen3(const Json& config) {
   return Describe(config, dialect);
 }
 
+absl::StatusOr<Architecture> DescribeMixtral(const Json& config) {
+  Dialect dialect = {.defaults = {4096, 14336, 32, 32, 32000, 131072},
+                     .kv_heads = 8,
+                     .slides_everywhere = true,
+                     .epsilon = 1e-5,
+                     .theta = 1e6};
+  ASSIGN_OR_RETURN(dialect.window, config["sliding_window"].IntOr(0, 1, kMaxLength));
+  ASSIGN_OR_RETURN(Architecture model, Describe(config, dialect));
+  RETURN_IF_ERROR(AddMixtralExperts(config, model));
+  return model;
+}
+
+// Unlike Qwen3's, its window is in every layer.
+absl::StatusOr<Architecture> DescribeQwen3Moe(const Json& config) {
+  Dialect dialect = {.defaults = {2048, 6144, 24, 32, 151936, 32768},
+                     .kv_heads = 4,
+                     .head_norm = true,
+                     .slides_everywhere = true};
+  ASSIGN_OR_RETURN(dialect.qkv_bias, config["attention_bias"].BoolOr(false));
+  dialect.out_bias = dialect.qkv_bias;
+  ASSIGN_OR_RETURN(const bool slides, config["use_sliding_window"].BoolOr(false));
+  if (slides) {
+    ASSIGN_OR_RETURN(dialect.window, ParseWindow(config));
+  }
+  ASSIGN_OR_RETURN(Architecture model, Describe(config, dialect));
+  RETURN_IF_ERROR(AddQwen3Experts(config, model));
+  return model;
+}
+
 // Gemma 3 also normalises each branch's output, and stores every norm's weights less 1.
 absl::StatusOr<Architecture> DescribeGemma3(const Json& config) {
   Dialect dialect = {.defaults = {2304, 9216, 26, 8, 262208, 131072},
@@ -186,7 +224,8 @@ absl::StatusOr<Architecture> DescribeGemma3(const Json& config) {
                      .head_size = 256,
                      .activation_field = "hidden_activation",
                      .activation = "gelu_pytorch_tanh",
-                     .head_norm = true};
+                     .head_norm = true,
+                     .tied = true};
   ASSIGN_OR_RETURN(dialect.qkv_bias, config["attention_bias"].BoolOr(false));
   dialect.out_bias = dialect.qkv_bias;
   ASSIGN_OR_RETURN(const Sizes sizes, ParseSizes(config, dialect.defaults));
@@ -194,6 +233,9 @@ absl::StatusOr<Architecture> DescribeGemma3(const Json& config) {
   ASSIGN_OR_RETURN(Architecture model, DescribeLayers(config, dialect, sizes, attention));
   model.words.scale = std::sqrt(static_cast<float>(sizes.width));
   model.embedding_norm.offset = 1;
+  const Json softcap = config["final_logit_softcapping"];
+  ASSIGN_OR_RETURN(model.language_head->softcap, softcap.NumberOr(0));
+  if (model.language_head->softcap < 0) return softcap.Refuse("must not be negative");
   for (int i = 0; i < sizes.layers; ++i) {
     LayerSpec& layer = model.layers[i];
     layer.head_norm->offset = layer.attention_norm.offset = layer.feed_forward_norm.offset = 1;

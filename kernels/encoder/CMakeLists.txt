@@ -6,3 +6,6 @@ ringattn_library(ringattn_encoder_ops
 if(RINGATTN_CUDA)
   target_sources(ringattn_encoder_ops PRIVATE cuda_ops.cu)
 endif()
+
+# What only language models need.
+target_sources(ringattn_encoder_ops PRIVATE experts.cc logits.cc)

@@ -30,6 +30,9 @@ _T5 = {"model_type": "t5", "vocab_size": VOCABULARY, "d_model": 96, "d_ff": 200,
 _QWEN3 = _DECODER | {"model_type": "qwen3", "head_dim": 64}
 _GEMMA3 = _DECODER | {"model_type": "gemma3_text", "head_dim": 64, "query_pre_attn_scalar": 48}
 _GEMMA3 |= {"sliding_window": 40, "sliding_window_pattern": 3}
+MIXTRAL = _DECODER | {"model_type": "mixtral", "intermediate_size": 72, "num_local_experts": 5}
+QWEN3_MOE = _DECODER | {"model_type": "qwen3_moe", "head_dim": 64, "moe_intermediate_size": 40}
+QWEN3_MOE |= {"num_experts": 12, "num_experts_per_tok": 3, "mlp_only_layers": [1]}
 _TRAINED = {"original_max_position_embeddings": 64}
 
 # These get the config.json that transformers saves today.
@@ -107,7 +110,7 @@ def build(fields: dict, folder: Path, loader=None):
         elif key.endswith("SelfAttention.q.weight"):  # T5 does not scale its scores.
             weight.normal_(0, 1.2 / (weight.shape[1] * config.d_kv) ** 0.5)
         else:
-            weight.normal_(0, 1.2 / weight.shape[1] ** 0.5)
+            weight.normal_(0, 1.2 / weight.shape[-1] ** 0.5)
     return model.eval()
 
 

@@ -114,6 +114,10 @@ TEST_F(ServingTest, EncodesWithEveryPoolingOnAnyRanks) {
         EXPECT_TRUE(FailsWith(result, StatusCode::kInvalidArgument, "gives no scores"));
         continue;
       }
+      if (pooling == v1::POOLING_LOGPROBS) {
+        EXPECT_TRUE(FailsWith(result, StatusCode::kInvalidArgument, "no language head"));
+        continue;
+      }
       ASSERT_TRUE(call.IsRight(result)) << cp_size << " ranks, pooling " << pooling;
       EXPECT_EQ(result->report.cp_size(), std::max(cp_size, 1));
     }

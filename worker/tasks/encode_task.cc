@@ -63,8 +63,8 @@ class EncodeTask final : public Task {
   }
 
  private:
-  bool hidden() const { return encode_.pooling() == v1::POOLING_NONE; }
-  int width() const { return context_.rank.model->info().width; }
+  bool hidden() const { return !options_.pools(); }
+  int width() const { return pass_->row_width(); }
 
   const TaskContext context_;
   const internal::EncodeTask& encode_;
@@ -94,6 +94,9 @@ encoder::PassOptions PassOptionsOf(const internal::Task& task) {
   }
   options.dimensions = encode.dimensions();
   options.token_types.assign(encode.token_types().begin(), encode.token_types().end());
+  options.layers.assign(encode.layers().begin(), encode.layers().end());
+  options.following_ids.assign(encode.following_ids().begin(), encode.following_ids().end());
+  options.predict_next = encode.predict_next();
   if (attention.has_sage()) options.sage = daemon::FromProto(attention.sage());
   return options;
 }

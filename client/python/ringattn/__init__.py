@@ -22,6 +22,8 @@ from ._types import (
     Report,
     RerankOptions,
     RerankResult,
+    ScoreOptions,
+    ScoreResult,
     Status,
     Timings,
 )
@@ -48,6 +50,8 @@ __all__ = [
     "Report",
     "RerankOptions",
     "RerankResult",
+    "ScoreOptions",
+    "ScoreResult",
     "Status",
     "Timings",
     "Tls",

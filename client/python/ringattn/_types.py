@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict
@@ -73,10 +74,16 @@ class Item(NamedTuple):
 class EncodeOptions(TypedDict, total=False):
     """The keyword arguments of `encode`."""
 
-    pooling: Pooling
+    pooling: Pooling | Literal["logprobs"]
     """By default "auto", the checkpoint's own. Under "none", rows are tokens' hidden states.
 
-    Under "scores" and "logits", a row has a classifier's value for each of its labels.
+    Under "scores" and "logits", a row has a classifier's value for each of its labels. `score`
+    asks for "logprobs".
+    """
+    layers: Sequence[int] | None
+    """Read these hidden states in place of the last: 0 is the embeddings, and -1 the last.
+
+    A row then has their results side by side, and the result's `layers` has each by itself.
     """
     dimensions: int | None
     """Keep this many leading values of each vector, before any normalisation."""
@@ -110,6 +117,20 @@ class RerankOptions(TypedDict, total=False):
     prompt: str | None
     prompt_name: str | None
     truncate: bool
+    labels: Sequence[str] | None
+    execution: Execution | None
+    timeout: float | None
+    on_progress: OnProgress
+
+
+class ScoreOptions(TypedDict, total=False):
+    """The keyword arguments of `score`. They mean what they do for `encode`."""
+
+    prompt: str | None
+    """Goes before each text, and is scored with it. There is none by default."""
+    prompt_name: str | None
+    truncate: bool
+    return_tokens: bool
     labels: Sequence[str] | None
     execution: Execution | None
     timeout: float | None
@@ -184,6 +205,8 @@ class EncodeResult:
     """Of each sequence, under `return_tokens`. They line up with the rows of pooling "none"."""
     token_offsets: list[list[tuple[int, int]] | None] | None = None
     """Each token's (begin, end) in its text, or (0, 0) if it was added. None for input ids."""
+    layers: dict[int, NDArray[np.float32]] = field(default_factory=dict)
+    """The columns of `values` for each of the `layers` that were asked for."""
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return self.values.astype(dtype or self.values.dtype, copy=bool(copy))
@@ -198,6 +221,26 @@ class RerankResult:
     truncated: dict[int, int]
     """The index of each pair that was cut, and the tokens that it had before."""
     report: Report
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreResult:
+    logprobs: NDArray[np.float32]
+    """The natural logarithm of each token's probability given those before it, with the sequences
+    end to end. A sequence's first token gets 0."""
+    input_lengths: list[int]
+    """The tokens of each sequence, after any truncation."""
+    truncated: dict[int, int]
+    """The index of each input that was cut, and the tokens that it had before."""
+    report: Report
+    token_ids: list[list[int]] | None = None
+    token_offsets: list[list[tuple[int, int]] | None] | None = None
+    """These two are as an `EncodeResult`'s."""
+
+    def by_input(self) -> list[NDArray[np.float32]]:
+        """Each input's part of `logprobs`."""
+        edges = itertools.accumulate(self.input_lengths, initial=0)
+        return [self.logprobs[begin:end] for begin, end in itertools.pairwise(edges)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -235,6 +278,10 @@ class Model:
     """What each score stands for. Empty if the checkpoint gives none."""
     classifier: bool = False
     """Whether it was trained for its scores, and not for embeddings."""
+    layers: int = 0
+    """It has one more hidden state than layers."""
+    logprobs_obstacle: str = ""
+    """Why `score` is refused. Empty if it is not."""
     revision: str = ""
     """The hub's commit that it was fetched at."""
     warnings: list[str] = field(default_factory=list)

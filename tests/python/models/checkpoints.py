@@ -33,6 +33,8 @@ _OWN = {
     | {"sliding_window": 16, "sliding_window_pattern": 2},
     **dict.fromkeys(["llama", "mistral", "qwen2"], _USUAL | _DECODER),
     "qwen3": _USUAL | _DECODER | {"head_dim": 16},
+    "mixtral": _USUAL | _DECODER,
+    "qwen3_moe": _USUAL | _DECODER | {"moe_intermediate_size": 16, "num_experts": 12},
 }
 
 

@@ -35,6 +35,8 @@ _DECODER |= {"num_key_value_heads": [2, None], "attention_bias": [True], "mlp_bi
 _DECODER |= {"sliding_window": [9, None], "layer_types": [[_SLIDING, _FULL]]}
 _DECODER |= {"original_max_position_embeddings": [24]}
 _QWEN = _DECODER | {"use_sliding_window": [False], "max_window_layers": [0, 2]}
+_EXPERTS = _DECODER | {"num_experts_per_tok": [1, 3, 20], "router_jitter_noise": [0.5]}
+_EXPERTS |= {"num_key_value_heads": [2]}
 _BY_LAYER = _ROTARY | {
     "rope_parameters": [{_FULL: _YARN, _SLIDING: _LINEAR | {"rope_theta": 9.0}}],
     "layer_types": [[_SLIDING, _SLIDING], [_FULL, _FULL]],
@@ -68,6 +70,10 @@ FIELDS = {
     "mistral": _DECODER | {"num_key_value_heads": [2]},
     "qwen2": _QWEN,
     "qwen3": _QWEN,
+    "mixtral": _EXPERTS | {"num_local_experts": [3], "num_experts": [3]},
+    "qwen3_moe": _EXPERTS
+    | {"num_experts": [9, 0], "moe_intermediate_size": [24], "norm_topk_prob": [True]}
+    | {"decoder_sparse_step": [2], "mlp_only_layers": [[0], None], "use_sliding_window": [False]},
     "gemma3_text": _USUAL
     | _BY_LAYER
     | {"num_key_value_heads": [2], "head_dim": [8], "rms_norm_eps": [0.1]}
@@ -82,6 +88,7 @@ STARTS = {
     "mistral": {"head_dim": 16, "rope_parameters": {"rope_type": "default", "rope_theta": 500.0}},
     "qwen2": _WINDOWED,
     "qwen3": _WINDOWED,
+    "qwen3_moe": _WINDOWED,
 }
 
 # These change no hidden state, so none may cause a refusal. They are changed all at once.
@@ -94,6 +101,7 @@ HARMLESS |= {"final_logit_softcapping": 1.0, "attn_logit_softcapping": 1.0}
 HARMLESS |= {"classifier_pooling": "mean", "classifier_activation": "tanh", "classifier_bias": True}
 HARMLESS |= {"decoder_bias": False, "deterministic_flash_attn": True, "sparse_prediction": True}
 HARMLESS |= {"sparse_pred_ignore_index": 1, "quantization_config": None, "auto_map": {}}
+HARMLESS |= {"output_router_logits": False, "router_aux_loss_coef": 0.5}
 _HARMLESS_KINDS = {"dropout": 0.5, "initializer": 0.5, "_token_id": 4}
 
 
@@ -123,7 +131,13 @@ def check(family, changes, folder, may_refuse=True):
 
 
 @pytest.mark.parametrize("every_value", [False, pytest.param(True, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("family", FIELDS)
+@pytest.mark.parametrize(
+    "family",  # The mixtures share most of their fields' code with the dense decoders.
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * ("router_jitter_noise" in FIELDS[name]))
+        for name in FIELDS
+    ],
+)
 def test_each_field_in_turn(family, every_value, tmp_path):
     draw = random.Random(f"{SEED} {family}")
     faults = {

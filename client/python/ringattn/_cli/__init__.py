@@ -40,7 +40,15 @@ def _group(text: str) -> typer.Typer:
 app = _group("Encoders and attention over sequences that are too long for one GPU.")
 for command in (serve.serve, gateway.gateway, fetch.fetch):
     app.command(context_settings={"auto_envvar_prefix": "RINGATTN"})(with_groups(command))
-for job in (status.status, encode.encode, rerank.rerank, attend.attend, plan.plan, doctor.doctor):
+for job in (
+    status.status,
+    encode.encode,
+    encode.score,
+    rerank.rerank,
+    attend.attend,
+    plan.plan,
+    doctor.doctor,
+):
     app.command()(with_groups(job))
 
 bench_app = _group("Time the service's own code on random inputs.")

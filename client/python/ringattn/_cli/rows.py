@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import itertools
 import json
 import sys
 from collections.abc import Iterable, Iterator
@@ -12,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._errors import InvalidInputError
-from .._files.embeddings import Embeddings, write_embeddings
+from .._files.embeddings import Embeddings, Naming, write_embeddings
 from .._files.progress import Progress, Run, Sizes
 from .._sdk.corpus import CorpusJob
 from .._types import EncodeOptions, Execution, Item, OnProgress, Report
@@ -35,6 +36,7 @@ def deciding_flags(options: EncodeOptions, skip_bad: bool) -> dict[str, object]:
     return {
         "--pooling": options.get("pooling"),
         "--dimensions": options.get("dimensions"),
+        "--layer": options.get("layers"),
         "--truncate": options.get("truncate"),
         "--skip-bad": skip_bad,
         "--sage": str((options.get("execution") or Execution()).sage),
@@ -59,9 +61,9 @@ def encode_into(
     return job.run(progress.write, on_progress)
 
 
-def save(output: Path, progress: Progress, job: CorpusJob, name: str, needs_ids: bool) -> None:
+def save(output: Path, progress: Progress, job: CorpusJob, naming: Naming, needs_ids: bool) -> None:
     integers: dict[str, Any] = {}
-    if name == "hidden" or job.token_ids:
+    if naming.name in ("hidden", "logprobs") or job.token_ids:
         integers["input_lengths"] = np.fromiter(job.lengths(), np.int32)
     if job.token_ids:
         offsets = zip(job.token_offsets, job.lengths(), strict=True)
@@ -73,15 +75,18 @@ def save(output: Path, progress: Progress, job: CorpusJob, name: str, needs_ids:
         "fingerprint": job.model.fingerprint,
     }
     shape = (job.rows, job.width)
-    result = Embeddings(name, shape, origin, job.row_ids, job.has_integer_ids, needs_ids, integers)
+    result = Embeddings(
+        naming, shape, origin, job.row_ids, job.has_integer_ids, needs_ids, integers
+    )
     write_embeddings(output, progress, result)
 
 
 class RowSpool:
     """Keeps rows in a file until all are there."""
 
-    def __init__(self, file: IO[bytes]) -> None:
+    def __init__(self, file: IO[bytes], naming: Naming) -> None:
         self._file = file
+        self.naming = naming
         self._row_bytes = 0
 
     def write(self, first: int, rows: NDArray[np.float32]) -> None:
@@ -89,18 +94,37 @@ class RowSpool:
         self._file.seek(first * self._row_bytes)
         self._file.write(rows.tobytes())
 
-    def as_json(self) -> Iterator[str]:
-        """With the fewest digits that give the same fp32 values back."""
+    def items(self, part: int) -> Iterator[str]:
+        """The JSON of each row of one tensor."""
+        for values in self._read(itertools.repeat(1)):
+            own = np.split(values, len(self.naming.tensors))[part]
+            yield str(own[0]) if self.naming.is_flat else _to_json(own)
+
+    def lines(self, lengths: Iterable[int]) -> Iterator[str]:
+        """An array for each row, or each input's log-probabilities. Several layers get names."""
+        names = self.naming.tensors
+        for values in self._read(lengths if self.naming.is_flat else itertools.repeat(1)):
+            arrays = list(map(_to_json, np.split(values, len(names))))
+            fields = (f'"{name}": {array}' for name, array in zip(names, arrays, strict=True))
+            yield arrays[0] if len(names) == 1 else f"{{{', '.join(fields)}}}"
+
+    def _read(self, counts: Iterable[int]) -> Iterator[NDArray[np.float32]]:
         self._file.seek(0)
-        while row := self._file.read(self._row_bytes):
-            yield f"[{', '.join(map(str, np.frombuffer(row, np.float32)))}]"
+        for data in itertools.takewhile(
+            len, (self._file.read(n * self._row_bytes) for n in counts)
+        ):
+            yield np.frombuffer(data, np.float32)
+
+
+def _to_json(values: NDArray[np.float32]) -> str:
+    """With the fewest digits that give the same fp32 values back."""
+    return f"[{', '.join(map(str, values))}]"
 
 
 def print_json(
     job: CorpusJob,
     report: Report,
-    name: str,
-    rows: Iterator[str],
+    spool: RowSpool | None,
     skipped: list[str],
     needs_ids: bool,
 ) -> None:
@@ -114,10 +138,12 @@ def print_json(
     if result.token_ids is not None:
         fields |= {"token_ids": result.token_ids, "token_offsets": result.token_offsets}
     sys.stdout.write(json.dumps(fields).removesuffix("}"))
-    if first := next(rows, None):
+    if spool:
         if needs_ids:
             sys.stdout.write(f', "ids": {json.dumps(list(job.row_ids()))}')
-        sys.stdout.write(f', "{name}": [{first}')
-        sys.stdout.writelines(f", {row}" for row in rows)
-        sys.stdout.write("]")
+        for part, name in enumerate(spool.naming.tensors):
+            rows = spool.items(part)
+            sys.stdout.write(f', "{name}": [{next(rows)}')
+            sys.stdout.writelines(f", {row}" for row in rows)
+            sys.stdout.write("]")
     print("}")

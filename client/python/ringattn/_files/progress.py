@@ -113,7 +113,7 @@ class Progress:
         if self._run is None:
             self.draft.file.seek(run.sizes_offset)
             self.draft.file.writelines(map(Sizes.pack, sizes))
-        elif dataclasses.replace(self._run, model=run.model) != run:
+        elif dataclasses.replace(self._run, model=run.model, settings=run.settings) != run:
             raise self._changed("the input has changed")
         self.has_begun = True
         self._run, self._save_at = run, time.monotonic() + _SAVE_SECONDS

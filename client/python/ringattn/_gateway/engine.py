@@ -10,13 +10,13 @@ from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._errors import Error, InvalidInputError
-from .._sdk.encode import groups
+from .._sdk.encode import TOKEN_ROWS, groups
 from .._sdk.messages import to_enum
 from .._sdk.tokenizer import TooLongError
 from .._types import EncodeOptions, Input, Item, Pair
@@ -200,8 +200,10 @@ class Job:
         self.usage = Usage()
         self._caller = caller
 
-    async def tokenize(self, inputs: list[Input], reading: Reading, pooled: bool) -> Sequences:
-        """`pooled` is for the checkpoint's own embeddings, which may leave out the prompt."""
+    async def tokenize(
+        self, inputs: list[Input], reading: Reading, pooling: Literal["auto", "none", "logprobs"]
+    ) -> Sequences:
+        """Under pooling "auto", the checkpoint's own embeddings may leave out the prompt."""
         start, model, sequences = time.perf_counter(), self.model, Sequences()
         size = sum(map(size_of, inputs)) + len(reading.prompt or "") * len(inputs)
         if size > limits.MAX_BODY_BYTES:
@@ -211,7 +213,7 @@ class Job:
                 f"limit is {limits.MAX_BODY_BYTES:,}. Send fewer in each request.",
             )
         options = EncodeOptions(
-            pooling="auto" if pooled else "none",
+            pooling=pooling,
             truncate=reading.truncate,
             prompt=reading.prompt,
             prompt_name=reading.prompt_name,
@@ -245,7 +247,7 @@ class Job:
     ) -> NDArray[np.float32]:
         """A row for each sequence, or under no pooling for each token."""
         start, engine, caller = time.perf_counter(), self.engine, self._caller
-        tokens, pooled = sum(sequences.lengths), settings.pooling != pb.POOLING_NONE
+        tokens, pooled = sum(sequences.lengths), settings.pooling not in TOKEN_ROWS
         rows = len(sequences.lengths) if pooled else tokens
         self.lease.take("the result", 4 * rows * width)
         settings.model_fingerprint = self.model.description.fingerprint

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 
 from aiohttp import web
 
-from . import cohere, limits, metrics, openai, openapi, tei
+from . import cohere, completions, limits, metrics, openai, openapi, tei
 from .body import BodyReader
 from .credentials import Credentials, Identity
 from .engine import Caller, Engine, Usage
@@ -20,7 +20,7 @@ from .routes import Api, Json, Route, to_json
 
 _log = logging.getLogger("ringattn")
 
-_ROUTES = {route.path: route for api in (openai, tei, cohere) for route in api.ROUTES}
+_ROUTES = {route.path: route for api in (openai, completions, tei, cohere) for route in api.ROUTES}
 _MODEL_PREFIX = openai.MODEL_ROUTE.path.removesuffix("{name}")
 _OWN_PATHS = ("/health", "/metrics", "/openapi.json")
 _JSON = "application/json"

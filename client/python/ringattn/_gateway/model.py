@@ -1,5 +1,6 @@
 """The served model as the gateway knows it, with the work that its tokenizer does."""
 
+import contextlib
 import functools
 import itertools
 import logging
@@ -8,6 +9,8 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
+
+from tokenizers.decoders import DecodeStream
 
 from .._errors import Error, InvalidInputError
 from .._sdk.encode import serialize_sequences
@@ -23,6 +26,7 @@ _log = logging.getLogger("ringattn")
 Side = Literal["left", "right"]
 
 _RELOAD_SECONDS = 60
+_MOST_HELD_TOKENS = 32
 
 
 class Token(NamedTuple):
@@ -169,6 +173,38 @@ class ServedModel:
                     f"input {index}: token id {bad} is outside the vocabulary, which has {size} ids"
                 )
         return list(self._text().backend.decode_batch(inputs, skip_special_tokens))
+
+    def spell(self, ids: list[int]) -> list[str]:
+        """Each token's part of the decoded text. A character goes with the token that ends it."""
+        if not self.takes_text:
+            return [f"token_id:{id_}" for id_ in ids]
+        backend, stream = self._text().backend, DecodeStream(skip_special_tokens=False)
+        pieces, held = list[str](), list[int]()
+        for id_ in ids:
+            held.append(id_)
+            piece = None
+            with contextlib.suppress(Exception):  # The library raises nothing narrower.
+                piece = stream.step(backend, id_)
+            if piece is None and len(held) == _MOST_HELD_TOKENS:  # They will never be a character.
+                piece = backend.decode(held, skip_special_tokens=False)
+                stream = DecodeStream(skip_special_tokens=False)
+            if piece is not None:
+                held.clear()
+            pieces.append(piece or "")
+        return pieces
+
+    def spell_next(self, ids: list[int], pieces: list[str], others: list[int]) -> list[str]:
+        """How each of `others` would read after the token at its place. `pieces` spell `ids`."""
+        if not self.takes_text:
+            return self.spell(others)
+        decode = functools.partial(self._text().backend.decode, skip_special_tokens=False)
+        spellings = []
+        for place, other in enumerate(others):
+            if ids[place + 1 : place + 2] == [other]:
+                spellings.append(pieces[place + 1])
+            else:  # Alone, it might lose its leading space.
+                spellings.append(decode([ids[place], other]).removeprefix(decode([ids[place]])))
+        return spellings
 
     def _text(self) -> TextTokenizer:
         if self._text_fault is not None:

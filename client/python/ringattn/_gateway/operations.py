@@ -90,13 +90,13 @@ async def embed(
     settings = pb.EncodeRequest(dimensions=dimensions, execution=execution)
     if normalize is False and about.normalize:
         settings.pooling = await _unscaled_pooling(job)
-    sequences = await job.tokenize(inputs, reading, pooled=True)
+    sequences = await job.tokenize(inputs, reading, "auto")
     values = await job.encode(sequences, settings, dimensions or width)
     return _unit(values) if normalize else values
 
 
 async def embed_all(job: Job, inputs: list[Input], reading: Reading) -> list[Floats]:
-    sequences = await job.tokenize(inputs, reading, pooled=False)
+    sequences = await job.tokenize(inputs, reading, "none")
     settings = pb.EncodeRequest(pooling=pb.POOLING_NONE)
     values = await job.encode(sequences, settings, job.model.description.width)
     return np.split(values, np.cumsum(sequences.lengths[:-1], dtype=int))
@@ -104,7 +104,7 @@ async def embed_all(job: Job, inputs: list[Input], reading: Reading) -> list[Flo
 
 async def _score(job: Job, inputs: list[Input], reading: Reading, raw: bool) -> Floats:
     """Unless they are `raw`, a sigmoid of one logit, or a softmax of several."""
-    sequences = await job.tokenize(inputs, reading, pooled=False)
+    sequences = await job.tokenize(inputs, reading, "none")
     settings = pb.EncodeRequest(pooling=pb.POOLING_LOGITS)
     logits = await job.encode(sequences, settings, len(job.model.labels))
     if raw:

@@ -19,6 +19,8 @@ from .._types import (
     Pair,
     RerankOptions,
     RerankResult,
+    ScoreOptions,
+    ScoreResult,
     Status,
 )
 from ..v1 import ringattn_pb2 as pb
@@ -29,6 +31,7 @@ from .messages import from_model, from_status
 from .rerank import to_encode_arguments, to_rerank_result
 from .retry import Retry
 from .rpc import SERVICE, Endpoint, M, deadline, serialize
+from .score import to_score_result, to_score_settings
 from .tokenizer import Tokenizer
 
 _CONCURRENT_CALLS = 512  # Enough to fill batches, and half of a default queue.
@@ -121,6 +124,11 @@ class AsyncClient:
     ) -> RerankResult:
         pairs, settings = to_encode_arguments(query, documents, options)
         return to_rerank_result(await self.encode(pairs, **settings))
+
+    async def score(
+        self, inputs: str | Iterable[Input], **options: Unpack[ScoreOptions]
+    ) -> ScoreResult:
+        return to_score_result(await self.encode(inputs, **to_score_settings(options)))
 
     async def _current_tokenizer(self, retry: Retry) -> Tokenizer:
         model = await self._get_model(retry)

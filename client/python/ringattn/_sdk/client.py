@@ -29,6 +29,8 @@ from .._types import (
     RerankOptions,
     RerankResult,
     Route,
+    ScoreOptions,
+    ScoreResult,
     Status,
 )
 from ..v1 import ringattn_pb2 as pb
@@ -39,6 +41,7 @@ from .messages import build, from_model, from_status, to_enum, to_execution
 from .rerank import to_encode_arguments, to_rerank_result
 from .retry import Retry
 from .rpc import SERVICE, Channel
+from .score import to_score_result, to_score_settings
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -122,6 +125,10 @@ class Client:
         """Each document's score for the query, as sentence-transformers' CrossEncoder gives it."""
         pairs, settings = to_encode_arguments(query, documents, options)
         return to_rerank_result(self.encode(pairs, **settings))
+
+    def score(self, inputs: str | Iterable[Input], **options: Unpack[ScoreOptions]) -> ScoreResult:
+        """Each token's log-probability under a causal language model. No template wraps a text."""
+        return to_score_result(self.encode(inputs, **to_score_settings(options)))
 
     def attend(
         self,

@@ -108,7 +108,7 @@ class CorpusJob:
         return (sizes.tokens for sizes in self.sizes() if sizes.tokens)
 
     def row_ids(self) -> Iterator[int | str]:
-        """The id of each row's input."""
+        """The id of each row's input, or for log-probabilities each input's once."""
         self._ids.seek(0)
         while lines := self._ids.readlines(1 << 16):
             yield from json.loads(b"[%b]" % b",".join(lines))
@@ -161,7 +161,8 @@ class CorpusJob:
         self.inputs += 1
         if not sizes.tokens:
             return
-        self._ids.write(f"{json.dumps(item.id)}\n".encode() * sizes.rows)
+        copies = 1 if self._options.get("pooling") == "logprobs" else sizes.rows
+        self._ids.write(f"{json.dumps(item.id)}\n".encode() * copies)
         self.sequences += 1
         self.tokens += sizes.tokens
         self.rows += sizes.rows

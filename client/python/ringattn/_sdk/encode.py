@@ -26,6 +26,9 @@ _CALL_TOKENS = 1 << 23
 _GROUP_ITEMS = 1 << 12
 _GROUP_SIZE = 1 << 20
 
+TOKEN_ROWS = (pb.POOLING_NONE, pb.POOLING_LOGPROBS)
+"""The poolings that give a row for each token."""
+
 
 def to_items(inputs: str | Pair | Iterable[Input], options: EncodeOptions) -> list[Item]:
     """Checks the arguments of `encode`."""
@@ -83,11 +86,28 @@ def serialize_sequences(group: Sequence[Prepared]) -> Iterator[bytes]:
 
 
 def _width(model: pb.Model, pooling: str) -> int:
+    if pooling == "logprobs":
+        if obstacle := model.logprobs_obstacle:
+            raise InvalidInputError(f"{model.name} gives no log-probabilities: {obstacle}")
+        return 1
     if pooling not in ("logits", "scores"):
         return model.embedding_width if pooling == "auto" else model.width
     if not model.labels:
         raise InvalidInputError(f"{model.name} gives no scores: it is no reranker or classifier")
     return len(model.labels)
+
+
+def _check_layers(model: pb.Model, layers: Sequence[int], pooling: str) -> None:
+    if layers and pooling in ("logits", "scores", "logprobs"):
+        raise InvalidInputError(f"pooling {pooling} takes no layers: a head reads only the last")
+    for index, layer in enumerate(layers):
+        if not -model.layers - 1 <= layer <= model.layers:
+            raise InvalidInputError(
+                f"there is no layer {layer}: the hidden states of {model.name} are from 0 to "
+                f"{model.layers}, or from {-model.layers - 1} to -1"
+            )
+        if layer in layers[:index]:
+            raise InvalidInputError(f"layer {layer} is given twice")
 
 
 def merge_reports(reports: Sequence[Report]) -> Report:
@@ -126,6 +146,7 @@ class EncodeJob:
             pb.EncodeRequest,
             pooling=to_enum(pb.Pooling, pooling),
             dimensions=dimensions,
+            layers=options.get("layers"),
             execution=to_execution(options.get("execution")),
             model_fingerprint=tokenizer.model.fingerprint,
         )
@@ -136,6 +157,10 @@ class EncodeJob:
                     f"dimensions is {dimensions}, and must be from 1 to {self.width}"
                 )
             self.width = dimensions
+        self._layers = list(self._settings.layers)
+        _check_layers(tokenizer.model, self._layers, pooling)
+        self._states = len(self._layers) or 1
+        self.width *= self._states
         self.lengths: list[int] = []
         self.truncated: dict[int, int] = {}
         self.has_given_rows = False  # From then on, another model's must not follow.
@@ -167,12 +192,15 @@ class EncodeJob:
                 self.truncated[len(self.lengths)] = prepared.uncut
             self._call_tokens += tokens
             self._call_vectors += vectors
-            is_full = self._call_tokens > _CALL_TOKENS or self._call_vectors > _CALL_VECTORS
+            is_full = (
+                self._call_tokens > _CALL_TOKENS
+                or self._call_vectors * self._states > _CALL_VECTORS
+            )
             if is_full and self.lengths:
                 self._call_starts.append(len(self.lengths))
                 self._call_tokens, self._call_vectors = tokens, vectors
             self.lengths.append(tokens)
-            self.row_counts.append(tokens if self._settings.pooling == pb.POOLING_NONE else vectors)
+            self.row_counts.append(tokens if self._settings.pooling in TOKEN_ROWS else vectors)
             self.rows += self.row_counts[-1]
             self.tokens += tokens
 
@@ -240,6 +268,9 @@ class EncodeJob:
             report=merge_reports(self._reports),
             token_ids=self.token_ids or None,
             token_offsets=self.token_offsets or None,
+            layers=dict(zip(self._layers, np.hsplit(self._values, self._states), strict=True))
+            if self._layers
+            else {},
         )
 
     def _show_progress(self, tokens: int) -> None:

@@ -74,6 +74,11 @@ class TextTokenizer:
         vars(other).pop("_cutting_backend", None)
         return other
 
+    def without_template(self) -> Self:
+        other = copy.copy(self)
+        other._chat = None
+        return other
+
     def tokenize(self, inputs: Sequence[Sequence[str]], prompt: str, offsets: bool) -> list[Tokens]:
         """Each input is one text or two. Nothing is cut at the limit yet."""
         framed = [self._frame(texts, prompt, offsets) for texts in inputs]

@@ -142,6 +142,15 @@ class Tokenizer:
         return other
 
     def prepare(self, items: Sequence[Item], options: EncodeOptions) -> Iterator[Prepared]:
+        """A language model scores a text as it is, without a template or a default prompt."""
+        if options.get("pooling") != "logprobs":
+            return self._prepare(items, options)
+        plain = copy.copy(self)
+        if has_vocabulary(self._files) and (options.get("truncate") or any(map(_texts, items))):
+            vars(plain)["_loaded"] = self.text.without_template()
+        return plain._prepare(items, options)
+
+    def _prepare(self, items: Sequence[Item], options: EncodeOptions) -> Iterator[Prepared]:
         prompt = self.prompt(options)
         inputs = [texts for texts in map(_texts, items) if texts]
         offsets = options.get("return_tokens") or any(item.spans is not None for item in items)
@@ -181,9 +190,9 @@ class Tokenizer:
     def prompt(self, options: EncodeOptions) -> str:
         prompt, name = options.get("prompt"), options.get("prompt_name")
         if name is None:
-            if prompt is None:
+            if prompt is None and options.get("pooling") != "logprobs":
                 return self.model.prompts.get(self.model.default_prompt_name, "")
-            return _checked_text(prompt, "the prompt")
+            return "" if prompt is None else _checked_text(prompt, "the prompt")
         if prompt is not None:
             raise InvalidInputError("give a prompt or a prompt's name, and not both")
         prompts = _PROMPTS_OF_ANY_MODEL | dict(self.model.prompts)
@@ -230,7 +239,7 @@ class Tokenizer:
         self, sequence: pb.Sequence, spans: Iterator[_NamedSpan], cut: range, options: EncodeOptions
     ) -> None:
         for name, begin, end in spans:
-            if (pooling := options.get("pooling")) in ("none", "logits", "scores"):
+            if (pooling := options.get("pooling")) in ("none", "logits", "scores", "logprobs"):
                 raise InvalidInputError(f"{name} cannot be pooled under pooling {pooling}")
             if begin < cut.stop and end > cut.start:
                 raise InvalidInputError(f"{name} passes the cut, after {cut.start} tokens")
