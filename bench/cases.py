@@ -86,6 +86,7 @@ def all_cases(gpus: int) -> list[Case]:
         _kernel(16 * K, 16, 80, 1.25),
         Case("kernel", "size 128, 16K x 32", (plain,), "flash-2"),
         *(_ring_share(n * K, transport) for n in (4, 16) for transport in transports),
+        *(replace(_ring_share(K, transport), target=None) for transport in transports),
         Case("ring", "slowest of 8 ranks, 16K a rank, causal", shares, causal, 0.93, "one GPU"),
         Case("features", "T5 bias", (replace(plain, bias="t5"),), plain, 0.85, "no bias"),
         Case("features", "window of 64, 64K", (replace(window, tokens=64 * K),), window, 1, "16K"),

@@ -16,7 +16,7 @@ import ringattn
 from latency import BERT_BASE, in_turn, verdict
 from ringattn.internal import bench_pb2
 
-HEADS, HEAD_SIZE = 8, 128
+HEAD_SIZE = 128
 MOST_WAIT_MS, MOST_CANCEL_MS, MOST_COST = 100, 250, 0.02
 
 
@@ -28,7 +28,8 @@ def short_call_ms(client: ringattn.Client) -> float:
 
 def cost(client: ringattn.Client, job: dict[str, Any], rounds: int) -> tuple[bool, float]:
     """Against `bench attend`, which is not sliced. It also gives the job's seconds."""
-    shape = bench_pb2.AttendBench(tokens=len(job["tensors"]["q"]), heads=HEADS, head_size=HEAD_SIZE)
+    tokens, heads, size = job["tensors"]["q"].shape
+    shape = bench_pb2.AttendBench(tokens=tokens, heads=heads, head_size=size)
     request = bench_pb2.BenchRequest(attend=shape, seconds=0.01)
     method = "/ringattn.internal.Bench/Run"
     whole, sliced = in_turn(
@@ -78,9 +79,10 @@ def main() -> int:
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--tokens", type=int, default=1 << 20)
+    parser.add_argument("--heads", type=int, default=8)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    rows = ringattn.shared_array((options.tokens, HEADS, HEAD_SIZE), ml_dtypes.bfloat16)
+    rows = ringattn.shared_array((options.tokens, options.heads, HEAD_SIZE), ml_dtypes.bfloat16)
     rows[:] = np.random.default_rng(0).standard_normal(rows.shape, np.float32)
     job = {
         "tensors": dict.fromkeys("qkv", rows),
