@@ -1,6 +1,6 @@
 # The contract and the capability table, free of CUDA.
 ringattn_library(ringattn_kernel_contract
-  SOURCES capabilities.cc convert.cc embedded_ptx.cc quantizer.cc tiles.cc
+  SOURCES capabilities.cc convert.cc embedded_ptx.cc items.cc quantizer.cc tiles.cc
   PUBLIC absl::status absl::statusor absl::strings absl::str_format)
 target_include_directories(ringattn_kernel_contract
   PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)

@@ -37,13 +37,13 @@ void AppendVisible(const std::vector<KeySegment>& keys, const Mask& mask, Tile& 
   }
 }
 
+}  // namespace
+
 int64_t CountKeys(const Tile& tile, const std::vector<KeySegment>& spans) {
   int64_t keys = 0;
   for (int i = 0; i < tile.span_count; ++i) keys += spans[tile.first_span + i].length;
   return keys;
 }
-
-}  // namespace
 
 TileSchedule CutIntoTiles(const BlockSchedule& schedule, const Mask& mask, int tile_rows) {
   struct LastVisit {
@@ -97,9 +97,28 @@ TileSchedule CutIntoTiles(const BlockSchedule& schedule, const Mask& mask, int t
   return result;
 }
 
+void CutLongSpans(TileSchedule& schedule) {
+  std::vector<KeySegment> spans;
+  spans.reserve(schedule.spans.size());
+  for (Tile& tile : schedule.tiles) {
+    const auto first = static_cast<int32_t>(spans.size());
+    for (int32_t i = 0; i < tile.span_count; ++i) {
+      const KeySegment& span = schedule.spans[tile.first_span + i];
+      for (int32_t at = 0; at < span.length; at += kLongestSum) {
+        spans.push_back(
+            {span.row + at, std::min(span.length - at, kLongestSum), span.position + at});
+      }
+    }
+    tile.first_span = first;
+    tile.span_count = static_cast<int32_t>(spans.size()) - first;
+  }
+  schedule.spans = std::move(spans);
+}
+
 int64_t KernelWorkspaceBytes(const AttentionProblem& problem, const BlockSchedule& schedule) {
   constexpr int64_t kFewestTileRows = 64;
-  constexpr int64_t kMostTileRows = 384;
+  constexpr int64_t kMostTileRows = 384;    // For a pair of processors.
+  constexpr int64_t kMostProcessors = 144;  // Of a Hopper GPU.
   constexpr int64_t kStatisticsPerRow = 8;
   constexpr int64_t kSmallBuffers = 1 << 20;
 
@@ -110,18 +129,22 @@ int64_t KernelWorkspaceBytes(const AttentionProblem& problem, const BlockSchedul
     state_rows += segment.length + kMostTileRows;
     bytes += CeilDiv(segment.length, kFewestTileRows) * int64_t{sizeof(Tile)};
   }
+  int64_t block_state_rows = 0;
   for (const std::vector<Block>& step : schedule.steps) {
     for (const Block& block : step) {
+      int64_t keys = 0;
+      for (const KeySegment& segment : block.keys) keys += segment.length;
+      const int64_t spans = std::ssize(block.keys) + keys / kLongestSum;
       bytes += CeilDiv(schedule.queries[block.queries].length, kFewestTileRows) *
-               static_cast<int64_t>(sizeof(Tile) + block.keys.size() * sizeof(KeySegment));
+               (int64_t{sizeof(Tile)} + spans * int64_t{sizeof(KeySegment)});
+      if (keys > kLongestSum) block_state_rows = kMostProcessors * kMostTileRows / 2;
     }
   }
-  if (schedule.steps.size() > 1) {
-    const int64_t size = std::max(problem.head_size, problem.v_head_size);
-    const int64_t tile_size = size > 128 ? 256 : RoundUp(size, 64);
-    bytes += state_rows * problem.heads * (tile_size + kStatisticsPerRow) * int64_t{sizeof(float)};
-  }
-  return bytes;
+  const int64_t size = std::max(problem.head_size, problem.v_head_size);
+  const int64_t tile_size = size > 128 ? 256 : RoundUp(size, 64);
+  const int64_t rows = (schedule.steps.size() > 1 ? state_rows * problem.heads : 0) +
+                       std::min(block_state_rows, state_rows * problem.heads);
+  return bytes + rows * (tile_size + kStatisticsPerRow) * int64_t{sizeof(float)};
 }
 
 }  // namespace ringattn::kernels

@@ -8,6 +8,10 @@
 
 namespace ringattn::kernels {
 
+// Tensor cores round their sums towards 0, which shows after many keys. So the hopper kernel starts
+// a new sum after about this many, and adds the sums in fp32. It is a multiple of every key tile.
+inline constexpr int32_t kLongestSum = 34'560;
+
 // Up to `tile_rows` queries of one segment, at one step. Plain data, which a GPU reads as it is.
 struct Tile {
   QuerySegment queries;
@@ -27,6 +31,11 @@ struct TileSchedule {
 
 // A tile appears only in the steps where it sees a key. One that sees none appears in step 0.
 TileSchedule CutIntoTiles(const BlockSchedule& schedule, const Mask& mask, int tile_rows);
+
+int64_t CountKeys(const Tile& tile, const std::vector<KeySegment>& spans);
+
+// Cuts every span into spans of at most kLongestSum keys.
+void CutLongSpans(TileSchedule& schedule);
 
 // An upper bound on the device memory that any kernel allocates for this work.
 int64_t KernelWorkspaceBytes(const AttentionProblem& problem, const BlockSchedule& schedule);

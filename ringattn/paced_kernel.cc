@@ -1,8 +1,11 @@
 #include "ringattn/paced_kernel.h"
 
+#include <algorithm>
 #include <utility>
+#include <vector>
 
 #include "base/status_macros.h"
+#include "kernels/items.h"
 #include "ringattn/plan/slices.h"
 
 namespace ringattn::internal {
@@ -10,32 +13,41 @@ namespace {
 
 class PacedKernel final : public kernels::BlockKernel {
  public:
-  PacedKernel(Pacer& pacer, std::unique_ptr<BlockKernel> kernel, SlicedSchedule slices,
+  PacedKernel(Pacer& pacer, std::unique_ptr<BlockKernel> kernel, const SlicedSchedule& slices,
               double flops_per_pair, bool on_side_queue)
-      : pacer_(pacer),
-        kernel_(std::move(kernel)),
-        pairs_(std::move(slices.pairs)),
-        step_starts_(std::move(slices.step_starts)),
-        flops_per_pair_(flops_per_pair),
-        on_side_queue_(on_side_queue) {}
+      : pacer_(pacer), kernel_(std::move(kernel)), on_side_queue_(on_side_queue) {
+    for (size_t step = 0; step + 1 < slices.step_starts.size(); ++step) {
+      std::vector<Launch>& launches = steps_.emplace_back();
+      for (int slice = slices.step_starts[step]; slice < slices.step_starts[step + 1]; ++slice) {
+        const double flops = slices.pairs[slice] * flops_per_pair;
+        const double share = pacer.slice_flops() / std::max(flops, pacer.slice_flops());
+        for (const kernels::StepPart& part : kernel_->Parts(slice, share)) {
+          launches.push_back({slice, part, flops * part.share});
+        }
+      }
+    }
+  }
 
   absl::Status Run(int step, const kernels::Operands& operands) override {
-    for (int slice = step_starts_[step]; slice < step_starts_[step + 1]; ++slice) {
-      const absl::StatusOr<bool> wanted =
-          pacer_.Admit(pairs_[slice] * flops_per_pair_, on_side_queue_);
+    for (const Launch& launch : steps_[step]) {
+      const absl::StatusOr<bool> wanted = pacer_.Admit(launch.flops, on_side_queue_);
       if (!wanted.value_or(false)) return wanted.status();
-      RETURN_IF_ERROR(kernel_->Run(slice, operands));
+      RETURN_IF_ERROR(kernel_->RunPart(launch.slice, launch.part, operands));
     }
     return absl::OkStatus();
   }
 
  private:
+  struct Launch {
+    int slice;
+    kernels::StepPart part;
+    double flops;
+  };
+
   Pacer& pacer_;
   const std::unique_ptr<BlockKernel> kernel_;
-  const std::vector<double> pairs_;
-  const std::vector<int> step_starts_;
-  const double flops_per_pair_;
   const bool on_side_queue_;
+  std::vector<std::vector<Launch>> steps_;
 };
 
 }  // namespace
@@ -45,11 +57,13 @@ absl::StatusOr<std::unique_ptr<kernels::BlockKernel>> PreparePacedAttention(
     const kernels::AttentionProblem& problem, const kernels::BlockSchedule& schedule,
     bool on_side_queue) {
   if (pacer == nullptr) return device.PrepareAttention(kind, problem, schedule);
-  SlicedSchedule slices = CutIntoSlices(schedule, problem.mask,
-                                        SliceSizeFor(device.info(), problem, pacer->slice_flops()));
+  const SliceSize size = kernels::CutsStepsIntoParts(kind)
+                             ? kWholeSteps
+                             : SliceSizeFor(device.info(), problem, pacer->slice_flops());
+  const SlicedSchedule slices = CutIntoSlices(schedule, problem.mask, size);
   ASSIGN_OR_RETURN(auto kernel, device.PrepareAttention(kind, problem, slices.schedule));
-  return std::make_unique<PacedKernel>(*pacer, std::move(kernel), std::move(slices),
-                                       FlopsPerPair(problem), on_side_queue);
+  return std::make_unique<PacedKernel>(*pacer, std::move(kernel), slices, FlopsPerPair(problem),
+                                       on_side_queue);
 }
 
 }  // namespace ringattn::internal

@@ -224,15 +224,22 @@ struct Softmax {
   static constexpr float kSlack = 4;
 
   float reference[2] = {-INFINITY, -INFINITY};
-  float sum[2] = {0, 0};  // Of this thread's columns alone.
+  float sum[2] = {0, 0};  // Of this thread's columns alone, until JoinSums.
+  bool bounded = false;   // Whether MayExceedSlack can say no. It is the same throughout the warp.
 
-  // Turns scores into weights. The accumulator must then be multiplied by `decay`.
+  // Turns scores into weights. The accumulator must then be multiplied by `decay`. Votes only skip
+  // work that would change nothing, so a row's bits owe nothing to the other rows of its warp.
   template <int N>
   __device__ void Weigh(Affine affine, float (&scores)[N], float (&decay)[2]) {
     decay[0] = decay[1] = 1;
-    if (__any_sync(~0U, MayExceedSlack(0, affine, scores) | MayExceedSlack(1, affine, scores))) {
-      decay[0] = MoveReference(0, affine, scores);
-      decay[1] = MoveReference(1, affine, scores);
+    if (!bounded ||
+        __any_sync(~0U, MayExceedSlack<0>(affine, scores) | MayExceedSlack<1>(affine, scores))) {
+      const float top[2] = {Largest<0>(affine, scores), Largest<1>(affine, scores)};
+      if (__any_sync(~0U, ExceedsSlack(0, top[0]) | ExceedsSlack(1, top[1]))) {
+        decay[0] = MoveReference(0, top[0]);
+        decay[1] = MoveReference(1, top[1]);
+      }
+      bounded = !__any_sync(~0U, ExceedsSlack(0, affine.shift) | ExceedsSlack(1, affine.shift));
     }
     float base[2];
 #pragma unroll
@@ -253,39 +260,56 @@ struct Softmax {
     for (int i = 0; i < N; ++i) accumulator[i] *= decay[RowOf(i)];
   }
 
-  // What to multiply a row's accumulator by, and its natural log-sum-exp. For whole warps.
+  // Gives all four threads of a row its whole sum. For whole warps.
+  __device__ void JoinSums() {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      sum[row] += __shfl_xor_sync(~0U, sum[row], 1);
+      sum[row] += __shfl_xor_sync(~0U, sum[row], 2);
+    }
+  }
+
+  // After JoinSums: what to multiply a row's accumulator by, and its natural log-sum-exp.
   __device__ void Finish(int row, float& inverse, float& lse) const {
-    float total = sum[row];
-    total += __shfl_xor_sync(~0U, total, 1);
-    total += __shfl_xor_sync(~0U, total, 2);
-    inverse = total == 0 ? 0 : __frcp_rn(total);
-    lse = (reference[row] + __log2f(total)) * kLn2;
+    inverse = sum[row] == 0 ? 0 : __frcp_rn(sum[row]);
+    lse = (reference[row] + __log2f(sum[row])) * kLn2;
+  }
+
+  __device__ bool ExceedsSlack(int row, float score) const {
+    return score > reference[row] + kSlack;
   }
 
   // Tests an upper bound, max(scores, 0). Floats from 0 up are ordered as their bits are, and
   // Hopper takes the maximum of three integers in one instruction.
-  template <int N>
-  __device__ bool MayExceedSlack(int row, Affine affine, const float (&scores)[N]) const {
+  template <int kRow, int N>
+  __device__ bool MayExceedSlack(Affine affine, const float (&scores)[N]) const {
     int top[2] = {0, 0};
 #pragma unroll
-    for (int i = 2 * row; i < N; i += 4) {
+    for (int i = 2 * kRow; i < N; i += 4) {
       int& chain = top[i / 4 % 2];
       chain = __vimax3_s32(chain, __float_as_int(scores[i]), __float_as_int(scores[i + 1]));
     }
     const float bound = fmaf(__int_as_float(max(top[0], top[1])), affine.factor, affine.shift);
-    return !(bound <= reference[row] + kSlack);
+    return !(bound <= reference[kRow] + kSlack);
   }
 
-  // Raises a row's reference to its true maximum, and returns the decay.
-  template <int N>
-  __device__ float MoveReference(int row, Affine affine, const float (&scores)[N]) {
-    float top = -INFINITY;
+  // Of this thread's scores in a row.
+  template <int kRow, int N>
+  __device__ static float Largest(Affine affine, const float (&scores)[N]) {
+    float top[2] = {scores[2 * kRow], scores[2 * kRow + 1]};
 #pragma unroll
-    for (int i = 2 * row; i < N; i += 4) top = fmaxf(top, fmaxf(scores[i], scores[i + 1]));
+    for (int i = 4 + 2 * kRow; i < N; i += 4) {
+      top[0] = fmaxf(top[0], scores[i]);
+      top[1] = fmaxf(top[1], scores[i + 1]);
+    }
+    return fmaf(fmaxf(top[0], top[1]), affine.factor, affine.shift);
+  }
+
+  // Raises a row's reference to its true maximum if it trails too far, and returns the decay.
+  __device__ float MoveReference(int row, float top) {
     top = fmaxf(top, __shfl_xor_sync(~0U, top, 1));
     top = fmaxf(top, __shfl_xor_sync(~0U, top, 2));
-    top = fmaf(top, affine.factor, affine.shift);
-    if (!(top > reference[row])) return 1;
+    if (!ExceedsSlack(row, top)) return 1;
     const float decay = FastExp2(reference[row] - top);
     reference[row] = top;
     sum[row] *= decay;

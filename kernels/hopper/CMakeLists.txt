@@ -1,5 +1,6 @@
 # wgmma exists only in sm_90a, so these files ignore the build's list of architectures.
-set(variants size32 size64 size72 size80 size96 size128 size192 size256 sage64 sage72 sage80 sage128)
+set(variants size32 size64 short64 size72 size80 size96 size128 size192 size256
+  sage64 sage72 sage80 sage128)
 list(TRANSFORM variants REPLACE ".+" "variants/\\0.cu")
 add_library(ringattn_hopper_variants OBJECT
   ${variants} ../sage/centres.cu ../sage/int8.cu ../sage/values.cu)

@@ -21,18 +21,59 @@ Variant SmallestVariantFor(const AttentionProblem& problem) {
   return Variant256();
 }
 
+struct Tiling {
+  Variant variant;
+  int cluster_size;
+};
+
+// Of queries, with the last tile of each segment filled up.
+int64_t PaddedRows(const BlockSchedule& schedule, int tile_rows) {
+  int64_t rows = 0;
+  for (const QuerySegment& segment : schedule.queries) rows += RoundUp(segment.length, tile_rows);
+  return rows;
+}
+
 // A pair of blocks reads K and V once for both, which saves power. But it works in tiles of twice
-// the height, which waste more on short segments and along a mask's edges.
+// the height, which waste more on short segments and along a mask's edge.
 bool PairsPayOff(const AttentionProblem& problem, const BlockSchedule& schedule, int rows) {
-  constexpr int kShortestWindow = 8192;
-  if (int64_t{problem.mask.left} + problem.mask.right < kShortestWindow) return false;
-  int64_t alone = 0;
-  int64_t paired = 0;
-  for (const QuerySegment& segment : schedule.queries) {
-    alone += RoundUp(segment.length, rows);
-    paired += RoundUp(segment.length, 2 * rows);
+  constexpr int kShortestBesideAnEdge = 8192;
+  const auto is_late = [&](const QuerySegment& segment) {
+    return segment.position + segment.length >= kShortestBesideAnEdge;
+  };
+  if (problem.mask.right < kUnbounded && std::ranges::none_of(schedule.queries, is_late)) {
+    return false;
   }
-  return paired * 100 <= alone * 102;
+  return PaddedRows(schedule, 2 * rows) * 100 <= PaddedRows(schedule, rows) * 102;
+}
+
+// Taller tiles are faster for each row, but they need more padding and leave more processors idle.
+bool TallTilesPayOff(const DeviceInfo& device, const AttentionProblem& problem,
+                     const BlockSchedule& schedule, const Variant& tall, const Variant& low) {
+  constexpr double kTallSpeed = 1.1;
+  const auto rows_of_a_processor = [&](int rows) {
+    const int64_t items = PaddedRows(schedule, rows) / rows * problem.heads;
+    return static_cast<double>(CeilDiv(items, device.processors) * rows);
+  };
+  return rows_of_a_processor(tall.shape.rows()) <
+         kTallSpeed * rows_of_a_processor(low.shape.rows());
+}
+
+// The height of tiles changes a row's bits only where a window's left edge decides which key a tile
+// begins with. There the window alone chooses, so that the rest of the batch cannot.
+Tiling ChooseTiling(const DeviceInfo& device, const AttentionProblem& problem,
+                    const BlockSchedule& schedule) {
+  constexpr int kNarrowestForTallTiles = 8192;
+  const Variant tall = SmallestVariantFor(problem);
+  const Variant low = tall.shape.head_size == 64 && !problem.quantized ? ShortVariant64() : tall;
+  const auto meets_left_edge = [&](const QuerySegment& segment) {
+    return segment.position + segment.length > problem.mask.left;
+  };
+  if (std::ranges::any_of(schedule.queries, meets_left_edge)) {
+    const bool wide = int64_t{problem.mask.left} + problem.mask.right >= kNarrowestForTallTiles;
+    return wide ? Tiling{tall, 2} : Tiling{low, 1};
+  }
+  const Variant& variant = TallTilesPayOff(device, problem, schedule, tall, low) ? tall : low;
+  return {variant, PairsPayOff(problem, schedule, variant.shape.rows()) ? 2 : 1};
 }
 
 }  // namespace
@@ -40,9 +81,8 @@ bool PairsPayOff(const AttentionProblem& problem, const BlockSchedule& schedule,
 absl::StatusOr<std::unique_ptr<BlockKernel>> PrepareAttention(Device& device,
                                                               const AttentionProblem& problem,
                                                               const BlockSchedule& schedule) {
-  const Variant variant = SmallestVariantFor(problem);
-  const int cluster_size = PairsPayOff(problem, schedule, variant.shape.rows()) ? 2 : 1;
-  return PrepareLauncher(device, problem, schedule, variant, cluster_size);
+  const Tiling tiling = ChooseTiling(device.info(), problem, schedule);
+  return PrepareLauncher(device, problem, schedule, tiling.variant, tiling.cluster_size);
 }
 
 }  // namespace ringattn::kernels::hopper

@@ -2,11 +2,13 @@
 //
 // This is what the 16-bit and the 8-bit main loops share: taking work, Q.K, the carried state and
 // the results. Each derives from it, and has
-//   Attend(work)                       which goes through the work's tiles of keys
-//   Store(work, half, inverse, lse)    which writes a query's output
+//   Run()                                  which goes through all the works and their tiles of keys
+//   Normalize(work, half, inverse, lse)    which turns a row of the accumulator into its output
+//   Write(work)                            which calls WriteOutput with the output's type
 #pragma once
 
 #include "kernels/cuda/scoring.cuh"
+#include "kernels/hopper/mover.cuh"
 #include "kernels/hopper/shared.cuh"
 #include "kernels/hopper/state.cuh"
 
@@ -18,23 +20,68 @@ class Consumer {
   __device__ Consumer(const cuda::StepArguments& step, Shared<kShape>& shared, int warpgroup)
       : step_(step), shared_(shared), warpgroup_(warpgroup) {}
 
-  __device__ void Run() {
-    for (uint32_t parity = 0;; parity ^= 1) {
-      shared_.q_full.Wait(parity);
-      const Work& work = shared_.work[parity];
-      if (Uniform(work.head) < 0) return;
-      LoadQueries(work);
-      CarriedState<kShape> state;
-      state.Begin(work, shared_, softmax_, out_);
-      loop().Attend(work);
-      state.End(work, shared_, parity, softmax_, out_);
-      if (work.finish) Finish(work);
-    }
-  }
-
  protected:
   using Memory = Shared<kShape>;
   static constexpr bool kQInRegisters = kShape.q_in_registers && !kAdjusted;
+
+  // Waits for the next work's queries. False if there is no more.
+  __device__ bool TakeWork() {
+    shared_.q_full.Wait(++work_ % 2);
+    if (Uniform(WorkAt(work_).head) < 0) return false;
+    LoadQueries(WorkAt(work_));
+    return true;
+  }
+
+  __device__ const Work& WorkAt(uint32_t index) const {
+    return shared_.work[index % Memory::kWorks];
+  }
+
+  // Ends a work, whose sums are in `out_`, with its state or its output. Then clears `out_`.
+  __device__ void Complete(uint32_t index, cuda::Softmax softmax) {
+    const Work& work = WorkAt(index);
+    softmax.JoinSums();
+    State<kShape>& state = AwaitState(index);
+    if (__any_sync(~0U, work.resume)) CarriedState<kShape>::Join(state, softmax, out_);
+    if (__any_sync(~0U, work.finish)) {
+      Finish(work, softmax);
+    } else {
+      CarriedState<kShape>::Store(state, softmax, out_);
+    }
+    if constexpr (kShape.stages_state) FenceForAsyncReads();
+    __syncwarp();
+    if (kShape.stages_state && Lane() == 0) shared_.state_used.Arrive();
+    ClearSums();
+  }
+
+  __device__ void ClearSums() {
+#pragma unroll
+    for (int i = 0; i < kShape.v_head_size / 2; ++i) out_[i] = 0;
+    Pin(out_);
+  }
+
+  template <typename T>
+  __device__ void WriteOutput(const Work& work) {
+    if constexpr (kShape.stages_output()) {
+      using Output = StagedOutput<kShape>;
+      if (__any_sync(~0U, Output::Takes(step_, work, ConsumerWarp()))) {
+        const auto& tile = Output::Of(shared_, ConsumerWarp());
+        const int lane = Here(Lane());
+#pragma unroll
+        for (int i = 0; i < kShape.v_head_size / 16; ++i) {
+          const auto pair = [&](int at) {
+            return cuda::PackPair<T>(out_[8 * i + at], out_[8 * i + at + 1]);
+          };
+          StoreMatrices(tile.MatricesAt(0, 16 * i, lane), {pair(0), pair(2), pair(4), pair(6)});
+        }
+        return;
+      }
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (ThreadQuery(half) >= work.queries.length) continue;
+      cuda::StoreRow<T>(step_, work.queries.row + ThreadQuery(half), work.head, half, 1, out_);
+    }
+  }
 
   // With no keys yet.
   __device__ cuda::ScoreTile TileOf(const Work& work) const {
@@ -65,6 +112,7 @@ class Consumer {
   const cuda::StepArguments& step_;
   Memory& shared_;
   const int warpgroup_;
+  uint32_t work_ = ~0U;  // The index of the last that was taken.
   cuda::FarBias far_bias_ = {};
   cuda::Softmax softmax_;
   float out_[kShape.v_head_size / 2];
@@ -80,10 +128,10 @@ class Consumer {
       far_bias_ = cuda::FarBias::Of(step_.scoring, step_.first_head + work.head);
     }
     if constexpr (kQInRegisters) {
+      const int lane = Here(Lane());
 #pragma unroll
       for (int i = 0; i < kDepthSteps; ++i) {
-        LoadMatrices(q_[i],
-                     shared_.q.AddressOf(WarpQuery() + Lane() % 16, 16 * i + Lane() / 16 * 8));
+        LoadMatrices(q_[i], shared_.q.MatricesAt(WarpQuery(), 16 * i, lane));
       }
     }
   }
@@ -102,18 +150,28 @@ class Consumer {
     }
   }
 
-  __device__ void Finish(const Work& work) {
+  __device__ State<kShape>& AwaitState(uint32_t index) {
+    if constexpr (kShape.stages_state) {
+      shared_.state_loaded.Wait(index % 2);
+      return shared_.staged;
+    } else {
+      return *reinterpret_cast<State<kShape>*>(WorkAt(index).state);
+    }
+  }
+
+  __device__ void Finish(const Work& work, const cuda::Softmax& softmax) {
     float* const all_lse = step_.operands.lse;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float inverse;
       float lse;
-      softmax_.Finish(half, inverse, lse);
-      if (ThreadQuery(half) >= work.queries.length) continue;
-      const int64_t row = work.queries.row + ThreadQuery(half);
-      loop().Store(work, half, inverse, lse);
-      if (all_lse != nullptr && Lane() % 4 == 0) all_lse[row * step_.heads + work.head] = lse;
+      softmax.Finish(half, inverse, lse);
+      loop().Normalize(work, half, inverse, lse);
+      if (all_lse != nullptr && Lane() % 4 == 0 && ThreadQuery(half) < work.queries.length) {
+        all_lse[int64_t{work.queries.row + ThreadQuery(half)} * step_.heads + work.head] = lse;
+      }
     }
+    loop().Write(work);
   }
 
   uint32_t q_[kQInRegisters ? kDepthSteps : 1][4];

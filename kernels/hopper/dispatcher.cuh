@@ -1,4 +1,4 @@
-// The warp that claims work and loads its queries.
+// The warp that finds the next work and loads its queries.
 //
 // From a claim to the queries' arrival are four trips to memory, one after the other. So they have
 // a warp of their own, which starts on them while the last tiles of the work before are being
@@ -6,7 +6,6 @@
 #pragma once
 
 #include "kernels/hopper/shared.cuh"
-#include "kernels/hopper/state.cuh"
 
 namespace ringattn::kernels::hopper {
 
@@ -17,45 +16,90 @@ class Dispatcher {
       : arguments_(arguments), step_(arguments.step), shared_(shared) {}
 
   __device__ void Run() {
-    if (Lane() == 0) PrefetchMap(arguments_.q);
-    const int items = step_.tile_count * step_.heads;
-    for (int item = Claim(items); item < items; item = Claim(items)) {
-      // Within a section of heads, the tiles with most keys go first.
-      const int section_items = step_.tile_count * arguments_.heads_per_section;
-      const int first_head = item / section_items * arguments_.heads_per_section;
-      const int heads = min(arguments_.heads_per_section, step_.heads - first_head);
-      const int within = item % section_items;
-      const int head = first_head + within % heads;
-      Dispatch(step_.tiles[within / heads], arguments_.backwards ? step_.heads - 1 - head : head);
-      shared_.keys_wanted.Wait(work_.slot);
-      work_.Advance();
+    for (int item = NextItem(); item < arguments_.end_item; item = NextItem()) {
+      const Item at = arguments_.order.At(item);
+      DispatchTile(step_.tiles[at.tile], at.head);
     }
+    AwaitEarlierKernels();
+    LetNextKernelStart();
     Announce({.kv_head = -1});
-    shared_.q_empty.Wait(work_.slot ^ 1);
+    shared_.q_empty.Wait(Parity() ^ 1);
     if (Lane() == 0) {
-      shared_.work[work_.slot].head = -1;
+      Publish({.head = -1});
       shared_.q_full.Arrive();
     }
   }
 
  private:
+  __device__ int NextItem() {
+    const int turn = turns_++;
+    return arguments_.first_item + (arguments_.claims != nullptr ? Claim(turn) : Deal(turn));
+  }
+
+  // To and fro, so that those who had the longest items of one turn get the shortest of the next.
+  __device__ static int Deal(int turn) {
+    const int clusters = Cluster::Count();
+    return turn * clusters + (turn % 2 == 0 ? Cluster::Index() : clusters - 1 - Cluster::Index());
+  }
+
   // Work is claimed as blocks come free, so those that start late, behind NCCL's, do less of it.
   // Every cluster's last claim fails, and the last of those wraps the counter round to 0.
-  __device__ int Claim(int items) {
+  __device__ int Claim(int turn) {
+    AwaitEarlierKernels();
+    Barrier& full = shared_.item_full[turn % 2];
     int item = 0;
     if (Cluster::Rank() == 1) {
-      if (Lane() == 0) shared_.item_full[work_.slot].ArriveAndExpect(sizeof(int));
+      if (Lane() == 0) full.ArriveAndExpect(sizeof(int));
       __syncwarp();
-      shared_.item_full[work_.slot].Wait(work_.lap);
-      item = shared_.items[work_.slot];
+      full.Wait(turn / 2 % 2);
+      item = shared_.items[turn % 2];
     } else if (Lane() == 0) {
-      item = atomicInc(arguments_.next_item, items + gridDim.x / Cluster::Size() - 1);
-      if (Cluster::Size() > 1) {
-        shared_.item_full[work_.slot].SendTo(1, &shared_.items[work_.slot], item);
-      }
+      const int items = arguments_.end_item - arguments_.first_item;
+      item = atomicInc(arguments_.claims, items + Cluster::Count() - 1);
+      if (Cluster::Size() > 1) full.SendTo(1, &shared_.items[turn % 2], item);
     }
     return Uniform(item);
   }
+
+  // In 16 bits, a work ends with the span that brings it to kLongestSum keys.
+  __device__ void DispatchTile(const Tile& tile, int head) {
+    const int end = tile.first_span + tile.span_count;
+    int next = tile.first_span;
+    do {
+      const int first = next++;
+      // Queries that see nothing get one tile of no keys, from outside the tensor.
+      const KeySegment span = first < end ? step_.spans[first] : KeySegment{-kShape.keys, 0, 0};
+      for (int keys = span.length; next < end && (kShape.quantized || keys < kLongestSum); ++next) {
+        keys += step_.spans[next].length;
+      }
+      const QuerySegment queries = tile.queries.From(Cluster::Rank() * kShape.rows());
+      Announce({.kv_head = step_.KvHead(head),
+                .query_position = queries.position,
+                .span = span,
+                .next_span = first + 1,
+                .spans_left = next - first - 1});
+      Dispatch({.queries = queries,
+                .head = head,
+                .state = StateOf(tile, head),
+                .resume = tile.resume || first > tile.first_span,
+                .finish = tile.finish && next >= end});
+      shared_.keys_wanted.Wait(Parity());
+      ++works_;
+    } while (next < end);
+  }
+
+  // A tile that other steps have no part in has no slot of its own.
+  __device__ float* StateOf(const Tile& tile, int head) const {
+    if (!tile.resume && tile.finish) {
+      return arguments_.block_states + blockIdx.x * kShape.state_floats();
+    }
+    const int64_t slot =
+        (int64_t{tile.slot} * step_.heads + head) * Cluster::Size() + Cluster::Rank();
+    return step_.states + slot * kShape.state_floats();
+  }
+
+  // Of the barriers that turn once for each work.
+  __device__ uint32_t Parity() const { return works_ % 2; }
 
   __device__ void Announce(const KeyWork& keys) {
     if (Lane() == 0) {
@@ -65,33 +109,28 @@ class Dispatcher {
     __syncwarp();
   }
 
-  __device__ void Dispatch(const Tile& tile, int head) {
-    const int64_t state =
-        (int64_t{tile.slot} * step_.heads + head) * Cluster::Size() + Cluster::Rank();
-    const Work work{.queries = tile.queries.From(Cluster::Rank() * kShape.rows()),
-                    .head = head,
-                    .state = step_.states + state * kShape.state_floats(),
-                    .resume = tile.resume,
-                    .finish = tile.finish};
+  __device__ void Publish(const Work& work) {
+    const int slot = works_ % Shared<kShape>::kWorks;
+    shared_.work[slot] = work;
+    if constexpr (kShape.stages_state) shared_.work_known[slot].Arrive();
+  }
+
+  __device__ void Dispatch(const Work& work) {
     const auto box = [&](int panel) {
-      return Box{work.queries.row, head, panel * Shared<kShape>::QTile::kPanelColumns};
+      return Box{work.queries.row, work.head, panel * Shared<kShape>::QTile::kPanelColumns};
     };
-    if (Lane() == 0 && work.resume) CarriedState<kShape>::Prefetch(work);
-    if (Lane() == 0 && !kShape.q_in_registers) {  // The last queries are still in the way.
+    AwaitEarlierKernels();
+    if (Lane() == 0 && work.resume && !kShape.stages_state) {
+      PrefetchToL2(work.state, sizeof(State<kShape>));
+    }
+    if (Lane() == 0 && works_ > 0 && !kShape.q_in_registers) {  // The last queries are in the way.
 #pragma unroll
       for (int panel = 0; panel < shared_.q.kPanels; ++panel) PrefetchBox(arguments_.q, box(panel));
     }
-    // Queries that see nothing get one tile of no keys, from outside the tensor.
-    Announce({.kv_head = step_.KvHead(head),
-              .query_position = work.queries.position,
-              .span = tile.span_count > 0 ? step_.spans[tile.first_span]
-                                          : KeySegment{-kShape.keys, 0, 0},
-              .next_span = tile.first_span + 1,
-              .spans_left = tile.span_count - 1});
-
-    shared_.q_empty.Wait(work_.slot ^ 1);
+    __syncwarp();
+    shared_.q_empty.Wait(Parity() ^ 1);
     if (Lane() == 0) {
-      shared_.work[work_.slot] = work;
+      Publish(work);
       shared_.q_full.ArriveAndExpect(sizeof shared_.q);
 #pragma unroll
       for (int panel = 0; panel < shared_.q.kPanels; ++panel) {
@@ -104,7 +143,8 @@ class Dispatcher {
   const Arguments& arguments_;
   const cuda::StepArguments& step_;
   Shared<kShape>& shared_;
-  Cursor<2> work_;  // Its slot is also the parity of the barriers that turn once for each work.
+  int turns_ = 0;
+  uint32_t works_ = 0;
 };
 
 }  // namespace ringattn::kernels::hopper

@@ -8,47 +8,78 @@ namespace ringattn::kernels::hopper {
 template <typename T, TileShape kShape, bool kAdjusted>
 class ExactLoop : public Consumer<ExactLoop<T, kShape, kAdjusted>, kShape, kAdjusted> {
   using Base = Consumer<ExactLoop, kShape, kAdjusted>;
-  using Base::far_bias_, Base::out_, Base::shared_, Base::softmax_, Base::step_;
+  using Base::far_bias_, Base::out_, Base::shared_, Base::softmax_, Base::step_, Base::work_;
 
  public:
   using Base::Base;
 
   // Each turn issues this tile's Q.K and the previous tile's P.V. The softmax of this tile then
-  // starts beside that P.V, and runs beside the other warpgroups' turns.
-  __device__ void Attend(const Work& work) {
-    tile_ = Base::TileOf(work);
-    AwaitKeys();
+  // starts beside that P.V, and runs beside the other warpgroups' turns. The turns do not pause
+  // between two works: one's first Q.K goes with the last P.V of the one before.
+  __device__ void Run() {
+    if (!Base::TakeWork()) return;
+    Base::ClearSums();
+    BeginWork();
     MultiplyKeys();
-    AwaitScores<0>();
-    if (Base::kQInRegisters) Base::ReleaseQueries();
+    AwaitScores<0>(/*first=*/true);
     Weigh();
     bool more = AwaitMoreKeys();
-    Carry();
+    RoundWeights();
 
-    while (more) {
-      turn_.Take();
-      MultiplyKeys();
-      MultiplyValues();
-      turn_.Pass();
-      AwaitScores<1>();
+    for (;;) {
+      while (more) {
+        TakeTurn();
+        AwaitScores<1>(/*first=*/false);
+        Weigh();
+        more = AwaitMoreKeys();
+        AwaitValues();
+        RoundWeights();
+        cuda::Softmax::Rescale(decay_, out_);
+        Pin(out_);
+      }
+      if (!Base::TakeWork()) break;
+
+      const cuda::Softmax ended = softmax_;
+      BeginWork();
+      TakeTurn();
+      AwaitScores<1>(/*first=*/true);
       Weigh();
       more = AwaitMoreKeys();
       AwaitValues();
-      Carry();
+      RoundWeights();
+      Base::Complete(work_ - 1, ended);
     }
 
-    if (!Base::kQInRegisters) Base::ReleaseQueries();
     MultiplyValues();
     AwaitValues();
+    Base::Complete(work_ - 1, softmax_);
   }
 
-  __device__ void Store(const Work& work, int half, float inverse, float& /*lse*/) const {
-    cuda::StoreRow<T>(step_, work.queries.row + ThreadQuery(half), work.head, half, inverse, out_);
+  __device__ void Normalize(const Work& /*work*/, int half, float inverse, float& /*lse*/) {
+#pragma unroll
+    for (int i = 0; i < kShape.v_head_size / 2; ++i) {
+      if (cuda::RowOf(i) == half) out_[i] *= inverse;
+    }
   }
+
+  __device__ void Write(const Work& work) { Base::template WriteOutput<T>(work); }
 
  private:
   static constexpr int kKeySteps = kShape.keys / 16;
   static_assert(kShape.keys % 16 == 0);
+
+  __device__ void BeginWork() {
+    tile_ = Base::TileOf(Base::WorkAt(work_));
+    softmax_ = {};
+    AwaitKeys();
+  }
+
+  __device__ void TakeTurn() {
+    turn_.Take();
+    MultiplyKeys();
+    MultiplyValues();
+    turn_.Pass();
+  }
 
   __device__ void AwaitKeys() {
     shared_.k_full[k_stage_.slot].Wait(k_stage_.lap);
@@ -72,8 +103,9 @@ class ExactLoop : public Consumer<ExactLoop<T, kShape, kAdjusted>, kShape, kAdju
   }
 
   template <int kPending>
-  __device__ void AwaitScores() {
+  __device__ void AwaitScores(bool first) {
     AwaitProducts<kPending>(scores_);
+    if (Base::kQInRegisters ? first : last_) Base::ReleaseQueries();
     Base::Release(shared_.k_empty[k_stage_.slot]);
     k_stage_.Advance();
   }
@@ -111,15 +143,13 @@ class ExactLoop : public Consumer<ExactLoop<T, kShape, kAdjusted>, kShape, kAdju
     Pin(scores_);
   }
 
-  // Readies the weights and the accumulator for the next P.V.
-  __device__ void Carry() {
+  // For the next P.V.
+  __device__ void RoundWeights() {
 #pragma unroll
     for (int i = 0; i < 4 * kKeySteps; ++i) {
       weights_[i / 4][i % 4] = cuda::PackPair<T>(scores_[2 * i], scores_[2 * i + 1]);
     }
-    cuda::Softmax::Rescale(decay_, out_);
     Pin(weights_);
-    Pin(out_);
   }
 
   const Turn<kShape.consumers> turn_{Base::warpgroup_};

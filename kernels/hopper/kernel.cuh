@@ -4,6 +4,7 @@
 
 #include "kernels/hopper/dispatcher.cuh"
 #include "kernels/hopper/exact_loop.cuh"
+#include "kernels/hopper/mover.cuh"
 #include "kernels/hopper/producer.cuh"
 #include "kernels/hopper/sage_loop.cuh"
 
@@ -20,17 +21,27 @@ __global__ void __launch_bounds__((Size::kShape.consumers + 1) * kWarpgroup, 1)
   extern __shared__ __align__(1024) unsigned char memory[];
   auto& shared = *reinterpret_cast<Shared<kShape>*>(memory);
 
-  if (threadIdx.x == 0) shared.InitBarriers();
+  const int warp = Uniform(static_cast<int>(threadIdx.x / 32));
+  if (warp == 0) shared.InitBarriers();
+  if (warp == 1 && Lane() == 0) {
+    PrefetchMap(arguments.q);
+    PrefetchMap(arguments.k);
+    PrefetchMap(arguments.v);
+    if (kShape.stages_output() && arguments.step.out_dtype != DType::kF32)
+      PrefetchMap(arguments.out);
+  }
   Cluster::Sync();
 
-  const int warp = Uniform(static_cast<int>(threadIdx.x / 32));
   if (warp < 4) {
     ShrinkRegistersTo<kShape.consumers == 2 ? 40 : 32>();
     if (warp == 0) Producer<kShape>(arguments, shared).Run();
     if (warp == 1) Dispatcher<kShape>(arguments, shared).Run();
-    if (warp == 2 && kShape.stages_state) CarriedState<kShape>::RunMover(shared);
+    if constexpr (kShape.stages_state) {
+      if (warp == 2) Mover<kShape>(arguments, shared).Run();
+    }
   } else {
     GrowRegistersTo<kShape.consumers == 2 ? 232 : 160>();
+    AwaitEarlierKernels();
     using Loop = std::conditional_t<kShape.quantized, SageLoop<kShape, kAdjusted>,
                                     ExactLoop<T, kShape, kAdjusted>>;
     Loop(arguments.step, shared, warp / 4 - 1).Run();

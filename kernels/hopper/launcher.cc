@@ -69,37 +69,60 @@ class Launcher final : public BlockKernel {
                                [cuda::IsAdjusted(plan_.problem())]) {
     for (const Tile& tile : plan_.schedule().tiles) {
       query_rows_ = std::max<int64_t>(query_rows_, tile.queries.row + tile.queries.length);
+      most_keys_ = std::max(most_keys_, CountKeys(tile, plan_.schedule().spans));
     }
+    deals_ = ShouldDeal();
+    for (int step = 0; step < steps(); ++step) orders_.push_back(OrderOf(step));
   }
 
   absl::Status Prepare() {
     RETURN_IF_CUDA_ERROR(cudaFuncSetAttribute(kernel_, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                               variant_.shared_bytes));
-    ASSIGN_OR_RETURN(next_item_, device_.AllocateWorkspace(sizeof(unsigned)));
-    return next_item_.lent() ? absl::OkStatus() : ClearCounter();
+    if (most_keys_ > kLongestSum && !variant_.shape.quantized) {
+      int32_t most_items = 0;
+      for (const ItemOrder& order : orders_) most_items = std::max(most_items, order.size());
+      const int64_t floats = int64_t{BlocksFor(most_items)} * variant_.shape.state_floats();
+      ASSIGN_OR_RETURN(block_states_, device_.AllocateWorkspace(floats * SizeOf(DType::kF32)));
+    }
+    if (deals_) return absl::OkStatus();
+    ASSIGN_OR_RETURN(claims_, device_.AllocateWorkspace(sizeof(unsigned)));
+    return claims_.lent() ? absl::OkStatus() : ClearClaims();
   }
 
   absl::Status Run(int step, const Operands& operands) override {
-    if (step == 0 && next_item_.lent()) RETURN_IF_ERROR(ClearCounter());
+    return RunPart(step, {0, orders_[step].size()}, operands);
+  }
+
+  std::vector<StepPart> Parts(int step, double share) const override {
+    std::vector<int64_t> costs;
+    for (const Tile& tile : TilesOf(step)) costs.push_back(KeyTilesOf(tile) + 1);
+    return CutIntoParts(orders_[step], costs, clusters(), share);
+  }
+
+  absl::Status RunPart(int step, const StepPart& part, const Operands& operands) override {
+    if (step == 0 && part.begin == 0 && claims_.lent()) RETURN_IF_ERROR(ClearClaims());
+    if (part.begin == part.end) return absl::OkStatus();
     Arguments arguments{.step = plan_.Arguments(step, operands),
-                        .next_item = next_item_.data<unsigned>(),
-                        .heads_per_section = HeadsPerSection(operands.key_rows),
-                        .kv_heads = plan_.problem().kv_heads(),
-                        .backwards = step % 2 == 1};
-    const int64_t items = int64_t{arguments.step.tile_count} * arguments.step.heads;
-    if (items == 0) return absl::OkStatus();
+                        .order = orders_[step],
+                        .first_item = part.begin,
+                        .end_item = part.end,
+                        .claims = claims_.data<unsigned>(),
+                        .block_states = block_states_.data<float>(),
+                        .kv_heads = plan_.problem().kv_heads()};
     cudaStream_t stream = cuda::Activate(device_);
     RETURN_IF_ERROR(DescribeOperands(operands, arguments));
 
-    const int64_t clusters = std::min<int64_t>(items, device_.info().processors / cluster_size_);
-    cudaLaunchAttribute cluster{.id = cudaLaunchAttributeClusterDimension};
-    cluster.val.clusterDim = {static_cast<unsigned>(cluster_size_), 1, 1};
-    const cudaLaunchConfig_t config{.gridDim = dim3(clusters * cluster_size_),
+    cudaLaunchAttribute attributes[] = {{.id = cudaLaunchAttributeProgrammaticStreamSerialization},
+                                        {.id = cudaLaunchAttributeClusterDimension}};
+    // In a ring, an early start would take the processors that the next transfer is waiting for.
+    attributes[0].val.programmaticStreamSerializationAllowed = deals_ ? 1 : 0;
+    attributes[1].val.clusterDim = {static_cast<unsigned>(cluster_size_), 1, 1};
+    const cudaLaunchConfig_t config{.gridDim = dim3(BlocksFor(part.end - part.begin)),
                                     .blockDim = dim3(128 * (variant_.shape.consumers + 1)),
                                     .dynamicSmemBytes = static_cast<size_t>(variant_.shared_bytes),
                                     .stream = stream,
-                                    .attrs = &cluster,
-                                    .numAttrs = 1};
+                                    .attrs = attributes,
+                                    .numAttrs = 2};
     void* parameters[] = {&arguments};
     return cuda::ToStatus(cudaLaunchKernelExC(&config, kernel_, parameters),
                           "launching the hopper kernel");
@@ -110,8 +133,55 @@ class Launcher final : public BlockKernel {
     Tensor q, k, v;
   };
 
+  int steps() const { return static_cast<int>(plan_.schedule().step_starts.size()) - 1; }
+  int clusters() const { return device_.info().processors / cluster_size_; }
+  int BlocksFor(int items) const { return std::min(items, clusters()) * cluster_size_; }
+
+  std::span<const Tile> TilesOf(int step) const {
+    const TileSchedule& schedule = plan_.schedule();
+    return {schedule.tiles.begin() + schedule.step_starts[step],
+            schedule.tiles.begin() + schedule.step_starts[step + 1]};
+  }
+
+  int64_t KeyTilesOf(const Tile& tile) const {
+    return CeilDiv(CountKeys(tile, plan_.schedule().spans), variant_.shape.keys);
+  }
+
   // Each launch leaves it at 0 again.
-  absl::Status ClearCounter() { return device_.Fill(next_item_.data(), 0, next_item_.size()); }
+  absl::Status ClearClaims() { return device_.Fill(claims_.data(), 0, claims_.size()); }
+
+  // Claiming costs a trip to memory, which shows in a short launch. But only claims can make up for
+  // the processors that a ring's transfers hold.
+  bool ShouldDeal() const {
+    constexpr int64_t kMostKeysOfABlock = 8192;
+    const int64_t turns = CeilDiv(std::ssize(TilesOf(0)) * plan_.problem().heads, clusters());
+    return steps() == 1 && turns * RoundUp(most_keys_, variant_.shape.keys) <= kMostKeysOfABlock;
+  }
+
+  // Odd steps go backwards, since the step before left its last queries and state in the cache.
+  ItemOrder OrderOf(int step) const {
+    return {.tiles = static_cast<int32_t>(TilesOf(step).size()),
+            .heads = plan_.problem().heads,
+            .heads_per_section = HeadsPerSection(TilesOf(step)),
+            .backwards = step % 2 == 1};
+  }
+
+  // With equal tiles, one head at a time is kindest to the cache. Where they differ, several heads
+  // together leave enough short ones to fill the end of the launch.
+  int HeadsPerSection(std::span<const Tile> tiles) const {
+    constexpr int64_t kCacheBytes = 16 << 20;
+    const AttentionProblem& problem = plan_.problem();
+    if (tiles.empty() || KeyTilesOf(tiles.front()) == KeyTilesOf(tiles.back())) return 1;
+    if (deals_) return problem.heads;
+    int64_t key_rows = 1;
+    for (const KeySegment& span : plan_.schedule().spans) {
+      key_rows = std::max<int64_t>(key_rows, span.row + span.length);
+    }
+    const int64_t head_bytes = key_rows * (problem.head_size + problem.v_head_size) *
+                               (problem.quantized ? 1 : kElementBytes);
+    const int64_t kv_heads = std::max<int64_t>(kCacheBytes / head_bytes, 1);
+    return static_cast<int>(std::min<int64_t>(kv_heads * problem.heads_per_kv_head, problem.heads));
+  }
 
   Tensors TensorsOf(const Operands& operands) const {
     const AttentionProblem& problem = plan_.problem();
@@ -139,19 +209,12 @@ class Launcher final : public BlockKernel {
     if (operands.key_rows == 0) tensors.k = tensors.v = tensors.q;
     RETURN_IF_ERROR(Describe(arguments.q, tensors.q, shape.rows()));
     RETURN_IF_ERROR(Describe(arguments.k, tensors.k, shape.keys / cluster_size_));
-    return Describe(arguments.v, tensors.v, shape.v_rows() / cluster_size_);
-  }
-
-  // With equal tiles, one head at a time is kindest to the cache. Under a mask the tiles differ,
-  // and several heads together leave enough short ones to fill the end of the launch.
-  int HeadsPerSection(int64_t key_rows) const {
-    constexpr int64_t kCacheBytes = 16 << 20;
+    RETURN_IF_ERROR(Describe(arguments.v, tensors.v, shape.v_rows() / cluster_size_));
     const AttentionProblem& problem = plan_.problem();
-    if (problem.mask.right >= kUnbounded) return 1;
-    const int64_t head_bytes = key_rows * (problem.head_size + problem.v_head_size) *
-                               (problem.quantized ? 1 : kElementBytes);
-    const int64_t kv_heads = std::max<int64_t>(kCacheBytes / std::max<int64_t>(head_bytes, 1), 1);
-    return static_cast<int>(std::min<int64_t>(kv_heads * problem.heads_per_kv_head, problem.heads));
+    if (!shape.stages_output() || problem.f32_out) return absl::OkStatus();
+    const ConstRows out = {operands.out.data, operands.out.stride};
+    return Describe(arguments.out, TensorOf(out, query_rows_, problem.heads, problem.v_head_size),
+                    16);
   }
 
   Device& device_;
@@ -160,7 +223,10 @@ class Launcher final : public BlockKernel {
   const int cluster_size_;
   const void* const kernel_;
   int64_t query_rows_ = 0;
-  Buffer next_item_;
+  int64_t most_keys_ = 0;  // Of one tile, in one step.
+  bool deals_ = false;
+  std::vector<ItemOrder> orders_;  // By step.
+  Buffer claims_, block_states_;
 };
 
 }  // namespace
@@ -171,7 +237,8 @@ absl::StatusOr<std::unique_ptr<BlockKernel>> PrepareLauncher(Device& device,
                                                              const Variant& variant,
                                                              int cluster_size) {
   TileSchedule tiles = CutIntoTiles(schedule, problem.mask, variant.shape.rows() * cluster_size);
-  if (problem.quantized) StartAtPages(tiles.spans);
+  // In 8 bits, each tile of keys has its own sum already.
+  problem.quantized ? StartAtPages(tiles.spans) : CutLongSpans(tiles);
   ASSIGN_OR_RETURN(cuda::LaunchPlan plan,
                    cuda::LaunchPlan::Create(device, problem, std::move(tiles),
                                             int64_t{variant.shape.state_floats()} * cluster_size));

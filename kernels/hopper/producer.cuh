@@ -17,10 +17,7 @@ class Producer {
 
   __device__ void Run() {
     if constexpr (kShape.quantized) ClearSpareRows();
-    if (Lane() == 0) {
-      PrefetchMap(arguments_.k);
-      PrefetchMap(arguments_.v);
-    }
+    AwaitEarlierKernels();
     for (uint32_t parity = 0;; parity ^= 1) {
       shared_.keys_known.Wait(parity);
       const KeyWork work = shared_.key_work;

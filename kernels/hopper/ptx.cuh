@@ -15,10 +15,25 @@ __device__ inline uint32_t SharedAddress(const void* pointer) {
 
 __device__ inline int Lane() { return static_cast<int>(threadIdx.x % 32); }
 
+// The same value, but the compiler works out what depends on it here, and does not keep that in
+// registers all through a loop.
+__device__ inline int Here(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 // A value that the compiler can see is the same throughout the warp.
 __device__ inline int Uniform(int value) { return __shfl_sync(~0U, value, 0); }
 
+// A kernel that is launched as a programmatic dependent may start before the one ahead of it in its
+// stream has ended. It calls this before it touches memory that earlier kernels use.
+__device__ inline void AwaitEarlierKernels() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+// Such a kernel behind this one starts once every block has called this, or has ended.
+__device__ inline void LetNextKernelStart() { asm volatile("griddepcontrol.launch_dependents;"); }
+
 struct Cluster {
+  __device__ static int Index() { return static_cast<int>(__clusterIdx().x); }
+  __device__ static int Count() { return static_cast<int>(__clusterGridDimInClusters().x); }
   __device__ static int Size() { return static_cast<int>(__clusterSizeInBlocks()); }
   __device__ static int Rank() { return static_cast<int>(__clusterRelativeBlockRank()); }
 
@@ -131,14 +146,27 @@ __device__ inline void LoadBytes(void* to, const void* global, int bytes, Barrie
       : "memory");
 }
 
-// Returns once `from` may be overwritten.
+// Returns once the bytes can be loaded again.
 __device__ inline void StoreBytes(void* global, const void* from, int bytes) {
   asm volatile(
       "cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;\n"
       "cp.async.bulk.commit_group;\n"
-      "cp.async.bulk.wait_group.read 0;" ::"l"(global),
+      "cp.async.bulk.wait_group 0;" ::"l"(global),
       "r"(SharedAddress(from)), "r"(bytes)
       : "memory");
+}
+
+// What lies outside the tensor is not written.
+__device__ inline void StoreBox(const CUtensorMap& map, Box box, const void* from) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
+      "r"(box.column), "r"(box.head), "r"(box.row), "r"(SharedAddress(from))
+      : "memory");
+}
+
+// Returns once the shared memory of this thread's StoreBox calls may be overwritten.
+__device__ inline void AwaitBoxesRead() {
+  asm volatile("cp.async.bulk.commit_group;\ncp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
 __device__ inline void PrefetchToL2(const void* global, int bytes) {
@@ -154,6 +182,12 @@ __device__ inline void LoadMatrices(uint32_t (&to)[4], uint32_t address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
                : "r"(address)
+               : "memory");
+}
+
+__device__ inline void StoreMatrices(uint32_t address, const uint32_t (&from)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
                : "memory");
 }
 

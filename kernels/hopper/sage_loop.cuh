@@ -13,10 +13,50 @@ namespace ringattn::kernels::hopper {
 template <TileShape kShape, bool kAdjusted>
 class SageLoop : public Consumer<SageLoop<kShape, kAdjusted>, kShape, kAdjusted> {
   using Base = Consumer<SageLoop, kShape, kAdjusted>;
-  using Base::far_bias_, Base::out_, Base::shared_, Base::softmax_, Base::step_;
+  using Base::far_bias_, Base::out_, Base::shared_, Base::softmax_, Base::step_, Base::work_;
 
  public:
   using Base::Base;
+
+  __device__ void Run() {
+    Base::ClearSums();
+    while (Base::TakeWork()) {
+      const Work& work = Base::WorkAt(work_);
+      softmax_ = {};
+      __any_sync(~0U, WarpQuery() / 64 * 64 < work.queries.length) ? Attend(work) : PassOver();
+      Base::Complete(work_, softmax_);
+    }
+  }
+
+  // Gives back what centring took.
+  __device__ void Normalize(const Work& work, int half, float inverse, float& lse) {
+    if (inverse != 0) {
+      const int64_t first = int64_t{work.queries.sequence} * step_.KvHeads();
+      const Centres& centres = step_.operands.quantized.centres[first + step_.KvHead(work.head)];
+#pragma unroll
+      for (int i = 2 * half; i < kShape.v_head_size / 2; i += 4) {
+        const int channel = cuda::KeysInOrder::First() + cuda::KeysInOrder::At(i);
+        const float2 pair = __ldg(reinterpret_cast<const float2*>(centres.v + channel));
+        out_[i] = fmaf(out_[i], inverse, pair.x);
+        out_[i + 1] = fmaf(out_[i + 1], inverse, pair.y);
+      }
+      if (!IsCapped()) lse = fmaf(ScaleOfQuery(work, half).offset, step_.scoring.scale, lse);
+    }
+  }
+
+  __device__ void Write(const Work& work) {
+    if (step_.out_dtype == DType::kF16) {
+      Base::template WriteOutput<__half>(work);
+    } else {
+      Base::template WriteOutput<__nv_bfloat16>(work);
+    }
+  }
+
+ private:
+  static constexpr int kScores = SageWeights::kScores;
+  // A large head's P.V has registers only in two parts. This many channels wait for the second.
+  static constexpr int kLaterChannels = kShape.v_head_size > 80 ? 64 : 0;
+  static_assert(kShape.keys == kPageKeys);
 
   __device__ void Attend(const Work& work) {
 #pragma unroll
@@ -37,33 +77,19 @@ class SageLoop : public Consumer<SageLoop<kShape, kAdjusted>, kShape, kAdjusted>
     } while (!last);
   }
 
-  // Gives back what centring took.
-  __device__ void Store(const Work& work, int half, float inverse, float& lse) {
-    if (inverse != 0) {
-      const int64_t first = int64_t{work.queries.sequence} * step_.KvHeads();
-      const Centres& centres = step_.operands.quantized.centres[first + step_.KvHead(work.head)];
-#pragma unroll
-      for (int i = 2 * half; i < kShape.v_head_size / 2; i += 4) {
-        const int channel = cuda::KeysInOrder::First() + cuda::KeysInOrder::At(i);
-        const float2 pair = __ldg(reinterpret_cast<const float2*>(centres.v + channel));
-        out_[i] = fmaf(out_[i], inverse, pair.x);
-        out_[i + 1] = fmaf(out_[i + 1], inverse, pair.y);
-      }
-      if (!IsCapped()) lse = fmaf(ScaleOfQuery(work, half).offset, step_.scoring.scale, lse);
-    }
-    const int64_t row = work.queries.row + ThreadQuery(half);
-    if (step_.out_dtype == DType::kF16) {
-      cuda::StoreRow<__half>(step_, row, work.head, half, 1, out_);
-    } else {
-      cuda::StoreRow<__nv_bfloat16>(step_, row, work.head, half, 1, out_);
-    }
+  // For a warpgroup with no queries.
+  __device__ void PassOver() {
+    Base::ReleaseQueries();
+    bool last;
+    do {
+      shared_.k_full[stage_.slot].Wait(stage_.lap);
+      last = __any_sync(~0U, shared_.key_tiles[stage_.slot].last);
+      AwaitValueTile();
+      Base::Release(shared_.k_empty[stage_.slot]);
+      Base::Release(shared_.v_empty[stage_.slot]);
+      stage_.Advance();
+    } while (!last);
   }
-
- private:
-  static constexpr int kScores = SageWeights::kScores;
-  // A large head's P.V has registers only in two parts. This many channels wait for the second.
-  static constexpr int kLaterChannels = kShape.v_head_size > 80 ? 64 : 0;
-  static_assert(kShape.keys == kPageKeys);
 
   // A softmax ignores a query's offset, but a cap does not.
   __device__ bool IsCapped() const { return kAdjusted && step_.scoring.softcap > 0; }

@@ -4,6 +4,7 @@
 #include <cuda.h>
 
 #include "kernels/cuda/step_arguments.h"
+#include "kernels/items.h"
 
 namespace ringattn::kernels::hopper {
 
@@ -15,24 +16,30 @@ struct TileShape {
   int keys;
   int stages;              // K and V tiles in shared memory.
   bool q_in_registers;     // Saves a third of Q.K's reads from shared memory, where they are free.
-  bool stages_state;       // Moves the accumulator through shared memory, where there is room.
+  bool stages_state;       // Moves results through shared memory, where there is room.
   bool quantized = false;  // Reads 8-bit pages.
 
   constexpr int rows() const { return 64 * consumers; }
   constexpr int v_rows() const { return quantized ? v_head_size : keys; }  // That TMA loads.
-  // The accumulator, and four statistics a thread.
-  constexpr int state_floats() const { return rows() * (v_head_size + 8); }
+  constexpr int warps() const { return 4 * consumers; }
+  // Each row's accumulator, reference and sum.
+  constexpr int state_floats() const { return rows() * (v_head_size + 2); }
+  // A warp's part of the state must start where TMA's swizzle pattern does.
+  constexpr bool stages_output() const { return stages_state && v_head_size % 16 == 0; }
 };
 
 struct Arguments {
   CUtensorMap q;
-  CUtensorMap k;  // In a cluster of two, each block loads half of K's and V's rows for both.
-  CUtensorMap v;  // Pages are described as heads, each with its own rows.
+  CUtensorMap k;    // In a cluster of two, each block loads half of K's and V's rows for both.
+  CUtensorMap v;    // Pages are described as heads, each with its own rows.
+  CUtensorMap out;  // In boxes of a warp's rows, if the output is staged.
   cuda::StepArguments step;
-  unsigned* next_item;    // 0 between launches.
-  int heads_per_section;  // Heads whose K and V fit in the L2 cache together.
+  ItemOrder order;
+  int first_item;  // This launch's part of the step.
+  int end_item;
+  unsigned* claims;     // 0 between launches. If null, the items are dealt out in advance.
+  float* block_states;  // One for each block, if a tile has more than kLongestSum keys.
   int kv_heads;
-  bool backwards;  // Last head first: the step before left its queries and state in the cache.
 };
 
 struct Variant {
@@ -43,6 +50,7 @@ struct Variant {
 
 Variant Variant32();
 Variant Variant64();
+Variant ShortVariant64();  // With fewer rows in a tile, and the same bits.
 Variant Variant72();
 Variant Variant80();
 Variant Variant96();

@@ -34,9 +34,11 @@ struct alignas(1024) SharedTile {
     return kSwizzle128 | kToNextEightRows | (start + kToNextPanel);
   }
 
-  // The address of the 8 values from `column` on.
-  __device__ uint32_t AddressOf(int row, int column) const {
-    return SharedAddress(&panels[column / kPanelColumns][row][(column / 8 % 8) ^ (row % 8)]);
+  // What a lane gives ldmatrix or stmatrix for the 16 by 16 values from `row` and `column` on. Both
+  // are multiples of 16.
+  __device__ uint32_t MatricesAt(int row, int column, unsigned lane) const {
+    const unsigned first = (row + lane % 16) * kRowBytes + (lane / 16 ^ lane % 8) * sizeof(uint4);
+    return SharedAddress(panels[column / kPanelColumns]) + (first ^ column % kPanelColumns * 2);
   }
 };
 
@@ -46,17 +48,19 @@ __device__ inline void CommitProducts() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-// Keeps the compiler from moving uses of these registers across this point.
+// Keeps the compiler from moving uses of these registers across this point. Loops over registers
+// count by index: nvcc does not always unroll one over pointers, and then keeps the array in
+// memory.
 template <int N>
 __device__ inline void Pin(float (&registers)[N]) {
 #pragma unroll
-  for (float& value : registers) asm volatile("" : "+f"(value)::"memory");
+  for (int i = 0; i < N; ++i) asm volatile("" : "+f"(registers[i])::"memory");
 }
 
 template <int N>
 __device__ inline void Pin(int32_t (&registers)[N]) {
 #pragma unroll
-  for (int32_t& value : registers) asm volatile("" : "+r"(value)::"memory");
+  for (int i = 0; i < N; ++i) asm volatile("" : "+r"(registers[i])::"memory");
 }
 
 template <int N>

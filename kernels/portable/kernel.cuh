@@ -160,7 +160,9 @@ class WarpRows {
     ForEachRegister([&](float& value, int i) { state[i * kThreads + threadIdx.x] = value; });
   }
 
-  __device__ void Finish(const cuda::StepArguments& step, QuerySegment queries, int head) const {
+  __device__ void Finish(const cuda::StepArguments& step, QuerySegment queries, int head) {
+#pragma unroll
+    for (int strip = 0; strip < S::kStrips; ++strip) softmax_[strip].JoinSums();
 #pragma unroll
     for (int i = 0; i < S::kStrips * 2; ++i) {
       const int strip = i / 2;

@@ -47,6 +47,7 @@ __global__ void __launch_bounds__(kThreads)
   __shared__ KeySummary by_row[kRowsAtOnce];
   const Chunk<T> k(k_source, blockIdx.x);
   const Chunk<T> v(v_source, blockIdx.x);
+  BeginStage();
 
   Tally tallies[kChannels];
   for (int first = ThreadRow(); first < k.range.length; first += kRowsInFlight * kRowsAtOnce) {
@@ -79,6 +80,7 @@ __global__ void __launch_bounds__(kThreads)
 __global__ void JoinChunks(const KeySummary* partial, Sequences sequences, KeySummary* summaries) {
   const Sequence sequence = sequences.list[blockIdx.x / sequences.kv_heads];
   const int channel = static_cast<int>(threadIdx.x);
+  BeginStage();
   const int64_t first =
       int64_t{sequence.first_chunk} * sequences.kv_heads + blockIdx.x % sequences.kv_heads;
   Tally::Of(partial + first, sequence.chunk_count, sequences.kv_heads, channel)
@@ -89,6 +91,7 @@ __global__ void FindCentres(const KeySummary* summaries, int ranks, Sequences se
                             Centres* centres) {
   const auto length = static_cast<float>(sequences.list[blockIdx.x / sequences.kv_heads].length);
   const int channel = static_cast<int>(threadIdx.x);
+  BeginStage();
   const Tally tally = Tally::Of(summaries + blockIdx.x, ranks, gridDim.x, channel);
   // E4M3's error is in proportion to a value. So V's centre goes only as far towards the mean as
   // makes no value larger: a key that takes most of the weight often has values near 0.
@@ -107,16 +110,14 @@ cudaError_t LaunchSummarize(const Source& k, const Source& v, const Sequences& s
   const cudaError_t error =
       LaunchOver(SummarizeChunks<__half>, SummarizeChunks<__nv_bfloat16>, 1, stream, k, v, partial);
   if (error != cudaSuccess) return error;
-  JoinChunks<<<sequences.count * sequences.kv_heads, kLargestQuantizedHead, 0, stream>>>(
-      partial, sequences, summaries);
-  return cudaGetLastError();
+  return Launch(JoinChunks, int64_t{sequences.count} * sequences.kv_heads, kLargestQuantizedHead,
+                stream, partial, sequences, summaries);
 }
 
 cudaError_t LaunchFindCentres(const KeySummary* summaries, int ranks, const Sequences& sequences,
                               Centres* centres, cudaStream_t stream) {
-  FindCentres<<<sequences.count * sequences.kv_heads, kLargestQuantizedHead, 0, stream>>>(
-      summaries, ranks, sequences, centres);
-  return cudaGetLastError();
+  return Launch(FindCentres, int64_t{sequences.count} * sequences.kv_heads, kLargestQuantizedHead,
+                stream, summaries, ranks, sequences, centres);
 }
 
 }  // namespace ringattn::kernels::sage

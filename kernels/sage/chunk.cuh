@@ -7,6 +7,7 @@
 #include <climits>
 #include <type_traits>
 
+#include "kernels/hopper/ptx.cuh"
 #include "kernels/sage/stages.h"
 
 namespace ringattn::kernels::sage {
@@ -25,9 +26,8 @@ __device__ inline int FirstChannel() {
 __device__ inline int ThreadRow() { return static_cast<int>(threadIdx.x) / kRowThreads; }
 
 __device__ inline void LoadChannels(const float* all, Channels& own) {
-  *reinterpret_cast<float4*>(own) = __ldg(reinterpret_cast<const float4*>(all + FirstChannel()));
-  *reinterpret_cast<float4*>(own + 4) =
-      __ldg(reinterpret_cast<const float4*>(all + FirstChannel() + 4));
+  *reinterpret_cast<float4*>(own) = *reinterpret_cast<const float4*>(all + FirstChannel());
+  *reinterpret_cast<float4*>(own + 4) = *reinterpret_cast<const float4*>(all + FirstChannel() + 4);
 }
 
 template <typename T>
@@ -44,7 +44,7 @@ class Chunk {
 
   // Zeros, beyond the chunk's rows or the head's channels.
   __device__ uint4 Load(int row) const {
-    return row < readable_ ? __ldg(reinterpret_cast<const uint4*>(first_ + row * stride_))
+    return row < readable_ ? __ldcg(reinterpret_cast<const uint4*>(first_ + row * stride_))
                            : uint4{};
   }
 
@@ -66,17 +66,36 @@ class Chunk {
   const T* const first_;
 };
 
+// Each stage is a programmatic dependent of the one before, so that it is ready when that one ends.
+template <typename... Arguments>
+cudaError_t Launch(void (*kernel)(Arguments...), int64_t blocks, int threads, cudaStream_t stream,
+                   std::type_identity_t<Arguments>... arguments) {
+  if (blocks == 0) return cudaSuccess;
+  if (blocks > INT_MAX) return cudaErrorInvalidConfiguration;
+  cudaLaunchAttribute dependent{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+  dependent.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{.gridDim = dim3(blocks),
+                                  .blockDim = dim3(threads),
+                                  .stream = stream,
+                                  .attrs = &dependent,
+                                  .numAttrs = 1};
+  return cudaLaunchKernelEx(&config, kernel, arguments...);
+}
+
+// What every stage begins with.
+__device__ inline void BeginStage() {
+  hopper::AwaitEarlierKernels();
+  hopper::LetNextKernelStart();
+}
+
 // Launches `blocks_per_chunk` blocks for each chunk and head, of the kernel for the source's type.
 template <typename... Rest>
 cudaError_t LaunchOver(void (*f16)(Source, Rest...), void (*bf16)(Source, Rest...),
                        int blocks_per_chunk, cudaStream_t stream, const Source& source,
                        std::type_identity_t<Rest>... rest) {
   const int64_t blocks = int64_t{source.chunk_count} * source.heads * blocks_per_chunk;
-  if (blocks == 0) return cudaSuccess;
-  if (blocks > INT_MAX) return cudaErrorInvalidConfiguration;
-  const auto kernel = source.dtype == DType::kF16 ? f16 : bf16;
-  kernel<<<static_cast<unsigned>(blocks), kThreads, 0, stream>>>(source, rest...);
-  return cudaGetLastError();
+  return Launch(source.dtype == DType::kF16 ? f16 : bf16, blocks, kThreads, stream, source,
+                rest...);
 }
 
 }  // namespace ringattn::kernels::sage

@@ -112,6 +112,7 @@ template <typename T>
 __global__ void __launch_bounds__(kThreads)
     QuantizeQ(Source source, Scaling scaling, QueryTarget target) {
   const Chunk<T> chunk(source, blockIdx.x / kSlices);
+  BeginStage();
   if (Slice::FirstRow() >= chunk.range.length) return;
   Slice slice(chunk);
   const int kv_head = (target.first_head + chunk.head) / target.heads_per_kv_head -
@@ -145,6 +146,7 @@ template <typename T>
 __global__ void __launch_bounds__(kThreads)
     QuantizeK(Source source, Scaling scaling, std::byte* pages) {
   const Chunk<T> chunk(source, blockIdx.x / kSlices);
+  BeginStage();
   if (Slice::FirstRow() / kPageKeys * kPageKeys >= chunk.range.length) return;
   Slice slice(chunk);
   alignas(16) Channels centre;

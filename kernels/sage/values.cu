@@ -64,7 +64,9 @@ struct Magnitudes {
 template <typename T>
 __global__ void __launch_bounds__(kThreads, 2)
     QuantizeV(Source source, Scaling scaling, std::byte* pages) {
-  const Chunk<T> chunk(source, blockIdx.x);
+  // Last chunk first: the summaries have left those in the cache.
+  const Chunk<T> chunk(source, gridDim.x - 1 - blockIdx.x);
+  BeginStage();
   const int first_row = static_cast<int>(threadIdx.x) / (32 * kPageWarps) * kPageKeys;
   const int first_key = ThreadRow() * kThreadKeys % kRunKeys;
   const auto row = [&](int run, int key) { return first_row + run * kRunKeys + first_key + key; };

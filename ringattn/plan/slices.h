@@ -18,6 +18,9 @@ struct SliceSize {
   int64_t row_multiple = 1;  // Of any kernel's tile.
 };
 
+// For a kernel that cuts its steps more finely itself.
+inline constexpr SliceSize kWholeSteps = {.pairs = 1, .least_rows = INT32_MAX};
+
 // For slices of about `flops`, or as few more as keep the device busy.
 SliceSize SliceSizeFor(const kernels::DeviceInfo& device, const kernels::AttentionProblem& problem,
                        double flops);

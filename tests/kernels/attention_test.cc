@@ -134,6 +134,16 @@ TEST_P(AttentionKernel, ScoresThatKeepRising) {
   Check(spec, inputs);
 }
 
+TEST_P(AttentionKernel, ScoresThatAreAllNegative) {
+  const AttentionSpec spec = Spec(DType::kF16, 64, {1024});
+  Inputs inputs = RandomInputs(spec, 2);
+  for (int64_t row = 0; row < 2 * 1024; ++row) {
+    inputs.q[row * 64] = 16;
+    inputs.k[row * 64] = row % 700 == 699 ? -8 : -16;  // A late key outweighs all before it.
+  }
+  Check(spec, inputs);
+}
+
 TEST_P(AttentionKernel, NanStaysInItsOwnSequence) {
   const AttentionSpec spec = Spec(DType::kF16, 64, {70, 90});
   Inputs inputs = RandomInputs(spec, 3);

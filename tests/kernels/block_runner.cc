@@ -123,7 +123,7 @@ absl::Status RunAndMerge(kernels::Device& device, KernelKind kind,
 
 absl::StatusOr<Computed> RunBlocks(kernels::Device& device, KernelKind kind,
                                    const AttentionSpec& spec, const Inputs& inputs, int steps,
-                                   bool apart) {
+                                   bool apart, double share) {
   const int64_t rows = std::ssize(inputs.q) / spec.head_size;
   const kernels::AttentionProblem problem = ProblemOf(spec);
   ASSIGN_OR_RETURN(const Buffer q, Store(device, spec.dtype, inputs.q));
@@ -147,8 +147,14 @@ absl::StatusOr<Computed> RunBlocks(kernels::Device& device, KernelKind kind,
     RETURN_IF_ERROR(RunAndMerge(device, kind, problem, schedule, inputs, operands));
   } else {
     ASSIGN_OR_RETURN(const auto kernel, device.PrepareAttention(kind, problem, schedule));
+    for (int step = 0; step < steps; ++step) RETURN_IF_ERROR(kernel->Run(step, operands));
     // The second pass must not see what the first left behind.
-    for (int i = 0; i < 2 * steps; ++i) RETURN_IF_ERROR(kernel->Run(i % steps, operands));
+    RETURN_IF_ERROR(device.Fill(out.data(), 0xFF, out.size()));
+    for (int step = 0; step < steps; ++step) {
+      for (const kernels::StepPart& part : kernel->Parts(step, share)) {
+        RETURN_IF_ERROR(kernel->RunPart(step, part, operands));
+      }
+    }
   }
 
   Computed computed;

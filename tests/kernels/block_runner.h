@@ -15,9 +15,10 @@ struct Computed {
 };
 
 // `spec` has no defaults left, and a bias that is ALiBi or dense. Outputs start as NaN. With
-// `apart`, the steps run side by side and are merged.
+// `apart`, the steps run side by side and are merged. Otherwise a second pass runs each step in
+// parts of `share`.
 absl::StatusOr<Computed> RunBlocks(kernels::Device& device, KernelKind kind,
                                    const AttentionSpec& spec, const Inputs& inputs, int steps,
-                                   bool apart = false);
+                                   bool apart = false, double share = 1);
 
 }  // namespace ringattn::test

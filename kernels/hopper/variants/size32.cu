@@ -9,7 +9,7 @@ struct Size32 {
                                     .keys = 128,
                                     .stages = 3,
                                     .q_in_registers = false,
-                                    .stages_state = false};
+                                    .stages_state = true};
 };
 
 Variant Variant32() { return Instantiate<Size32>(); }

@@ -9,7 +9,7 @@ struct Size64 {
                                     .keys = 128,
                                     .stages = 3,
                                     .q_in_registers = false,
-                                    .stages_state = false};
+                                    .stages_state = true};
 };
 
 Variant Variant64() { return Instantiate<Size64>(); }
