@@ -54,8 +54,8 @@ def make_inputs(row: Row) -> list[torch.Tensor]:
 
 def cudnn_bf16(qkv: list[torch.Tensor], causal: bool) -> torch.Tensor:
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        views = (tensor.transpose(1, 2) for tensor in qkv)
-        return scaled_dot_product_attention(*views, is_causal=causal).transpose(1, 2)
+        q, k, v = (tensor.transpose(1, 2) for tensor in qkv)
+        return scaled_dot_product_attention(q, k, v, is_causal=causal).transpose(1, 2)
 
 
 def cudnn_fp8(qkv: list[torch.Tensor]) -> Call:
