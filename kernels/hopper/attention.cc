@@ -34,13 +34,15 @@ int64_t PaddedRows(const BlockSchedule& schedule, int tile_rows) {
 }
 
 // A pair of blocks reads K and V once for both, which saves power. But it works in tiles of twice
-// the height, which waste more on short segments and along a mask's edge.
+// the height, which waste more on short segments and along a mask's edge. Pages are half as
+// large, so in 8 bits there is less to save.
 bool PairsPayOff(const AttentionProblem& problem, const BlockSchedule& schedule, int rows) {
-  constexpr int kShortestBesideAnEdge = 8192;
-  const auto is_late = [&](const QuerySegment& segment) {
-    return segment.position + segment.length >= kShortestBesideAnEdge;
+  constexpr int kLongSequence = 8192;
+  const auto is_long = [&](const QuerySegment& segment) {
+    return segment.position + segment.length >= kLongSequence;
   };
-  if (problem.mask.right < kUnbounded && std::ranges::none_of(schedule.queries, is_late)) {
+  const bool doubtful = problem.mask.right < kUnbounded || problem.quantized;
+  if (doubtful && std::ranges::none_of(schedule.queries, is_long)) {
     return false;
   }
   return PaddedRows(schedule, 2 * rows) * 100 <= PaddedRows(schedule, rows) * 102;
@@ -49,7 +51,7 @@ bool PairsPayOff(const AttentionProblem& problem, const BlockSchedule& schedule,
 // Taller tiles are faster for each row, but they need more padding and leave more processors idle.
 bool TallTilesPayOff(const DeviceInfo& device, const AttentionProblem& problem,
                      const BlockSchedule& schedule, const Variant& tall, const Variant& low) {
-  constexpr double kTallSpeed = 1.1;
+  constexpr double kTallSpeed = 1.17;
   const auto rows_of_a_processor = [&](int rows) {
     const int64_t items = PaddedRows(schedule, rows) / rows * problem.heads;
     return static_cast<double>(CeilDiv(items, device.processors) * rows);
