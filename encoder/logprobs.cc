@@ -40,9 +40,6 @@ std::string ObstacleOf(const Network& network, const Tensors* checkpoint) {
     return absl::StrCat("it has no language head: the weights lack ", head->name,
                         ".weight, and config.json does not tie that to the embeddings");
   }
-  if (network.device->info().kind != DeviceKind::kCpu) {
-    return "a GPU cannot run its language head. Use --device cpu";
-  }
   return "";
 }
 

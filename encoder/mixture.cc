@@ -16,7 +16,7 @@ absl::StatusOr<std::unique_ptr<Mixture>> Mixture::Create(kernels::Device& device
   // A multiple of 128 keeps every chunk aligned as EncoderOps needs.
   const int64_t most_rows = device.info().kind == DeviceKind::kCpu ? 2048 : 32768;
   std::unique_ptr<Mixture> mixture(new Mixture(ops, dtype, architecture.width, most_rows));
-  ASSIGN_OR_RETURN(mixture->expert_ops_, kernels::ExpertOps::Create(device, ops, dtype));
+  mixture->expert_ops_ = kernels::ExpertOps::Create(device, ops, dtype);
   RETURN_IF_ERROR(mixture->Reserve(device, *layer->experts));
   return mixture;
 }
@@ -80,7 +80,7 @@ absl::Status Mixture::Reserve(kernels::Device& device, const ExpertsSpec& spec) 
   for (const auto& [buffer, bytes] : needs) {
     ASSIGN_OR_RETURN(*buffer, device.Allocate(bytes));
   }
-  return absl::OkStatus();
+  return expert_ops_->Reserve(most);
 }
 
 }  // namespace ringattn::encoder

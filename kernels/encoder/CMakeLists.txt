@@ -9,3 +9,7 @@ endif()
 
 # What only language models need.
 target_sources(ringattn_encoder_ops PRIVATE experts.cc logits.cc)
+if(RINGATTN_CUDA)
+  target_sources(ringattn_encoder_ops PRIVATE cuda_experts.cu cuda_logits.cu)
+  target_link_libraries(ringattn_encoder_ops PRIVATE CUDA::cublas)
+endif()

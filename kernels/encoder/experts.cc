@@ -83,12 +83,10 @@ class CpuExpertOps final : public ExpertOps {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<ExpertOps>> ExpertOps::Create(Device& device, EncoderOps& ops,
-                                                             DType dtype) {
-  if (device.info().kind != DeviceKind::kCpu) {
-    return absl::InvalidArgumentError(
-        "the model is a mixture of experts, which a GPU cannot run: use --device cpu");
-  }
+std::unique_ptr<ExpertOps> ExpertOps::Create(Device& device, EncoderOps& ops, DType dtype) {
+#ifdef RINGATTN_CUDA
+  if (device.info().kind == DeviceKind::kCuda) return CreateCudaExpertOps(device, dtype);
+#endif
   return std::make_unique<CpuExpertOps>(device.info().processors, ops, dtype);
 }
 

@@ -9,7 +9,7 @@
 #include <cstdint>
 #include <memory>
 
-#include "absl/status/statusor.h"
+#include "absl/status/status.h"
 #include "kernels/arithmetic.h"
 #include "kernels/encoder/ops.h"
 
@@ -51,13 +51,15 @@ struct GroupedLinearArgs {
 // Tensors are as EncoderOps describes them.
 class ExpertOps {
  public:
-  // `ops` outlives it. Only on a CPU.
-  static absl::StatusOr<std::unique_ptr<ExpertOps>> Create(Device& device, EncoderOps& ops,
-                                                           DType dtype);
+  // `ops` outlives it.
+  static std::unique_ptr<ExpertOps> Create(Device& device, EncoderOps& ops, DType dtype);
   virtual ~ExpertOps() = default;
 
   // The size of a tile. More pairs never get a smaller one.
   virtual int TileRows(int64_t pairs, int experts) const = 0;
+
+  // Comes once before the others, with the largest sizes that they will get. None is empty.
+  virtual absl::Status Reserve(const RoutingSizes& /*most*/) { return absl::OkStatus(); }
 
   // Fills `routing` from [rows, experts] logits. A share is the expert's part of the softmax over
   // all experts, or if `renormalize` over the row's active ones.
@@ -66,5 +68,8 @@ class ExpertOps {
   // out[row] = the sum over the row's pairs of share * in[slot]
   virtual absl::Status Combine(const Routing& routing, int width, const void* in, void* out) = 0;
 };
+
+// The back end that Create gives for a GPU.
+std::unique_ptr<ExpertOps> CreateCudaExpertOps(Device& device, DType dtype);
 
 }  // namespace ringattn::kernels

@@ -40,7 +40,9 @@ void FoldRow(const FoldArgs& args, int64_t row, std::vector<float>& logits) {
 }  // namespace
 
 absl::Status FoldLogits(Device& device, const FoldArgs& args) {
-  if (device.info().kind != DeviceKind::kCpu) return absl::InternalError("a GPU folds no logits");
+#ifdef RINGATTN_CUDA
+  if (device.info().kind == DeviceKind::kCuda) return FoldLogitsOnGpu(device, args);
+#endif
   std::vector<std::vector<float>> scratch(device.info().processors);
   cpu::ParallelFor(device.info().processors, args.rows,
                    [&](int64_t row, int thread) { FoldRow(args, row, scratch[thread]); });

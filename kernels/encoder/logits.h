@@ -29,7 +29,10 @@ struct FoldArgs {
   LogitSummary* summaries = nullptr;  // [rows]
 };
 
-// Adds a tile to its rows' summaries. Tiles come in the order of their ids. Only on a CPU.
+// Adds a tile to its rows' summaries. Tiles come in the order of their ids.
 absl::Status FoldLogits(Device& device, const FoldArgs& args);
+
+// The back end that FoldLogits calls for a GPU.
+absl::Status FoldLogitsOnGpu(Device& device, const FoldArgs& args);
 
 }  // namespace ringattn::kernels
