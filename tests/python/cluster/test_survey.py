@@ -1,4 +1,4 @@
-"""`ringattn doctor --server` on three CPU ranks. test_verdicts.py tests its thresholds."""
+"""`ringattn doctor --server` on CPUs and on a shared GPU. test_verdicts.py tests its limits."""
 
 import contextlib
 import itertools
@@ -9,21 +9,21 @@ import threading
 
 import pytest
 
-from harness import assert_refused, run
+from harness import ON_GPU, assert_refused, run, serve
 
 # Whether these pass depends on what else this machine is doing.
 TIMED = ("link speed", "rank speed")
 
 
 @contextlib.contextmanager
-def throttled(pid):
-    """The process runs for an eighth of the time."""
+def throttled(pid, running=0.005, stopped=0.035):
+    """The process runs and is stopped by turns, for so many seconds."""
     done = threading.Event()
 
     def throttle():
-        while not done.wait(0.005):
+        while not done.wait(running):
             os.kill(pid, signal.SIGSTOP)
-            done.wait(0.035)
+            done.wait(stopped)
             os.kill(pid, signal.SIGCONT)
 
     thread = threading.Thread(target=throttle)
@@ -64,6 +64,20 @@ def test_it_names_a_rank_that_is_slowed_down(service):
     assert "rank 1 on " in line
     assert reply.returncode == 1
     assert "rank speed" in reply.stderr
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=ON_GPU)])
+def test_it_names_a_gpu_rank_that_stalls(device, tmp_path):
+    with (
+        serve(tmp_path, "--device", device, "--ranks", 3) as service,
+        throttled(service.pids()[1], running=0.02, stopped=0.05),
+    ):
+        reply = service.run("doctor", "--seconds", 0.1, "--json")
+    checks = {check["name"]: check for check in json.loads(reply.stdout)["checks"]}
+    assert "rank 1 on " in checks["rank speed"]["detail"]
+    assert reply.returncode == 1
+    for name in ("ranks", "distinct GPUs", "links", "ring", "ulysses", "scaling"):
+        assert checks[name]["ok"], checks[name]
 
 
 def test_the_service_limits_the_seconds(service):

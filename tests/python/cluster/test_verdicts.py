@@ -64,6 +64,14 @@ def test_a_slow_rank_is_named(device, fine, slow):
     assert detail.startswith(f"rank 5 on node1 takes {slow / 25} times as long as the fastest. ")
 
 
+def test_a_rank_whose_host_stalls_is_named():
+    survey = cluster(2, 4)
+    survey.stall_ms = {0: 0.1, 2: 12, 5: 51}
+    [(name, detail)] = faults(survey).items()
+    assert name == "rank speed"
+    assert detail.startswith("rank 5 on node1 leaves its GPU waiting for 51 ms at a time. ")
+
+
 def test_a_slow_link_is_named_even_if_it_beats_the_network():
     survey = cluster(2, 8)
     change_links(survey, lambda link: (link.source, link.target) == (3, 4), gb_per_s=50)

@@ -61,7 +61,10 @@ def _survey_as_json(survey: "Survey", checks: list["Check"]) -> str:
             "checks": list(map(dataclasses.asdict, checks)),
             "links": links,
             "scaling": list(map(dataclasses.asdict, survey.runs)),
-            "ranks": [{"rank": rank, "ms": ms} for rank, ms in survey.rank_ms.items()],
+            "ranks": [
+                {"rank": rank, "ms": ms, "stall_ms": survey.stall_ms.get(rank)}
+                for rank, ms in survey.rank_ms.items()
+            ],
             "status": dataclasses.asdict(survey.status),
         }
     )

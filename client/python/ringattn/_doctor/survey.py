@@ -10,13 +10,14 @@ from .._sdk.client import Client
 from .._sdk.rpc import BENCH
 from ..internal import bench_pb2
 from ..v1 import ringattn_pb2 as pb
-from .verdicts import Link, Run, Survey, on_gpus, slow_links, slow_ranks
+from .verdicts import Link, Run, Survey, on_gpus, slow_links, slow_ranks, stalling_ranks
 
 _STATUS_SECONDS = 10
 # For a job to wait for its ranks, warm up and check its result.
 _SPARE_SECONDS = 300
 # What seems slow is measured this many times more, since other work may have disturbed it.
 _REPEATS = 2
+_STALL_SECONDS = 0.3
 
 
 class _RankLostError(Exception):
@@ -89,6 +90,16 @@ class _Surveyor:
                     times[rank] = min(result.ms, times.get(rank, result.ms))
             ranks = list(slow_ranks(self._survey))
 
+    def find_stalls(self) -> None:
+        """A GPU works on through long calls while its host stalls, but waits between tiny ones."""
+        stalls, ranks = self._survey.stall_ms, sorted(self._ranks)
+        job = bench_pb2.AttendBench(dtype=pb.DTYPE_F16, tokens=128, heads=2, head_size=64)
+        for _ in range(1 + _REPEATS):
+            for rank in ranks:
+                if result := self._bench("rank speed", [rank], attend=job, seconds=_STALL_SECONDS):
+                    stalls[rank] = min(result.max_ms, stalls.get(rank, result.max_ms))
+            ranks = list(stalling_ranks(self._survey))
+
     def _predict(self, job: bench_pb2.AttendBench, execution: pb.Execution) -> float | None:
         request = bench_pb2.PlanRequest(job=job, execution=execution)
         with contextlib.suppress(Error):  # The service may lack a rate that it needs.
@@ -119,6 +130,8 @@ def take_survey(client: Client, seconds: float) -> Survey:
         surveyor = _Surveyor(client, survey, seconds)
         with contextlib.suppress(_RankLostError):
             surveyor.time_ranks()
+            if on_gpus(survey.status):
+                surveyor.find_stalls()
             surveyor.try_links()
             surveyor.run_strategies()
     return survey

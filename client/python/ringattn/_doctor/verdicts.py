@@ -9,6 +9,8 @@ from .._types import Status
 # How many times as long as the fastest a rank may take. Other programs disturb a CPU's timings.
 _SLOW_GPU = 1.3
 _SLOW_CPU = 2.0
+# The longest that a GPU may wait for its host. Linux's scheduler causes waits of a few ms.
+_STALL_MS = 20
 # How many times as slow as its like a link may be. PCIe alone can halve one between sockets.
 _SLOW_LINK = 3.0
 # How many times as long as predicted a job may take, where each rank has a GPU to itself.
@@ -47,6 +49,8 @@ class Survey:
     runs: list[Run] = field(default_factory=list)
     failures: dict[str, list[str]] = field(default_factory=dict)
     """The jobs that failed, by the name of their check."""
+    stall_ms: dict[int, float] = field(default_factory=dict)
+    """The longest that each rank's GPU waited for its host, in a run of tiny calls."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,10 @@ def slow_ranks(survey: Survey) -> dict[int, float]:
     limit = _SLOW_GPU if on_gpus(survey.status) else _SLOW_CPU
     best = min(survey.rank_ms.values(), default=0)
     return {rank: ms / best for rank, ms in survey.rank_ms.items() if ms > limit * best}
+
+
+def stalling_ranks(survey: Survey) -> dict[int, float]:
+    return {rank: ms for rank, ms in survey.stall_ms.items() if ms > _STALL_MS}
 
 
 def slow_links(survey: Survey) -> dict[Link, float]:
@@ -148,6 +156,10 @@ def _check_rank_speed(survey: Survey) -> Iterator[Check]:
     faults = [
         f"rank {rank}{hosts.get(rank, '')} takes {times:.1f} times as long as the fastest"
         for rank, times in slow_ranks(survey).items()
+    ]
+    faults += [
+        f"rank {rank}{hosts.get(rank, '')} leaves its GPU waiting for {ms:,.0f} ms at a time"
+        for rank, ms in stalling_ranks(survey).items()
     ]
     faults += survey.failures.get("rank speed", [])
     remedy = "A ring goes at its slowest rank's pace. Look for throttling, and for other programs."
