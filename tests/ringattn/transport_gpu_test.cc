@@ -66,6 +66,11 @@ TEST(PeerCopy, UsesNcclWhereCopiesAreLost) {
   EXPECT_EQ(MpiRun(3, "transport_rank lost-copies"), 0);
 }
 
+TEST(PeerCopy, ObeysNcclP2pDisable) {
+  SKIP_WITHOUT_GPU();
+  EXPECT_EQ(MpiRun(3, "transport_rank no-p2p"), 0);
+}
+
 TEST(Library, TheCudaExampleRuns) {
   SKIP_WITHOUT_GPU();
   EXPECT_EQ(MpiRun(3, "example_mpi_cuda"), 0);

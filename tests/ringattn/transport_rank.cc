@@ -1,7 +1,8 @@
-// Usage, on two or more MPI ranks: transport_rank gloo|nccl|peer-copy|two-nodes|lost-copies
+// Usage, on two or more MPI ranks: transport_rank gloo|nccl|peer-copy|two-nodes|lost-copies|no-p2p
 // Takes a transport through its life between real processes: messages, attention, an abort, and a
 // second epoch. `two-nodes` is peer-copy with rank 0 cut off from the others' shared memory.
-// In `lost-copies`, whatever is copied to rank 0 vanishes without an error.
+// In `lost-copies`, whatever is copied to rank 0 vanishes without an error. In `no-p2p`, rank 0
+// has NCCL_P2P_DISABLE set.
 #include <iostream>
 
 #include "absl/strings/str_replace.h"
@@ -98,6 +99,7 @@ absl::Status RunRank(const std::string& mode) {
   options.rendezvous = MpiRendezvous(MPI_COMM_WORLD);
   if (mode == "two-nodes") options.rendezvous = AsIfOnTwoNodes(options.rank);
   if (mode == "lost-copies") options.rendezvous = WithLostCopies(options.rank);
+  if (mode == "no-p2p" && options.rank == 0) setenv("NCCL_P2P_DISABLE", "1", /*overwrite=*/1);
   ASSIGN_OR_RETURN(
       const auto device,
       kernels::OpenDevice({.kind = mode == "gloo" ? DeviceKind::kCpu : DeviceKind::kCuda,
@@ -114,7 +116,7 @@ absl::Status RunRank(const std::string& mode) {
   }
   ASSIGN_OR_RETURN(const auto transport, Connect(*device, options));
   RETURN_IF_ERROR(CheckAllPairs(*device, *transport));
-  if (mode != "two-nodes" && mode != "lost-copies") return absl::OkStatus();
+  if (mode == Name(options.kind)) return absl::OkStatus();
   RETURN_IF_ERROR(CheckOnlyRankZeroUsesNccl(*transport, mode == "lost-copies"));
   MPI_Barrier(MPI_COMM_WORLD);
   return mode == "two-nodes" ? CheckNcclsFailureEndsAllWaits(*transport) : absl::OkStatus();
