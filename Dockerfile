@@ -16,6 +16,9 @@ COPY dev .
 RUN ./dev deps
 COPY . .
 RUN python3 -m venv /opt/ringattn && /opt/ringattn/bin/pip install --no-cache-dir .
+ARG CUDNN=9.19.0.56
+RUN [ -z "$CUDA_VERSION" ] || /opt/ringattn/bin/pip install --no-cache-dir --no-deps \
+      "nvidia-cudnn-cu13==$CUDNN"
 
 FROM ${RUNTIME}
 ARG NCCL
@@ -31,7 +34,8 @@ COPY deploy/image/sshd_config /etc/ringattn/sshd_config
 COPY deploy/image/ssh_config /etc/ssh/ssh_config.d/ringattn.conf
 # Links rather than PATH, which a process that sshd starts would not have.
 RUN ln -s /opt/ringattn/bin/ringattn* /usr/local/bin/ \
-    && ln -s /opt/ringattn/share/ringattn /usr/local/share/
+    && ln -s /opt/ringattn/share/ringattn /usr/local/share/ \
+    && find /opt/ringattn -path '*/nvidia/cudnn/lib' >/etc/ld.so.conf.d/cudnn.conf && ldconfig
 USER 10001:10001
 WORKDIR /home/ringattn
 EXPOSE 50051 8080

@@ -73,6 +73,7 @@ def all_cases(gpus: int) -> list[Case]:
     window = replace(plain, window=64)
     # Under zigzag, the first, middle and last ranks have the three kinds of schedule.
     shares = tuple(replace(causal, ring_share=8, ring_rank=rank) for rank in (0, 3, 7))
+    on_cudnn = replace(plain, ring_share=8, kernel="cudnn", transport="peer-copy")
     cpu = Job(4 * K, 8, 64, dtype="f32", device="cpu")
     transports: tuple[Transport, ...] = ("peer-copy", "nccl")
     cases = [
@@ -87,6 +88,7 @@ def all_cases(gpus: int) -> list[Case]:
         Case("kernel", "size 128, 16K x 32", (plain,), "flash-2"),
         *(_ring_share(n * K, transport) for n in (4, 16) for transport in transports),
         *(replace(_ring_share(K, transport), target=None) for transport in transports),
+        Case("ring", "1 of 8 ranks, 16K a rank, cudnn kernel", (on_cudnn,), "cudnn-ring", 0.95),
         Case("ring", "slowest of 8 ranks, 16K a rank, causal", shares, causal, 0.93, "one GPU"),
         Case("features", "T5 bias", (replace(plain, bias="t5"),), plain, 0.85, "no bias"),
         Case("features", "window of 64, 64K", (replace(window, tokens=64 * K),), window, 1, "16K"),

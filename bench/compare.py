@@ -46,6 +46,8 @@ class Services(contextlib.ExitStack):
         result = self._channel(job).call(method, request, bench_pb2.BenchResult, None)
         if job.sage and result.report.precision != "sage":
             raise ringattn.Error("; ".join(result.report.notes))
+        if job.kernel not in ("auto", result.report.kernel):
+            raise ringattn.Error("; ".join(result.report.notes))
         return float(result.tflops)
 
     def _channel(self, job: Job) -> Channel:

@@ -1,13 +1,13 @@
 # The contract and the capability table, free of CUDA.
 ringattn_library(ringattn_kernel_contract
-  SOURCES capabilities.cc convert.cc embedded_ptx.cc items.cc quantizer.cc tiles.cc
+  SOURCES capabilities.cc convert.cc cudnn/calls.cc embedded_ptx.cc items.cc quantizer.cc tiles.cc
   PUBLIC absl::status absl::statusor absl::strings absl::str_format)
 target_include_directories(ringattn_kernel_contract
   PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 
 ringattn_library(ringattn_kernels
   SOURCES device.cc cpu/attention.cc cpu/block_pool.cc cpu/device.cc cpu/merge.cc cpu/parallel.cc
-          cpu/softmax.cc host_memory.cc
+          cpu/softmax.cc dispatch.cc host_memory.cc
   PUBLIC ringattn_kernel_contract PkgConfig::OpenBLAS absl::function_ref
   PRIVATE hwy::hwy OpenMP::OpenMP_CXX)
 set_source_files_properties(convert.cc cpu/attention.cc
@@ -23,8 +23,10 @@ if(RINGATTN_CUDA)
   target_sources(ringattn_kernels PRIVATE
     portable/attention.cc portable/size_32.cu portable/size_64.cu portable/size_128.cu
     portable/size_256.cu cuda/matmul.cc unfused/attention.cc unfused/stages.cu
-    sage/quantizer.cc)
-  target_link_libraries(ringattn_kernels PRIVATE CUDA::cublasLt)
+    sage/quantizer.cc
+    cudnn/attention.cc cudnn/backend.cc cudnn/graph.cc cudnn/plans.cc cudnn/stages.cu
+    cudnn/trial.cc)
+  target_link_libraries(ringattn_kernels PRIVATE CUDA::cublasLt ${CMAKE_DL_LIBS})
   add_subdirectory(hopper)
 
   # "90" is machine code and PTX, "90-real" the first alone, and "90-virtual" the second. PTX with a

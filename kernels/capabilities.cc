@@ -13,6 +13,7 @@ constexpr int kAnyLater = 1 << 30;
 constexpr KernelCapabilities kTable[] = {
     // kind                 device             compute capability  f32    8 bits  alignment
     {KernelKind::kHopper,   DeviceKind::kCuda, 90, 90,             false, true,   16},
+    {KernelKind::kCudnn,    DeviceKind::kCuda, 80, kAnyLater,      false, false,  16},
     {KernelKind::kPortable, DeviceKind::kCuda, 80, kAnyLater,      false, false,  16},
     {KernelKind::kUnfused,  DeviceKind::kCuda, 70, kAnyLater,      true,  false,  1},
     {KernelKind::kCpu,      DeviceKind::kCpu,  0,  kAnyLater,      true,  false,  1},
@@ -26,7 +27,7 @@ std::span<const KernelCapabilities> From(KernelKind kind) {
 }
 
 bool RunsOn(const KernelCapabilities& kernel, const DeviceInfo& device) {
-  return kernel.device == device.kind &&
+  return kernel.device == device.kind && (kernel.kind != KernelKind::kCudnn || device.has_cudnn) &&
          device.compute_capability >= kernel.min_compute_capability &&
          device.compute_capability <= kernel.max_compute_capability;
 }

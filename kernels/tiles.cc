@@ -129,9 +129,13 @@ int64_t KernelWorkspaceBytes(const AttentionProblem& problem, const BlockSchedul
     state_rows += segment.length + kMostTileRows;
     bytes += CeilDiv(segment.length, kFewestTileRows) * int64_t{sizeof(Tile)};
   }
+  // The cudnn kernel always keeps statistics, and needs a state between a block's segments too.
+  bytes += state_rows * problem.heads * int64_t{sizeof(float)};
   int64_t block_state_rows = 0;
+  bool has_state = schedule.steps.size() > 1;
   for (const std::vector<Block>& step : schedule.steps) {
     for (const Block& block : step) {
+      has_state = has_state || (block.keys.size() > 1 && !problem.f32_out);
       int64_t keys = 0;
       for (const KeySegment& segment : block.keys) keys += segment.length;
       const int64_t spans = std::ssize(block.keys) + keys / kLongestSum;
@@ -142,7 +146,7 @@ int64_t KernelWorkspaceBytes(const AttentionProblem& problem, const BlockSchedul
   }
   const int64_t size = std::max(problem.head_size, problem.v_head_size);
   const int64_t tile_size = size > 128 ? 256 : RoundUp(size, 64);
-  const int64_t rows = (schedule.steps.size() > 1 ? state_rows * problem.heads : 0) +
+  const int64_t rows = (has_state ? state_rows * problem.heads : 0) +
                        std::min(block_state_rows, state_rows * problem.heads);
   return bytes + rows * (tile_size + kStatisticsPerRow) * int64_t{sizeof(float)};
 }

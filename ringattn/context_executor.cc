@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/status_macros.h"
+#include "kernels/dispatch.h"
 #include "ringattn/paced_kernel.h"
 
 namespace ringattn::internal {
@@ -59,8 +60,6 @@ kernels::Operands KeyStore::Read(int64_t tokens) const {
 absl::StatusOr<std::unique_ptr<ContextExecutor>> ContextExecutor::Create(
     kernels::Device& device, Group group, const ValidSpec& spec, const KeyStore& store,
     const ContextOptions& options) {
-  ASSIGN_OR_RETURN(const KernelKind kind,
-                   kernels::ChooseKernel(device.info(), spec->dtype, options.kernel));
   const int rank = group.rank;
   const int ranks = group.size();
   Pacer* const pacer = group.pacer;
@@ -68,6 +67,10 @@ absl::StatusOr<std::unique_ptr<ContextExecutor>> ContextExecutor::Create(
   const kernels::BlockSchedule schedule = SplitKeys(
       spec, store.paging(), rank,
       options.processors > 0 ? options.processors : std::max(device.info().processors, 1));
+  kernels::AttentionProblem problem = MakeProblem(spec, format, {0, spec->heads});
+  problem.f32_out = true;
+  ASSIGN_OR_RETURN(const KernelKind kind,
+                   kernels::ChooseKernel(device, problem, schedule, options.kernel));
   const int splits = static_cast<int>(schedule.queries.size());
   const ContextWorkspace space = DescribeContextWorkspace(spec, format, ranks, splits);
 
@@ -79,8 +82,6 @@ absl::StatusOr<std::unique_ptr<ContextExecutor>> ContextExecutor::Create(
       new ContextExecutor(device, spec, store, rank, kind, splits, space, std::move(exchange)));
   if (spec->lengths[0] == 0) return executor;
   ASSIGN_OR_RETURN(executor->scratch_, device.Allocate(space.scratch_bytes));
-  kernels::AttentionProblem problem = MakeProblem(spec, format, {0, spec->heads});
-  problem.f32_out = true;
   ASSIGN_OR_RETURN(executor->kernel_,
                    PreparePacedAttention(device, pacer, kind, problem, schedule));
   return executor;

@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
+#include "kernels/dispatch.h"
 #include "ringattn/all_to_all.h"
 #include "ringattn/exchange.h"
 #include "ringattn/paced_kernel.h"
@@ -42,9 +43,12 @@ class RingExecutor final : public Executor {
         kind_(kind) {}
 
   absl::Status Prepare() {
-    for (const HeadChunk& heads : ChunksOfGroup(job_.spec, job_.layout, job_.group)) {
-      RETURN_IF_ERROR(PrepareChunk(heads));
+    const std::vector<HeadChunk> chunks = ChunksOfGroup(job_.spec, job_.layout, job_.group);
+    for (const HeadChunk& heads : chunks) {
+      const kernels::AttentionProblem problem = MakeProblem(job_.spec, job_.format, heads.query);
+      ASSIGN_OR_RETURN(kind_, kernels::ChooseKernel(device_, problem, job_.plan.schedule, kind_));
     }
+    for (const HeadChunk& heads : chunks) RETURN_IF_ERROR(PrepareChunk(heads));
     if (job_.mesh().head_groups == 1) return absl::OkStatus();
     all_to_all_.emplace(device_, job_, exchange_, scratch_);
     exchange_.ReserveMessages(all_to_all_->MostMessages());
@@ -212,7 +216,7 @@ class RingExecutor final : public Executor {
   const int kv_heads_;
   Exchange exchange_;
   const kernels::Buffer scratch_;
-  const KernelKind kind_;
+  KernelKind kind_;                     // One that takes every chunk, once they are prepared.
   std::optional<AllToAll> all_to_all_;  // With several head groups.
   std::vector<Chunk> chunks_;           // One, unless the ring has a single position.
   Timeline* timeline_ = nullptr;

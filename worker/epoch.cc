@@ -110,6 +110,7 @@ absl::Status Epoch::OpenTransport(const internal::FormEpoch& form, internal::For
   ASSIGN_OR_RETURN(const int64_t shortfall, MeasureShortfall(device));
   formed.set_free_bytes(free_bytes - shortfall);
   ListWarnings(options.transport, *transport(), peers, shortfall, formed);
+  if (const auto warning = CudnnWarning(device)) formed.add_warnings(*warning);
   return absl::OkStatus();
 }
 

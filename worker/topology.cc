@@ -12,6 +12,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
+#include "kernels/dispatch.h"
 #include "ringattn/transports/links.h"
 
 #ifdef RINGATTN_CUDA
@@ -92,13 +93,29 @@ std::vector<std::string> DeviceWarnings(const kernels::DeviceInfo& device, int s
         "faster.");
   }
   const KernelKind best = kernels::KernelsFor(device).front();
-  if (best == KernelKind::kUnfused ||
-      (best == KernelKind::kPortable && device.compute_capability > 90)) {
-    warnings.push_back(absl::StrCat("attention runs on the ", std::string(Name(best)),
-                                    " kernel, which is not tuned for the ", device.name,
-                                    ". The fastest kernel needs an H100 or an H200."));
+  const std::string untuned = absl::StrCat("attention runs on the ", std::string(Name(best)),
+                                           " kernel, which is not tuned for the ", device.name);
+  if (best == KernelKind::kUnfused) {
+    warnings.push_back(untuned + ". The fastest kernel needs an H100 or an H200.");
+  } else if (best == KernelKind::kPortable && device.compute_capability > 90) {
+    warnings.push_back(untuned +
+                       ". Install cuDNN 9.19 or later, or add its folder to LD_LIBRARY_PATH.");
   }
   return warnings;
+}
+
+std::optional<std::string> CudnnWarning(kernels::Device& device) {
+  if (kernels::KernelsFor(device.info()).front() != KernelKind::kCudnn) return std::nullopt;
+  // The sizes with which rates are measured, so that cuDNN compiles no second kernel.
+  const kernels::AttentionProblem plain = {
+      .dtype = DType::kF16, .heads = 1, .head_size = 128, .v_head_size = 128};
+  const kernels::BlockSchedule schedule = {.queries = {{.length = 4096}},
+                                           .steps = {{{.keys = {{.length = 4096}}}}}};
+  const auto kernel = kernels::ChooseKernel(device, plain, schedule, KernelKind::kCudnn);
+  if (kernel.ok() && *kernel == KernelKind::kCudnn) return std::nullopt;
+  return "attention runs on the portable kernel, because cuDNN fails. It needs NVRTC, and a "
+         "version "
+         "that knows this GPU. CUDNN_LOGLEVEL_DBG=2 and CUDNN_LOGDEST_DBG=stderr log the cause.";
 }
 
 std::vector<std::string> LinkWarnings(TransportKind asked, const Fabric& fabric,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <utility>
@@ -41,6 +42,9 @@ std::string GpuUuid(const kernels::DeviceInfo& device);
 std::vector<std::string> DeviceWarnings(const kernels::DeviceInfo& device, int sharers);
 std::vector<std::string> LinkWarnings(TransportKind asked, const Fabric& fabric,
                                       std::span<const PeerLink> peers);
+
+// A warning if `cudnn` is this device's first kernel, and cannot run even plain attention.
+std::optional<std::string> CudnnWarning(kernels::Device& device);
 
 // Of the `unspent` bytes of a GPU's budget, those that it lacks when its driver has `free` left.
 int64_t Shortfall(int64_t unspent, int64_t free);

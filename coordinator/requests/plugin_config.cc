@@ -50,7 +50,8 @@ absl::Status ApplyKernel(const v1::PluginConfig& plugin, v1::Execution& executio
   const bool fused = plugin.context_fmha_type() != 0;
   const v1::Kernel kernel = execution.kernel();
   if (fused ? kernel == v1::KERNEL_UNFUSED
-            : kernel == v1::KERNEL_HOPPER || kernel == v1::KERNEL_PORTABLE) {
+            : kernel == v1::KERNEL_HOPPER || kernel == v1::KERNEL_CUDNN ||
+                  kernel == v1::KERNEL_PORTABLE) {
     return Invalid("plugin_config.context_fmha_type is ", plugin.context_fmha_type(),
                    ", but kernel is ", std::string(Name(daemon::FromProto(kernel))));
   }

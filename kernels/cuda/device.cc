@@ -6,6 +6,8 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/cuda/elementwise.h"
 #include "kernels/cuda/runtime.h"
+#include "kernels/cudnn/attention.h"
+#include "kernels/cudnn/backend.h"
 #include "kernels/embedded_ptx.h"
 #include "kernels/hopper/attention.h"
 #include "kernels/portable/attention.h"
@@ -132,6 +134,8 @@ class CudaDevice final : public Device {
         return unfused::PrepareAttention(*this, problem, schedule);
       case KernelKind::kHopper:
         return hopper::PrepareAttention(*this, problem, schedule);
+      case KernelKind::kCudnn:
+        return cudnn::PrepareAttention(*this, problem, schedule);
       default:
         return absl::InvalidArgumentError(
             absl::StrCat("the ", std::string(Name(kind)), " kernel does not run on a GPU"));
@@ -197,7 +201,8 @@ absl::StatusOr<DeviceInfo> Describe(int ordinal) {
       .compute_capability = properties.major * 10 + properties.minor,
       .processors = properties.multiProcessorCount,
       .shared_memory_per_block = static_cast<int64_t>(properties.sharedMemPerBlockOptin),
-      .total_memory = static_cast<int64_t>(properties.totalGlobalMem)};
+      .total_memory = static_cast<int64_t>(properties.totalGlobalMem),
+      .has_cudnn = cudnn::IsInstalled()};
 }
 
 absl::StatusOr<UniquePool> CreatePool(int ordinal) {

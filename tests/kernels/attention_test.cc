@@ -1,4 +1,5 @@
 // Every kernel against the float64 reference. Built once for the CPU and once for the GPU.
+// `cudnn` takes only some of these, and has cudnn_test.cc.
 #include <algorithm>
 #include <cmath>
 
@@ -11,6 +12,7 @@ namespace {
 std::vector<KernelKind> KernelsUnderTest() {
   std::vector<KernelKind> kinds;
   for (const kernels::KernelCapabilities& kernel : kernels::KernelTable()) {
+    if (kernel.kind == KernelKind::kCudnn) continue;
     if (kernel.device == DeviceKind::DEVICE_UNDER_TEST) kinds.push_back(kernel.kind);
   }
   return kinds;

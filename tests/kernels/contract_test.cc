@@ -71,6 +71,22 @@ TEST(Dispatch, TakesTheFirstKernelThatFits) {
   EXPECT_THAT(KernelsFor(Gpu("L40S", 89)), ElementsAre(kPortable, kUnfused));
 }
 
+TEST(Dispatch, TakesCudnnWhereHopperCannotRun) {
+  using enum KernelKind;
+  const auto with_cudnn = [](int compute_capability) {
+    DeviceInfo gpu = Gpu("GPU", compute_capability);
+    gpu.has_cudnn = true;
+    return gpu;
+  };
+  EXPECT_THAT(KernelsFor(with_cudnn(100)), ElementsAre(kCudnn, kPortable, kUnfused));
+  EXPECT_THAT(KernelsFor(with_cudnn(90)), ElementsAre(kHopper, kCudnn, kPortable, kUnfused));
+  EXPECT_THAT(KernelsFor(with_cudnn(75)), ElementsAre(kUnfused));
+  EXPECT_EQ(*ChooseKernel(with_cudnn(90), DType::kBF16, kCudnn), kCudnn);
+  EXPECT_EQ(*ChooseKernel(with_cudnn(100), DType::kF32, kCudnn), kUnfused);
+  EXPECT_EQ(*ChooseKernel(Gpu("H100", 90), DType::kBF16, kCudnn), kPortable);
+  EXPECT_EQ(LaterKernel(kCudnn, kPortable), kPortable);
+}
+
 TEST(Dispatch, RefusesAGpuThatTheBuildCannotServe) {
   constexpr int kBuiltFor[] = {80, 90};
   constexpr auto kRefused = absl::StatusCode::kFailedPrecondition;

@@ -68,9 +68,33 @@ TEST(GpuSage, RunsWithEmptyShardsAndNoKeys) {
   });
 }
 
+// With only what cuDNN takes, and one head size, since it compiles kernels for each.
+Job ForCudnn(Job job) {
+  const AttentionSpec& spec = job.spec;
+  job.spec = {.dtype = spec.dtype == DType::kF16 ? DType::kF16 : DType::kBF16,
+              .heads = spec.heads,
+              .kv_heads = spec.kv_heads,
+              .head_size = 69,
+              .lengths = spec.lengths,
+              .kv_lengths = spec.kv_lengths,
+              .q_scaling = spec.q_scaling,
+              .causal = spec.causal};
+  return job;
+}
+
+TEST(GpuCudnn, RandomJobsMatchTheReference) {
+  Sweep(KernelKind::kCudnn, 60, [](uint64_t seed) {
+    return ForCudnn(seed % 2 == 0 ? RandomJob(seed) : RandomCallersJob(seed));
+  });
+  Sweep(KernelKind::kCudnn, kEmptyJobs, [](uint64_t index) { return ForCudnn(EmptyJob(index)); });
+}
+
+TEST(GpuCudnn, LeavesContextsToTheNextKernel) { Sweep(KernelKind::kCudnn, 8, RandomContextJob); }
+
 std::vector<KernelKind> GpuKernels() {
   std::vector<KernelKind> kinds;
   for (const kernels::KernelCapabilities& kernel : kernels::KernelTable()) {
+    if (kernel.kind == KernelKind::kCudnn) continue;
     if (kernel.device == DeviceKind::kCuda) kinds.push_back(kernel.kind);
   }
   return kinds;

@@ -82,7 +82,10 @@ TEST(DeviceWarnings, NameASlowerKernelAndASharedGpu) {
   };
   EXPECT_THAT(on("H100", 90), IsEmpty());
   EXPECT_THAT(on("A100", 80), IsEmpty());
-  EXPECT_THAT(on("B200", 100), ElementsAre(AllOf(HasSubstr("portable"), HasSubstr("B200"))));
+  EXPECT_THAT(on("B200", 100), ElementsAre(AllOf(HasSubstr("portable"), HasSubstr("cuDNN"))));
+  EXPECT_THAT(
+      DeviceWarnings({.kind = DeviceKind::kCuda, .compute_capability = 100, .has_cudnn = true}, 1),
+      IsEmpty());
   EXPECT_THAT(on("T4", 75), ElementsAre(HasSubstr("unfused")));
   // `ringattn doctor` looks for these words.
   EXPECT_THAT(on("H100", 90, 8), ElementsAre(HasSubstr("more ranks than GPUs")));

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 Device = Literal["auto", "cpu", "cuda"]
 DType = Literal["f32", "f16", "bf16"]
-Kernel = Literal["auto", "hopper", "portable", "unfused", "cpu"]
+Kernel = Literal["auto", "hopper", "cudnn", "portable", "unfused", "cpu"]
 Pooling = Literal[
     "auto", "cls", "mean", "last", "none", "max", "weighted_mean", "sqrt_mean", "logits", "scores"
 ]

@@ -46,6 +46,16 @@ def find_program(name: str) -> str:
     raise Error(f"{name} is not {place}. Install ringattn in full, or use a running service.")
 
 
+def _environment() -> dict[str, str]:
+    """With the folder of a cuDNN that pip has installed, where a worker's loader would not look."""
+    variables = {name: value for name, value in os.environ.items() if not WITHHELD.fullmatch(name)}
+    folders = (f"{packages}/nvidia/cudnn/lib" for packages in sys.path if os.path.isabs(packages))
+    if cudnn := next(filter(os.path.isdir, folders), None):
+        given = variables.get("LD_LIBRARY_PATH")
+        variables["LD_LIBRARY_PATH"] = f"{given}:{cudnn}" if given else cudnn
+    return variables
+
+
 class Daemon:
     """Its output goes to the "ringattn" logger: warnings as such, and the rest as information.
 
@@ -84,7 +94,7 @@ class Daemon:
         self._tail: collections.deque[str] = collections.deque(maxlen=10)
         self.process = subprocess.Popen(
             [sys.executable, "-IS", "-c", _EXEC_TIED_TO_PARENT, str(os.getpid()), *self.command],
-            env={name: value for name, value in os.environ.items() if not WITHHELD.fullmatch(name)},
+            env=_environment(),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
