@@ -25,6 +25,9 @@ _CALL_TOKENS = 1 << 23
 # Of one turn of the tokenizer, which takes a hundred times its input's size in memory.
 _GROUP_ITEMS = 1 << 12
 _GROUP_SIZE = 1 << 20
+# Of a varint of four bytes.
+_HIGHER_BITS = [np.uint32(bits) for bits in (0x0FFFFF80, 0x1FFF8000, 0x3F800000)]
+_CONTINUATION_BITS = np.uint32(0x00808080)
 
 TOKEN_ROWS = (pb.POOLING_NONE, pb.POOLING_LOGPROBS)
 """The poolings that give a row for each token."""
@@ -55,13 +58,17 @@ def to_items(inputs: str | Pair | Iterable[Input], options: EncodeOptions) -> li
     ]
 
 
+def _size(content: Input) -> int:
+    if isinstance(content, Pair):
+        return _size(content.first) + _size(content.second)
+    return len(content) if isinstance(content, (str, list)) else 1
+
+
 def groups(items: Iterable[Item]) -> Iterator[list[Item]]:
     group, size = [], 0
     for item in items:
         group.append(item)
-        content = item.content
-        parts = (content.first, content.second) if isinstance(content, Pair) else (content,)
-        size += sum(len(part) if isinstance(part, str | list) else 1 for part in parts)
+        size += _size(item.content)
         if len(group) == _GROUP_ITEMS or size >= _GROUP_SIZE:
             yield group
             group, size = [], 0
@@ -77,12 +84,21 @@ def serialize_sequences(group: Sequence[Prepared]) -> Iterator[bytes]:
     value of a BytesValue, and all three are framed alike.
     """
     varints = np.concatenate([prepared.ids for prepared in group], dtype="<u4")
-    for higher_bits in 0x0FFFFF80, 0x1FFF8000, 0x3F800000:
-        varints += varints & higher_bits
-    unread = io.BytesIO((varints | 0x00808080).tobytes())
+    moved = np.empty_like(varints)
+    for higher_bits in _HIGHER_BITS:
+        varints += np.bitwise_and(varints, higher_bits, out=moved)
+    varints |= _CONTINUATION_BITS
+    unread, frame = io.BytesIO(varints.data), BytesValue()
     for prepared in group:
-        ids = BytesValue(value=unread.read(prepared.ids.nbytes)).SerializeToString()
-        yield BytesValue(value=ids + prepared.sequence.SerializeToString()).SerializeToString()
+        frame.value = unread.read(prepared.ids.nbytes)
+        sequence = frame.SerializeToString()
+        if prepared.spans or prepared.token_types:
+            spans = [pb.Span(begin=begin, end=end) for begin, end in prepared.spans]
+            sequence += pb.Sequence(
+                spans=spans, token_types=prepared.token_types
+            ).SerializeToString()
+        frame.value = sequence
+        yield frame.SerializeToString()
 
 
 def _width(model: pb.Model, pooling: str) -> int:
@@ -183,8 +199,9 @@ class EncodeJob:
         """Takes all of the group, or none."""
         ready = list(tokenizer.prepare(group, self._options))
         self._requests += serialize_sequences(ready)
+        by_token = self._settings.pooling in TOKEN_ROWS
         for prepared in ready:
-            tokens, vectors = len(prepared.ids), max(len(prepared.sequence.spans), 1)
+            tokens, vectors = len(prepared.ids), max(len(prepared.spans), 1)
             if self._options.get("return_tokens"):
                 self.token_ids.append(prepared.ids.tolist())
                 self.token_offsets.append(prepared.offsets)
@@ -200,7 +217,7 @@ class EncodeJob:
                 self._call_starts.append(len(self.lengths))
                 self._call_tokens, self._call_vectors = tokens, vectors
             self.lengths.append(tokens)
-            self.row_counts.append(tokens if self._settings.pooling in TOKEN_ROWS else vectors)
+            self.row_counts.append(tokens if by_token else vectors)
             self.rows += self.row_counts[-1]
             self.tokens += tokens
 
@@ -251,7 +268,7 @@ class EncodeJob:
         match reply.WhichOneof("kind"):
             case "embeddings":
                 block = reply.embeddings
-                self._place(block.first_vector, block.width, np.array(block.values, np.float32))
+                self._place(block.first_vector, block.width, np.asarray(block.values, np.float32))
             case "hidden":
                 hidden = reply.hidden
                 self._place(hidden.first_token, hidden.width, np.frombuffer(hidden.data, "<f4"))

@@ -14,12 +14,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._errors import InvalidInputError, unknown_name
-from .._types import EncodeOptions, Item, Pair
+from .._types import EncodeOptions, Item, Pair, Spans
 from ..v1 import ringattn_pb2 as pb
 from .text import SparseTextError, TextTokenizer, Tokens, as_array
 from .tokenizer_files import has_vocabulary
 
 _PROMPTS_OF_ANY_MODEL = {"query": "", "document": ""}
+
+_TEXT_OR_PAIR = str, Pair
 
 _NamedSpan = tuple[str, int, int]
 
@@ -34,10 +36,11 @@ class TooLongError(InvalidInputError):
 @dataclasses.dataclass
 class Prepared:
     ids: NDArray[np.uint32]
-    sequence: pb.Sequence
-    """All but its ids."""
     uncut: int
     """Its tokens before any truncation."""
+    spans: Spans = ()
+    """In tokens."""
+    token_types: Sequence[int] = ()
     offsets: list[tuple[int, int]] | None = None
     """Of each token in its text, if they were asked for."""
 
@@ -164,13 +167,13 @@ class Tokenizer:
             unpooled = self.text.count_prompt(prompt)
 
         for item in items:
-            if not isinstance(item.content, str | Pair):
+            if not isinstance(item.content, _TEXT_OR_PAIR):
                 yield self._from_ids(item, options)
                 continue
             prepared = self._from_text(item, next(tokenized), prompt, options)
-            if unpooled and not prepared.sequence.spans:
+            if unpooled and not prepared.spans:
                 length = len(prepared.ids)
-                prepared.sequence.spans.add(begin=min(unpooled, length - 1), end=length)
+                prepared.spans = [(min(unpooled, length - 1), length)]
             yield prepared
 
     @property
@@ -201,17 +204,15 @@ class Tokenizer:
         return prompts[name]
 
     def _from_ids(self, item: Item, options: EncodeOptions) -> Prepared:
-        assert not isinstance(item.content, str | Pair)
+        assert not isinstance(item.content, _TEXT_OR_PAIR)
         if options.get("prompt") or options.get("prompt_name"):
             raise InvalidInputError(f"{item.label} is token ids, which take no prompt")
         ids = self._ids(item.content, item.label)
         cut = range(len(ids), len(ids))
         if self._is_too_long(item, len(ids), True, options):
             cut = self._cut(ids.tolist(), 1, "")
-        sequence = pb.Sequence()
-        if item.spans is not None:
-            self._add_spans(sequence, _checked_spans(item), cut, options)
-        return Prepared(np.delete(ids, cut) if cut else ids, sequence, len(ids))
+        spans = () if item.spans is None else self._cut_spans(_checked_spans(item), cut, options)
+        return Prepared(np.delete(ids, cut) if cut else ids, len(ids), spans)
 
     def _from_text(
         self, item: Item, tokens: Tokens, prompt: str, options: EncodeOptions
@@ -225,26 +226,26 @@ class Tokenizer:
                 ids = as_array(tokens.encoding.ids)
             else:
                 cut = self._cut(ids.tolist(), len(_texts(item)), prompt)
-        prepared = Prepared(np.delete(ids, cut) if cut else ids, pb.Sequence(), uncut)
+        prepared = Prepared(np.delete(ids, cut) if cut else ids, uncut)
         if paired and self.text.rules.gives_token_types and self.model.token_types > 1:
-            prepared.sequence.token_types.extend(tokens.encoding.type_ids)
+            prepared.token_types = tokens.encoding.type_ids
         if item.spans is not None:
-            self._add_spans(prepared.sequence, _token_spans(item, tokens), cut, options)
+            prepared.spans = self._cut_spans(_token_spans(item, tokens), cut, options)
         if options.get("return_tokens"):
             offsets = _offsets(item, tokens)
             prepared.offsets = offsets[: cut.start] + offsets[cut.stop :]
         return prepared
 
-    def _add_spans(
-        self, sequence: pb.Sequence, spans: Iterator[_NamedSpan], cut: range, options: EncodeOptions
-    ) -> None:
+    def _cut_spans(self, spans: Iterator[_NamedSpan], cut: range, options: EncodeOptions) -> Spans:
+        kept = []
         for name, begin, end in spans:
             if (pooling := options.get("pooling")) in ("none", "logits", "scores", "logprobs"):
                 raise InvalidInputError(f"{name} cannot be pooled under pooling {pooling}")
             if begin < cut.stop and end > cut.start:
                 raise InvalidInputError(f"{name} passes the cut, after {cut.start} tokens")
             moved = len(cut) if begin >= cut.stop else 0
-            sequence.spans.add(begin=begin - moved, end=end - moved)
+            kept.append((begin - moved, end - moved))
+        return kept
 
     def _ids(self, item: Sequence[int], label: str) -> NDArray[np.uint32]:
         if isinstance(item, bytes):  # Its bytes would pass for ids.
@@ -254,7 +255,8 @@ class Tokenizer:
             values = item.tolist() if isinstance(item, np.ndarray) else item
             values = values if isinstance(values, list) else list(map(operator.index, values))
             with contextlib.suppress(OverflowError):
-                if not (ids := as_array(values)).size or ids.max() < size:
+                # On so few values, max() takes several times as long as argmax().
+                if not (ids := as_array(values)).size or ids[ids.argmax()] < size:
                     return ids
             position, bad = next((i, n) for i, n in enumerate(values) if not 0 <= n < size)
         except TypeError:
