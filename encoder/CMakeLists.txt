@@ -1,7 +1,9 @@
 ringattn_library(ringattn_encoder
-  SOURCES architecture.cc encoder.cc layers.cc pass.cc pooling.cc positions.cc readout.cc rotary.cc
+  SOURCES architecture.cc encoder.cc invariance.cc layers.cc pass.cc pooling.cc positions.cc
+          readout.cc rotary.cc
           checkpoint/adapter.cc checkpoint/description.cc checkpoint/fingerprint.cc
-          checkpoint/json.cc checkpoint/safetensors.cc checkpoint/sentence_files.cc
+          checkpoint/json.cc checkpoint/quantization.cc checkpoint/safetensors.cc
+          checkpoint/sentence_files.cc
           checkpoint/tensors.cc checkpoint/text_file.cc checkpoint/text_settings.cc
           checkpoint/weights.cc families/bert.cc families/families.cc families/llama.cc
           families/modernbert.cc families/rotary_bert.cc families/t5.cc

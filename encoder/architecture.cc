@@ -46,9 +46,6 @@ int LinearSpec::outputs() const {
 
 absl::StatusOr<Architecture> DescribeArchitecture(const Json& config) {
   ASSIGN_OR_RETURN(const Family family, FamilyOf(config));
-  if (config["quantization_config"].present()) {
-    return config["quantization_config"].Refuse("quantised checkpoints are not supported");
-  }
   RETURN_IF_ERROR(config.RefuseAnyOf({"per_layer_config"}));
   ASSIGN_OR_RETURN(Architecture architecture, family.describe(config));
   if (config["is_causal"].truthy() && !architecture.kinds.front().attention.causal) {

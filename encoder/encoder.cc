@@ -7,6 +7,8 @@
 #include "base/status_macros.h"
 #include "encoder/checkpoint/description.h"
 #include "encoder/checkpoint/fingerprint.h"
+#include "encoder/invariance.h"
+#include "encoder/layers.h"
 #include "encoder/logprobs.h"
 #include "encoder/pass.h"
 
@@ -46,6 +48,11 @@ absl::StatusOr<int64_t> ChooseMaxTokens(int64_t asked, const TextSettings& text,
   return asked;
 }
 
+bool HasExperts(const Architecture& architecture) {
+  return std::ranges::any_of(architecture.layers,
+                             [](const LayerSpec& layer) { return layer.experts.has_value(); });
+}
+
 absl::StatusOr<ModelInfo> Summarize(const kernels::DeviceInfo& device, const Description& model,
                                     const ModelOptions& options) {
   const Architecture& architecture = model.architecture;
@@ -66,7 +73,12 @@ absl::StatusOr<ModelInfo> Summarize(const kernels::DeviceInfo& device, const Des
                     .prompts = settings.prompts,
                     .default_prompt_name = settings.default_prompt_name,
                     .revision = model.revision,
-                    .warnings = model.warnings};
+                    .warnings = model.warnings,
+                    .batch_invariant = options.batch_invariant};
+  if (info.batch_invariant) RETURN_IF_ERROR(InvariantKernel(device, info.dtype).status());
+  if (info.batch_invariant && device.kind != DeviceKind::kCpu && HasExperts(architecture)) {
+    return absl::InvalidArgumentError("--batch-invariant cannot run a mixture of experts on a GPU");
+  }
   if (architecture.token_types) info.token_types = static_cast<int>(architecture.token_types->rows);
   if (model.embedding.poolings.size() == 1) info.pooling = model.embedding.poolings.front();
   if (model.head) {
@@ -91,28 +103,64 @@ absl::StatusOr<ModelInfo> Summarize(const kernels::DeviceInfo& device, const Des
   return info;
 }
 
+Fp8Matrices ChooseFp8(const Description& model, const ModelOptions& options) {
+  if (options.fp8) return Fp8Matrices::kAll;
+  const bool meant = model.quantization && model.quantization->multiplies_in_fp8;
+  return meant ? Fp8Matrices::kThoseStoredSo : Fp8Matrices::kNone;
+}
+
+// Says whether FP8 runs, and warns of the matrices for which it was wanted in vain.
+void ReportFp8(Fp8Matrices wanted, Network& network) {
+  ModelInfo& info = network.info;
+  const kernels::DeviceInfo& device = network.device->info();
+  for (const LayerWeights& layer : network.weights.layers) {
+    info.fp8 |= layer.qkv.fp8() || layer.attention_out.fp8() || layer.up.fp8() || layer.down.fp8();
+  }
+  int unfit = 0;
+  for (const LayerSpec& layer : network.architecture.layers) {
+    for (const LinearSpec* linear : {&layer.qkv, &layer.attention_out, &layer.up, &layer.down}) {
+      if (!MultipliesInFp8(device, info.dtype, linear->inputs, linear->outputs())) ++unfit;
+    }
+  }
+  const std::string dtype(Name(info.dtype));
+  if (info.fp8 && HasExperts(network.architecture)) {
+    info.warnings.push_back(absl::StrCat("quantize: the experts are multiplied in ", dtype));
+  }
+  if (wanted == Fp8Matrices::kNone || unfit == 0) return;
+  info.warnings.push_back(
+      MultipliesInFp8(device, info.dtype, kernels::kFp8Block, kernels::kFp8Block)
+          ? absl::StrCat("quantize: FP8 needs a multiple of 128 inputs and of 16 outputs, so ",
+                         unfit, " of the ", 4 * info.layers, " matrices are multiplied in ", dtype)
+          : absl::StrCat("quantize: FP8 needs a Hopper GPU and a dtype of 16 bits, so the ",
+                         "matrices are multiplied in ", dtype));
+}
+
 // `checkpoint` is null if the weights are random.
-absl::Status LoadNetwork(const Description& model, Tensors* checkpoint, Network& network) {
+absl::Status LoadNetwork(const Description& model, Fp8Matrices fp8, Tensors* checkpoint,
+                         Network& network) {
   kernels::Device& device = *network.device;
   ModelInfo& info = network.info;
-  ASSIGN_OR_RETURN(network.embedding,
-                   Readout::Load(device, model.embedding, info.width, checkpoint));
+  ASSIGN_OR_RETURN(network.embedding, Readout::Load(device, model.embedding, info.width, checkpoint,
+                                                    info.batch_invariant));
   info.embedding_width = network.embedding.outputs();
   if (const int kept = model.settings.truncate_dim; kept > 0) {
     info.embedding_width = std::min(info.embedding_width, kept);
   }
   if (model.head) {
-    ASSIGN_OR_RETURN(network.head,
-                     Readout::Load(device, model.head->readout, info.width, checkpoint));
+    ASSIGN_OR_RETURN(network.head, Readout::Load(device, model.head->readout, info.width,
+                                                 checkpoint, info.batch_invariant));
     network.score_function = model.head->score_function;
   }
-  ASSIGN_OR_RETURN(network.ops, kernels::EncoderOps::Create(device, info.dtype));
+  ASSIGN_OR_RETURN(network.ops,
+                   kernels::EncoderOps::Create(device, info.dtype, info.batch_invariant));
   ASSIGN_OR_RETURN(network.mixture,
                    Mixture::Create(device, *network.ops, info.dtype, model.architecture));
   ASSIGN_OR_RETURN(network.weights,
-                   LoadWeights(device, model.architecture, info.dtype, checkpoint));
+                   LoadWeights(device, model.architecture, info.dtype, fp8, checkpoint));
   RETURN_IF_ERROR(LoadLanguageHead(checkpoint, network));
+  ReportFp8(fp8, network);
   DescribePassMemory(model.architecture, device.info().kind, info);
+  RETURN_IF_ERROR(Layers::Tune(network));
   return checkpoint == nullptr ? absl::OkStatus() : checkpoint->CheckAdapterFits();
 }
 
@@ -149,15 +197,20 @@ absl::StatusOr<std::unique_ptr<Model>> Model::Load(kernels::Device& device,
   Tensors checkpoint;
   if (!options.random_weights) {
     const std::string sample = model.architecture.layers.front().qkv.parts.front().name + ".weight";
-    ASSIGN_OR_RETURN(checkpoint, Tensors::Open(model.settings.model_folder, model.weights_file,
-                                               model.architecture.naming, sample));
+    ASSIGN_OR_RETURN(checkpoint,
+                     Tensors::Open(model.settings.model_folder, model.weights_file,
+                                   model.architecture.naming, sample, model.quantization));
     DropAbsentAnswer(checkpoint, model);
   }
   Network network = {.device = &device, .architecture = model.architecture};
   ASSIGN_OR_RETURN(network.info, Summarize(device.info(), model, options));
-  RETURN_IF_ERROR(LoadNetwork(model, options.random_weights ? nullptr : &checkpoint, network));
-  Fingerprint::Add(
-      absl::StrCat(std::string(Name(network.info.dtype)), " ", network.info.max_tokens));
+  RETURN_IF_ERROR(LoadNetwork(model, ChooseFp8(model, options),
+                              options.random_weights ? nullptr : &checkpoint, network));
+  Fingerprint::Add(absl::StrCat(std::string(Name(network.info.dtype)), " ", network.info.max_tokens,
+                                !network.info.fp8 ? ""
+                                : options.fp8     ? " all in fp8"
+                                                  : " fp8 as stored",
+                                options.batch_invariant ? " batch-invariant" : ""));
   network.info.fingerprint = fingerprint.Digest();
   return std::make_unique<LoadedModel>(std::move(network));
 }

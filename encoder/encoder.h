@@ -71,6 +71,9 @@ struct ModelInfo {
   int64_t fixed_bytes = 0;
   int64_t bytes_per_token = 0;
   int64_t bytes_per_sequence = 0;
+
+  bool fp8 = false;  // Whether its matrices are multiplied in FP8, or at least some.
+  bool batch_invariant = false;
 };
 
 // INVALID_ARGUMENT unless there is a sequence, and the model takes each length.
@@ -83,6 +86,9 @@ struct ModelOptions {
   std::optional<DType> dtype;   // By default fp32 on a CPU, and 16 bits on a GPU.
   int64_t max_tokens = 0;       // 0: the checkpoint's own limit.
   bool random_weights = false;  // For benchmarks: only config.json is read.
+  bool fp8 = false;             // Multiplies in FP8 where it can, and else adds a warning.
+  // A sequence gives the same bits in any batch. A pass that could not keep that is refused.
+  bool batch_invariant = false;
 };
 
 // The tokens of one sequence from `begin` up to `end`.
@@ -120,7 +126,7 @@ class Pass {
   virtual int layers() const = 0;  // That it runs. At least 1.
   virtual KernelKind kernel() const = 0;
 
-  // Collective. Queues the next layer, and waits for no more than the one before it.
+  // Collective. Queues the next layer, and may wait for those before it.
   virtual absl::Status Advance() = 0;
 
   // Collective, after the last layer. Gives every rank all the vectors, end to end.

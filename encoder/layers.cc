@@ -4,6 +4,7 @@
 
 #include "base/status_macros.h"
 #include "encoder/positions.h"
+#include "kernels/arithmetic.h"
 #include "ringattn/pacer.h"
 
 namespace ringattn::encoder {
@@ -36,8 +37,9 @@ absl::Status Layers::Embed(std::span<const int32_t> ids) {
                   .types = weights_.token_types.data(),
                   .out = At(kStream)}));
   return ForEachChunk([&](const Chunk& chunk) {
-    ASSIGN_OR_RETURN(const void* x, AddAndNorm(architecture_.embedding_norm,
-                                               weights_.embedding_norm, chunk, nullptr));
+    ASSIGN_OR_RETURN(const Input x,
+                     NormStream(architecture_.embedding_norm, weights_.embedding_norm, chunk,
+                                nullptr, weights_.layers.front().qkv.fp8()));
     return ProjectQkv(0, chunk, x);
   });
 }
@@ -46,7 +48,7 @@ absl::Status Layers::Run(int layer) {
   RETURN_IF_ERROR(Attend(architecture_.layers[layer]));
   const bool last = layer + 1 == depth();
   return ForEachChunk([&](const Chunk& chunk) {
-    ASSIGN_OR_RETURN(const void* x, FeedForward(layer, chunk));
+    ASSIGN_OR_RETURN(const Input x, FeedForward(layer, chunk));
     return last ? absl::OkStatus() : ProjectQkv(layer + 1, chunk, x);
   });
 }
@@ -68,22 +70,21 @@ absl::Status Layers::ForEachChunk(absl::FunctionRef<absl::Status(const Chunk&)> 
   return absl::OkStatus();
 }
 
-absl::Status Layers::ProjectQkv(int layer, const Chunk& chunk, const void* in) {
+absl::Status Layers::ProjectQkv(int layer, const Chunk& chunk, Input in) {
   const LayerSpec& spec = architecture_.layers[layer];
   const LayerWeights& weights = weights_.layers[layer];
-  RETURN_IF_ERROR(ops_.Linear(Product(spec.qkv, weights.qkv, chunk.rows, in, At(kQkv, chunk.row))));
-
-  const auto& [attention, rotary] = architecture_.kinds[spec.kind];
-  if (!rotary) return absl::OkStatus();
-  return ops_.Rotate(
-      {.rows = chunk.rows,
-       .heads = attention.heads,
-       .kv_heads = attention.kv_heads,
-       .head_size = attention.head_size,
-       .angles = kinds_[spec.kind].angles.data<float>() + chunk.row * attention.head_size,
-       .norm_weights = weights.head_norm.data(),
-       .epsilon = spec.head_norm ? spec.head_norm->epsilon : 0,
-       .qkv = At(kQkv, chunk.row)});
+  kernels::LinearArgs args =
+      Product(spec.qkv, weights.qkv, chunk.rows, nullptr, At(kQkv, chunk.row));
+  if (const auto& [attention, rotary] = architecture_.kinds[spec.kind]; rotary) {
+    args.rotate = {
+        .heads = attention.heads,
+        .kv_heads = attention.kv_heads,
+        .head_size = attention.head_size,
+        .angles = kinds_[spec.kind].angles.data<float>() + chunk.row * attention.head_size,
+        .norm_weights = weights.head_norm.data(),
+        .epsilon = spec.head_norm ? spec.head_norm->epsilon : 0};
+  }
+  return Multiply(args, in);
 }
 
 // The only step of a layer that communicates. A rank with no tokens takes part too.
@@ -100,51 +101,81 @@ absl::Status Layers::Attend(const LayerSpec& spec) {
 }
 
 // All of a layer that follows attention. Gives the next layer's input.
-absl::StatusOr<const void*> Layers::FeedForward(int layer, const Chunk& chunk) {
+absl::StatusOr<Layers::Input> Layers::FeedForward(int layer, const Chunk& chunk) {
   const LayerSpec& spec = architecture_.layers[layer];
   const LayerWeights& weights = weights_.layers[layer];
-  std::byte* branch = At(kBranch);
-  RETURN_IF_ERROR(ops_.Linear(Product(spec.attention_out, weights.attention_out, chunk.rows,
-                                      At(kAttended, chunk.row), branch)));
-  RETURN_IF_ERROR(NormBranch(spec.attention_out_norm, weights.attention_out_norm, chunk));
-  ASSIGN_OR_RETURN(const void* x,
-                   AddAndNorm(spec.attention_norm, weights.attention_norm, chunk, branch));
+  ASSIGN_OR_RETURN(const void* branch,
+                   AddToStream(spec.attention_out, weights.attention_out, spec.attention_out_norm,
+                               weights.attention_out_norm, chunk, {At(kAttended, chunk.row)}));
+  ASSIGN_OR_RETURN(const Input x, NormStream(spec.attention_norm, weights.attention_norm, chunk,
+                                             branch, weights.up.fp8()));
   if (spec.experts) {  // Their norm has left `x` in the branch.
-    RETURN_IF_ERROR(mixture_->Run(spec, weights.experts, chunk.rows, branch));
-    return AddAndNorm(spec.feed_forward_norm, weights.feed_forward_norm, chunk, branch);
+    RETURN_IF_ERROR(mixture_->Run(spec, weights.experts, chunk.rows, At(kBranch)));
+    branch = At(kBranch);
+  } else {
+    ASSIGN_OR_RETURN(const Input inner, Expand(layer, chunk, x));
+    ASSIGN_OR_RETURN(branch, AddToStream(spec.down, weights.down, spec.down_norm, weights.down_norm,
+                                         chunk, inner));
   }
-
-  kernels::LinearArgs up = Product(spec.up, weights.up, chunk.rows, x, At(kInner));
-  if (!spec.gated) up.activation = spec.activation;
-  RETURN_IF_ERROR(ops_.Linear(up));
-  if (spec.gated) {
-    RETURN_IF_ERROR(
-        ops_.Gate({chunk.rows, spec.down.inputs, spec.activation, At(kInner), At(kGated)}));
-  }
-  const void* inner = At(spec.gated ? kGated : kInner);
-  RETURN_IF_ERROR(ops_.Linear(Product(spec.down, weights.down, chunk.rows, inner, branch)));
-  RETURN_IF_ERROR(NormBranch(spec.down_norm, weights.down_norm, chunk));
-  return AddAndNorm(spec.feed_forward_norm, weights.feed_forward_norm, chunk, branch);
+  const bool next_in_fp8 = layer + 1 < depth() && weights_.layers[layer + 1].qkv.fp8();
+  return NormStream(spec.feed_forward_norm, weights.feed_forward_norm, chunk, branch, next_in_fp8);
 }
 
-absl::Status Layers::NormBranch(const std::optional<NormSpec>& spec, const Affine& weights,
-                                const Chunk& chunk) {
-  if (!spec) return absl::OkStatus();
-  return ops_.Norm(
-      Normalization(*spec, weights, chunk.rows, architecture_.width, At(kBranch), At(kBranch)));
+// The product `up`, and its activation.
+absl::StatusOr<Layers::Input> Layers::Expand(int layer, const Chunk& chunk, Input in) {
+  const LayerSpec& spec = architecture_.layers[layer];
+  const LayerWeights& weights = weights_.layers[layer];
+  kernels::LinearArgs args =
+      Product(spec.up, weights.up, chunk.rows, nullptr, At(spec.gated ? kGated : kInner));
+  args.activation = spec.activation;
+  if (spec.gated) args.before_gate = At(kInner);
+  if (weights.up.fp8() && weights.down.fp8()) args.out_scales = At<float>(kBlockScales);
+  RETURN_IF_ERROR(Multiply(args, in));
+  return Input{args.out, args.out_scales, /*blocks=*/args.out_scales != nullptr};
 }
 
-// Adds `branch`, which may be null, to the stream. Gives the place of the normalised sum.
-absl::StatusOr<const void*> Layers::AddAndNorm(const NormSpec& spec, const Affine& weights,
-                                               const Chunk& chunk, const void* branch) {
+// Rows that are not FP8 yet, such as attention's, are quantised first if the weights are.
+absl::Status Layers::Multiply(kernels::LinearArgs args, Input in) {
+  if (args.fp8() && in.scales == nullptr) {
+    const kernels::Fp8Rows rows = {At(kFp8), At<float>(kRowScales)};
+    RETURN_IF_ERROR(ops_.Quantize({args.rows, args.inputs, in.values, rows}));
+    in = {rows.values, rows.scales};
+  }
+  args.in = in.values;
+  args.in_scales = in.scales;
+  args.in_blocks = in.blocks;
+  return ops_.Linear(args);
+}
+
+// Adds a product to the stream. One with a norm is left in kBranch, for NormStream to add.
+absl::StatusOr<const void*> Layers::AddToStream(const LinearSpec& spec, const Affine& weights,
+                                                const std::optional<NormSpec>& norm,
+                                                const Affine& norm_weights, const Chunk& chunk,
+                                                Input in) {
+  std::byte* branch = At(kBranch);
+  kernels::LinearArgs args =
+      Product(spec, weights, chunk.rows, nullptr, norm ? branch : At(kStream, chunk.row));
+  args.accumulate = !norm;
+  RETURN_IF_ERROR(Multiply(args, in));
+  if (!norm) return nullptr;
+  RETURN_IF_ERROR(ops_.Norm(
+      Normalization(*norm, norm_weights, chunk.rows, architecture_.width, branch, branch)));
+  return branch;
+}
+
+// Adds `branch`, which may be null, to the stream. Gives the normalised sum.
+absl::StatusOr<Layers::Input> Layers::NormStream(const NormSpec& spec, const Affine& weights,
+                                                 const Chunk& chunk, const void* branch,
+                                                 bool in_fp8) {
   std::byte* stream = At(kStream, chunk.row);
-  std::byte* out = spec.replaces_stream ? stream : At(kBranch);
+  std::byte* out = spec.replaces_stream ? stream : in_fp8 ? nullptr : At(kBranch);
   kernels::NormArgs args =
       Normalization(spec, weights, chunk.rows, architecture_.width, stream, out);
   args.residual = branch;
   args.sum = spec.replaces_stream ? nullptr : stream;
+  if (in_fp8) args.quantized = {At(kFp8), At<float>(kRowScales)};
   RETURN_IF_ERROR(ops_.Norm(args));
-  return out;
+  return in_fp8 ? Input{args.quantized.values, args.quantized.scales} : Input{out};
 }
 
 absl::Status Layers::UploadTokens(std::span<const int32_t> ids) {
@@ -156,11 +187,13 @@ absl::Status Layers::UploadTokens(std::span<const int32_t> ids) {
   } else {
     positions = PositionsOf(shard_);
   }
-  if (!options_.token_types.empty()) {
-    RETURN_IF_ERROR(device_.Upload(At(kTypes), options_.token_types.data(), ids.size_bytes()));
-  }
-  RETURN_IF_ERROR(device_.Upload(At(kIds), ids.data(), ids.size_bytes()));
-  return device_.Upload(At(kPositions), positions.data(), ids.size_bytes());
+  // The three lie side by side, and one upload takes less time than three.
+  const auto index_of = [this](Tensor tensor) { return offsets_[tensor] / sizeof(int32_t); };
+  std::vector<int32_t> all(index_of(kTypes) + options_.token_types.size());
+  std::ranges::copy(ids, all.data() + index_of(kIds));
+  std::ranges::copy(positions, all.data() + index_of(kPositions));
+  std::ranges::copy(options_.token_types, all.data() + index_of(kTypes));
+  return device_.Upload(At(kIds), all.data(), std::span(all).size_bytes());
 }
 
 // One call serves neighbouring sequences with the same frequencies, which is usually all of them.
@@ -185,13 +218,39 @@ absl::Status Layers::FillAngles(const RotarySpec& rotary, float* angles) {
   return absl::OkStatus();
 }
 
+absl::Status Layers::Tune(const Network& network) {
+  for (size_t i = 0; i < network.architecture.layers.size(); ++i) {
+    const LayerSpec& spec = network.architecture.layers[i];
+    const LayerWeights& weights = network.weights.layers[i];
+    const auto tune = [&](const LinearSpec& linear, const Affine& matrix, bool accumulate,
+                          std::optional<kernels::Activation> activation = std::nullopt) {
+      kernels::LinearArgs args = Product(linear, matrix, 0, nullptr, nullptr);
+      args.accumulate = accumulate;
+      args.activation = activation;
+      return network.ops->Tune(args);
+    };
+    RETURN_IF_ERROR(tune(spec.qkv, weights.qkv, false));
+    RETURN_IF_ERROR(tune(spec.attention_out, weights.attention_out, !spec.attention_out_norm));
+    if (spec.experts) continue;
+    RETURN_IF_ERROR(tune(spec.up, weights.up, false,
+                         spec.gated ? std::nullopt : std::optional(spec.activation)));
+    RETURN_IF_ERROR(tune(spec.down, weights.down, !spec.down_norm));
+  }
+  return absl::OkStatus();
+}
+
+double Layers::flops_per_layer() const {
+  const double attention = 4.0 * architecture_.layers.front().attention_out.inputs * longest_;
+  return static_cast<double>(rows_) * (flops_per_row_ + attention);
+}
+
 // ---- Memory
 
 std::array<int64_t, Layers::kTensors> Layers::RowBytes(const Architecture& architecture,
-                                                       DType dtype) {
+                                                       const ModelInfo& info) {
   std::array<int64_t, kTensors> bytes = {sizeof(int32_t), sizeof(int32_t), sizeof(int32_t)};
   const auto hold = [&](Tensor tensor, int64_t values) {
-    bytes[tensor] = std::max(bytes[tensor], values * SizeOf(dtype));
+    bytes[tensor] = std::max(bytes[tensor], values * SizeOf(info.dtype));
   };
   hold(kStream, architecture.width);
   hold(kBranch, architecture.width);
@@ -200,12 +259,18 @@ std::array<int64_t, Layers::kTensors> Layers::RowBytes(const Architecture& archi
     hold(kAttended, layer.attention_out.inputs);
     hold(kInner, layer.up.outputs());
     if (layer.gated) hold(kGated, layer.down.inputs);
+    if (!info.fp8) continue;
+    bytes[kFp8] = std::max<int64_t>(
+        {bytes[kFp8], architecture.width, layer.attention_out.inputs, layer.down.inputs});
+    bytes[kRowScales] = sizeof(float);
+    bytes[kBlockScales] = std::max<int64_t>(bytes[kBlockScales],
+                                            layer.down.inputs / kernels::kFp8Block * sizeof(float));
   }
   return bytes;
 }
 
 void Layers::CountMemory(const Architecture& architecture, DeviceKind device, ModelInfo& info) {
-  const std::array<int64_t, kTensors> row_bytes = RowBytes(architecture, info.dtype);
+  const std::array<int64_t, kTensors> row_bytes = RowBytes(architecture, info);
   for (int tensor = 0; tensor < kTensors; ++tensor) {
     if (tensor >= kBranch) {
       info.fixed_bytes += ChunkRows(device) * row_bytes[tensor];
@@ -232,18 +297,21 @@ Layers::Layers(const Network& network, const internal::Group& group, const PassO
       options_(options),
       shard_(shard),
       rows_(internal::CountRows(shard)),
+      longest_(std::ranges::max(options.lengths)),
       flops_per_row_(2.0 * network.info.layer_weights / network.info.layers),
-      row_bytes_(RowBytes(architecture_, dtype_)) {}
+      row_bytes_(RowBytes(architecture_, network.info)) {}
 
 absl::Status Layers::Reserve() {
   const int64_t chunk_rows = std::min(rows_, ChunkRows(device_.info().kind));
   for (int64_t row = 0; row < rows_; row += chunk_rows) {
     chunks_.push_back({row, std::min(chunk_rows, rows_ - row)});
   }
+  int64_t bytes = 0;
   for (int tensor = 0; tensor < kTensors; ++tensor) {
-    const int64_t rows = tensor >= kBranch ? chunk_rows : rows_;
-    ASSIGN_OR_RETURN(tensors_[tensor], device_.Allocate(rows * row_bytes_[tensor]));
+    offsets_[tensor] = bytes;
+    bytes += RoundUp((tensor >= kBranch ? chunk_rows : rows_) * row_bytes_[tensor], 256);
   }
+  ASSIGN_OR_RETURN(memory_, device_.Allocate(bytes));
   for (const AttentionKind& described : architecture_.kinds) {
     AttentionSpec attention = described.attention;
     attention.dtype = dtype_;

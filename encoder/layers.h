@@ -21,6 +21,9 @@ class Layers {
   // Adds to the fields of `info` that bound a pass's memory.
   static void CountMemory(const Architecture& architecture, DeviceKind device, ModelInfo& info);
 
+  // Has the network's operations find the fastest way to run each of its products.
+  static absl::Status Tune(const Network& network);
+
   // The arguments outlive it.
   Layers(const Network& network, const internal::Group& group, const PassOptions& options,
          std::span<const TokenRange> shard);
@@ -36,6 +39,7 @@ class Layers {
   int depth() const;
 
   KernelKind kernel() const { return kinds_.front().executor->kernel(); }
+  double flops_per_layer() const;  // At most.
 
   // The hidden state after the latest layer, from `row` on.
   const std::byte* hidden(int64_t row) const { return At(kStream, row); }
@@ -52,7 +56,17 @@ class Layers {
     kBranch,
     kInner,
     kGated,
+    kFp8,
+    kRowScales,
+    kBlockScales,
     kTensors
+  };
+
+  // A chunk's rows on their way into a product. With scales they are FP8.
+  struct Input {
+    const void* values = nullptr;
+    const float* scales = nullptr;
+    bool blocks = false;
   };
 
   struct Chunk {
@@ -66,23 +80,27 @@ class Layers {
   };
 
   // Each tensor's bytes a row, from which the memory is both counted and allocated.
-  static std::array<int64_t, kTensors> RowBytes(const Architecture& architecture, DType dtype);
+  static std::array<int64_t, kTensors> RowBytes(const Architecture& architecture,
+                                                const ModelInfo& info);
 
   // Calls `run` for each chunk that the group's pacer admits.
   absl::Status ForEachChunk(absl::FunctionRef<absl::Status(const Chunk&)> run);
   absl::Status UploadTokens(std::span<const int32_t> ids);
   absl::Status FillAngles(const RotarySpec& rotary, float* angles);
   absl::Status Attend(const LayerSpec& spec);
-  absl::StatusOr<const void*> FeedForward(int layer, const Chunk& chunk);
-  absl::Status ProjectQkv(int layer, const Chunk& chunk, const void* in);
-  absl::Status NormBranch(const std::optional<NormSpec>& spec, const Affine& weights,
-                          const Chunk& chunk);
-  absl::StatusOr<const void*> AddAndNorm(const NormSpec& spec, const Affine& weights,
-                                         const Chunk& chunk, const void* branch);
+  absl::StatusOr<Input> FeedForward(int layer, const Chunk& chunk);
+  absl::Status ProjectQkv(int layer, const Chunk& chunk, Input in);
+  absl::StatusOr<Input> Expand(int layer, const Chunk& chunk, Input in);
+  absl::Status Multiply(kernels::LinearArgs args, Input in);
+  absl::StatusOr<const void*> AddToStream(const LinearSpec& spec, const Affine& weights,
+                                          const std::optional<NormSpec>& norm,
+                                          const Affine& norm_weights, const Chunk& chunk, Input in);
+  absl::StatusOr<Input> NormStream(const NormSpec& spec, const Affine& weights, const Chunk& chunk,
+                                   const void* branch, bool in_fp8);
 
   template <typename T = std::byte>
   T* At(Tensor tensor, int64_t row = 0) const {
-    return reinterpret_cast<T*>(tensors_[tensor].data() + row * row_bytes_[tensor]);
+    return reinterpret_cast<T*>(memory_.data() + offsets_[tensor] + row * row_bytes_[tensor]);
   }
 
   const Architecture& architecture_;
@@ -95,11 +113,13 @@ class Layers {
   const PassOptions& options_;
   const std::span<const TokenRange> shard_;
   const int64_t rows_;
+  const int64_t longest_;       // Of the sequences.
   const double flops_per_row_;  // Of one layer's matrices.
   const std::array<int64_t, kTensors> row_bytes_;
 
   std::vector<Chunk> chunks_;
-  std::array<kernels::Buffer, kTensors> tensors_;
+  kernels::Buffer memory_;
+  std::array<int64_t, kTensors> offsets_ = {};
   std::vector<Kind> kinds_;  // As Architecture::kinds.
 };
 

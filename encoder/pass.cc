@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "encoder/hidden_states.h"
+#include "encoder/invariance.h"
 #include "encoder/layers.h"
 #include "encoder/logprobs.h"
 #include "encoder/pooling.h"
@@ -15,6 +16,10 @@
 
 namespace ringattn::encoder {
 namespace {
+
+// The host stays about this much arithmetic ahead of the device, or one layer if that is more. To
+// wait more often would leave a GPU idle between the small layers of a short batch.
+constexpr double kFlopsAhead = 5e11;
 
 absl::Status CheckBatch(const ModelInfo& info, const internal::Group& group,
                         const PassOptions& options) {
@@ -62,15 +67,15 @@ absl::Status CheckFinite(std::span<const float> values, DType dtype) {
 
 class LayerPass final : public Pass {
  public:
-  LayerPass(const Network& network, internal::Group group, const PassOptions& options,
+  LayerPass(const Network& network, internal::Group group, PassOptions options,
             std::span<const int32_t> ids)
       : network_(network),
         info_(network.info),
         device_(*network.device),
         group_(std::move(group)),
-        options_(options),
+        options_(std::move(options)),
         ids_(ids.begin(), ids.end()),
-        shard_(internal::ShardOf(options.lengths, options.layout, group_.rank)),
+        shard_(internal::ShardOf(options_.lengths, options_.layout, group_.rank)),
         layers_(network, group_, options_, shard_) {}
 
   absl::Status Reserve() {
@@ -94,9 +99,6 @@ class LayerPass final : public Pass {
       ASSIGN_OR_RETURN(pooler_,
                        Pooler::Create(device_, *network_.ops, info_.width, spans_, shard_));
     }
-    for (auto& event : layer_done_) {
-      ASSIGN_OR_RETURN(event, device_.CreateEvent());
-    }
     return layers_.Reserve();
   }
 
@@ -116,8 +118,7 @@ class LayerPass final : public Pass {
       RETURN_IF_ERROR(TakeState(layer + 1));
     }
     ++next_;
-    RETURN_IF_ERROR(layer_done_[layer % 2]->Record());
-    return layer == 0 ? absl::OkStatus() : layer_done_[(layer - 1) % 2]->Wait();
+    return KeepPace();
   }
 
   absl::StatusOr<std::vector<float>> Pool() override {
@@ -158,6 +159,18 @@ class LayerPass final : public Pass {
   }
 
  private:
+  absl::Status KeepPace() {
+    unmarked_flops_ += layers_.flops_per_layer();
+    if (group_.size() == 1 && unmarked_flops_ < kFlopsAhead) return absl::OkStatus();
+    unmarked_flops_ = 0;
+    std::swap(marks_[0], marks_[1]);
+    if (marks_[1] == nullptr) {
+      ASSIGN_OR_RETURN(marks_[1], device_.CreateEvent());
+    }
+    RETURN_IF_ERROR(marks_[1]->Record());
+    return marks_[0] == nullptr ? absl::OkStatus() : marks_[0]->Wait();
+  }
+
   bool scores() const {
     return options_.pooling == Pooling::kLogits || options_.pooling == Pooling::kScores;
   }
@@ -260,7 +273,8 @@ class LayerPass final : public Pass {
 
   int next_ = 0;
   bool drained_ = false;
-  std::array<std::unique_ptr<kernels::Event>, 2> layer_done_;
+  double unmarked_flops_ = 0;
+  std::array<std::unique_ptr<kernels::Event>, 2> marks_;  // The last two in the device's queue.
 };
 
 }  // namespace
@@ -277,7 +291,11 @@ absl::StatusOr<std::unique_ptr<Pass>> StartPass(const Network& network, internal
                                                 const PassOptions& options,
                                                 std::span<const int32_t> ids) {
   RETURN_IF_ERROR(CheckBatch(network.info, group, options));
-  auto pass = std::make_unique<LayerPass>(network, std::move(group), options, ids);
+  PassOptions own = options;
+  if (network.info.batch_invariant) {
+    RETURN_IF_ERROR(MakeInvariant(network.device->info(), network.info.dtype, own));
+  }
+  auto pass = std::make_unique<LayerPass>(network, std::move(group), std::move(own), ids);
   RETURN_IF_ERROR(pass->Reserve());
   return pass;
 }

@@ -158,7 +158,7 @@ absl::StatusOr<std::vector<float>> Pooler::Pool(const internal::Group& group, co
                                                 std::span<const Span> spans,
                                                 std::span<const Pooling> poolings) const {
   // Unlike the waits inside a copy, this one can be aborted.
-  RETURN_IF_ERROR(internal::Drain(*device_, group));
+  if (group.size() > 1) RETURN_IF_ERROR(internal::Drain(*device_, group));
   const size_t per_round = std::max<int64_t>(kRoundVectors / group.size(), 1);
   const size_t stride = poolings.size() * width_;
   std::vector<float> pooled(spans.size() * stride);

@@ -41,7 +41,7 @@ void Apply(Function function, std::span<float> values) {
 }
 
 absl::StatusOr<Readout> Readout::Load(kernels::Device& device, ReadoutSpec spec, int width,
-                                      Tensors* checkpoint) {
+                                      Tensors* checkpoint, bool batch_invariant) {
   Readout readout;
   readout.device_ = &device;
   readout.widths_ = {width * static_cast<int>(spec.poolings.size())};
@@ -51,7 +51,7 @@ absl::StatusOr<Readout> Readout::Load(kernels::Device& device, ReadoutSpec spec,
     RETURN_IF_ERROR(readout.LoadStep(step, checkpoint));
   }
   const int64_t bytes = kRoundVectors * std::ranges::max(readout.widths_) * sizeof(float);
-  ASSIGN_OR_RETURN(readout.ops_, kernels::EncoderOps::Create(device, DType::kF32));
+  ASSIGN_OR_RETURN(readout.ops_, kernels::EncoderOps::Create(device, DType::kF32, batch_invariant));
   ASSIGN_OR_RETURN(readout.in_, device.Allocate(bytes));
   ASSIGN_OR_RETURN(readout.out_, device.Allocate(bytes));
   return readout;

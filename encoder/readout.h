@@ -20,7 +20,7 @@ class Readout {
   // `width` is the model's, and `checkpoint` its tensors, or null if they are random. It keeps all
   // the device memory that Apply needs.
   static absl::StatusOr<Readout> Load(kernels::Device& device, ReadoutSpec spec, int width,
-                                      Tensors* checkpoint);
+                                      Tensors* checkpoint, bool batch_invariant);
 
   const ReadoutSpec& spec() const { return spec_; }
   int outputs() const { return widths_.back(); }

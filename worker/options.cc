@@ -29,6 +29,7 @@ struct RawFlags {
   std::string device = "auto";
   std::string transport = "auto";
   std::string dtype;
+  std::string quantize;
 };
 
 template <typename... Parts>
@@ -60,6 +61,10 @@ absl::Status ParseFlags(int argc, char** argv, RawFlags& raw, Options& options) 
                "The model's. Default: f32 on a CPU, and 16 bits on a GPU.");
   flags.Integer("max-tokens", 1, kMaxLength, &options.model.max_tokens,
                 "The longest sequence. Default: the checkpoint's limit.");
+  flags.Choice("quantize", {"fp8"}, &raw.quantize,
+               "Multiply the model's matrices in 8 bits, on a GPU that can.");
+  flags.Switch("batch-invariant", &options.model.batch_invariant,
+               "Give a text the same bits alone and in any batch.");
   flags.Switch("random-weights", &options.model.random_weights,
                "Read only config.json, for benchmarks.");
   flags.Switch("check-model", &options.check_model,
@@ -152,6 +157,10 @@ absl::Status ChooseDevice(const RawFlags& raw, const std::vector<Gpu>& gpus, Opt
 absl::Status ChooseModel(const RawFlags& raw, Options& options) {
   for (const DType dtype : {DType::kF32, DType::kF16, DType::kBF16}) {
     if (raw.dtype == Name(dtype)) options.model.dtype = dtype;
+  }
+  options.model.fp8 = raw.quantize == "fp8";
+  if (options.model_folder.empty() && (options.model.fp8 || options.model.batch_invariant)) {
+    return Invalid(options.model.fp8 ? "--quantize" : "--batch-invariant", " needs --model");
   }
   if (options.model_folder.empty() && options.model.random_weights) {
     return Invalid("--random-weights needs --model");

@@ -42,6 +42,8 @@ void Describe(const encoder::ModelInfo& info, const std::string& name,
   model.set_classifier(info.classifier);
   model.set_revision(info.revision);
   model.mutable_warnings()->Assign(info.warnings.begin(), info.warnings.end());
+  model.set_weights(std::string(info.fp8 ? "fp8" : Name(info.dtype)));
+  model.set_batch_invariant(info.batch_invariant);
   served.set_layers(info.layers);
   served.set_flops_per_token(2.0 * info.layer_weights);
   for (const encoder::LayerKind& kind : info.layer_kinds) {

@@ -43,7 +43,9 @@ class LongEncode {
     const int group = std::max(cp_size, 1);
     tokens_ = std::reduce(lengths.begin(), lengths.end());
     const int64_t batch_tokens = group * BatchTokensPerRank(tokens_, device, ranks);
-    const std::vector<Batch> batches = CutIntoBatches(lengths, batch_tokens);
+    // How a text is sharded depends on those before it in its batch.
+    const bool alone = group > 1 && model_->description().batch_invariant();
+    const std::vector<Batch> batches = CutIntoBatches(lengths, alone ? 1 : batch_tokens);
 
     std::atomic<size_t> next = 0;
     const auto run_batches = [&] {

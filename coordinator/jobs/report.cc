@@ -43,6 +43,14 @@ void ReportKernel(KernelKind asked, std::span<const internal::Computed> computed
   }
 }
 
+// A model that cannot multiply in FP8 as it was asked to says so in each report.
+void ReportWeights(const v1::Model& model, v1::Report& report) {
+  report.set_weights(model.weights());
+  for (const std::string& warning : model.warnings()) {
+    if (warning.starts_with("quantize: ")) report.add_notes(warning);
+  }
+}
+
 }  // namespace
 
 v1::Report ReportOf(const Job& job, const Reservation& reservation,
@@ -54,6 +62,7 @@ v1::Report ReportOf(const Job& job, const Reservation& reservation,
   report.set_transport(reservation.epoch->transport);
   ReportKernel(daemon::FromProto(job.execution.kernel()), computed, report);
   placement.precision.Report(report);
+  if (job.model != nullptr) ReportWeights(job.model->description(), report);
   report.mutable_ranks()->Add(reservation.ranks.begin(), reservation.ranks.end());
   if (job.has_context()) {
     report.set_strategy("resident");

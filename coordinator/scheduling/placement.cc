@@ -11,6 +11,11 @@
 namespace ringattn::coordinator {
 namespace {
 
+// Such a job's ranks and mesh owe nothing to measured rates, or to the other texts of its batch.
+bool IsBatchInvariant(const Job& job) {
+  return job.model != nullptr && job.model->description().batch_invariant();
+}
+
 internal::Workload WorkloadOf(const internal::ValidSpec& spec, const Cost& cost) {
   return {spec, cost.passes, std::max(cost.flops - cost.passes * AttentionFlops(spec), 0.0)};
 }
@@ -34,7 +39,8 @@ absl::Status ChooseMesh(const Job& job, const Epoch& epoch, int64_t budget, Plac
   const Strategy strategy = daemon::FromProto(job.execution.strategy());
   const int ranks = placement.ranks;
   if (job.has_context()) return Measure(job, epoch, internal::QueryLayout(ranks), placement);
-  if (strategy == Strategy::kAuto && ranks > 1 && CanEstimate(epoch.hardware, spec->dtype, ranks)) {
+  if (strategy == Strategy::kAuto && ranks > 1 && !IsBatchInvariant(job) &&
+      CanEstimate(epoch.hardware, spec->dtype, ranks)) {
     for (const internal::Estimate& estimate :
          EstimateStrategies(WorkloadOf(spec, placement.cost), epoch.hardware, ranks, strategy)) {
       if (Measure(job, epoch, estimate.layout, placement).ok() && placement.bytes <= budget) {
@@ -87,9 +93,12 @@ absl::StatusOr<std::optional<Placement>> Place(const Job& job, const Epoch& epoc
   // The precision depends on no choice of ranks, so the scheduler is free to make any.
   Placement placement = {{job.spec, job.execution, WeakestKernel(epoch, job.cp_group)},
                          CostOf(job)};
-  const int most = named > 0 ? named : static_cast<int>(budgets.size());
+  int most = named > 0 ? named : static_cast<int>(budgets.size());
   int& ranks = placement.ranks = most;
-  if (named == 0 && !job.has_context()) {
+  if (named == 0 && IsBatchInvariant(job)) {
+    ranks = 1;
+    if (job.spec->lengths.size() > 1) most = 1;  // Only a text that is alone may need more.
+  } else if (named == 0 && !job.has_context()) {
     ranks = ChooseCpSize(placement.precision.spec(), daemon::FromProto(job.execution.strategy()),
                          placement.cost, epoch.device, epoch.hardware, most);
   }

@@ -158,6 +158,8 @@ absl::StatusOr<Description> ReadDescription(const fs::path& folder, bool config_
   }
   ASSIGN_OR_RETURN(const Json config, ReadConfig(model.settings.model_folder));
   ASSIGN_OR_RETURN(model.architecture, DescribeArchitecture(config));
+  ASSIGN_OR_RETURN(model.quantization, ParseQuantization(config));
+  if (model.quantization) model.warnings = model.quantization->warnings;
   const Json file = config["transformers_weights"];
   ASSIGN_OR_RETURN(model.weights_file, file.StringOr(""));
   if (fs::path(model.weights_file).has_parent_path()) {

@@ -8,6 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "encoder/architecture.h"
+#include "encoder/checkpoint/quantization.h"
 #include "encoder/checkpoint/sentence_files.h"
 
 namespace ringattn::encoder {
@@ -28,6 +29,7 @@ struct Description {
   std::optional<Head> head;
   std::string revision;
   std::vector<std::string> warnings;
+  std::optional<Quantization> quantization;
 };
 
 // With `config_only`, no file but config.json is read.

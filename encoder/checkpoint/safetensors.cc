@@ -25,10 +25,10 @@ struct StoredType {
   std::string_view name;
   int64_t bytes;
 };
-constexpr StoredType kStoredTypes[] = {{"BOOL", 1},    {"U8", 1},  {"I8", 1},  {"F8_E4M3", 1},
-                                       {"F8_E5M2", 1}, {"U16", 2}, {"I16", 2}, {"F16", 2},
-                                       {"BF16", 2},    {"U32", 4}, {"I32", 4}, {"F32", 4},
-                                       {"U64", 8},     {"I64", 8}, {"F64", 8}};
+constexpr StoredType kStoredTypes[] = {{"BOOL", 1},    {"U8", 1},      {"I8", 1},  {"F8_E4M3", 1},
+                                       {"F8_E5M2", 1}, {"F8_E8M0", 1}, {"U16", 2}, {"I16", 2},
+                                       {"F16", 2},     {"BF16", 2},    {"U32", 4}, {"I32", 4},
+                                       {"F32", 4},     {"U64", 8},     {"I64", 8}, {"F64", 8}};
 
 template <typename... Parts>
 absl::Status Broken(const fs::path& file, const Parts&... parts) {
@@ -176,6 +176,10 @@ absl::Status ReadTensor(const StoredTensor& tensor, int64_t first, std::span<flo
   kernels::ToFloat(tensor.dtype == "F16" ? DType::kF16 : DType::kBF16, stored.data(), values.data(),
                    std::ssize(values));
   return absl::OkStatus();
+}
+
+absl::Status ReadBytes(const StoredTensor& tensor, int64_t first, std::span<uint8_t> bytes) {
+  return ReadAt(tensor.file, tensor.offset + first, bytes.data(), std::ssize(bytes));
 }
 
 }  // namespace ringattn::encoder

@@ -31,4 +31,7 @@ absl::StatusOr<TensorIndex> IndexTensors(const std::filesystem::path& folder,
 // Elements of an F32, F16 or BF16 tensor, from `first` on.
 absl::Status ReadTensor(const StoredTensor& tensor, int64_t first, std::span<float> values);
 
+// The same for a tensor whose elements are bytes.
+absl::Status ReadBytes(const StoredTensor& tensor, int64_t first, std::span<uint8_t> bytes);
+
 }  // namespace ringattn::encoder

@@ -3,12 +3,16 @@
 #include <cblas.h>
 
 #include <algorithm>
+#include <array>
+#include <cmath>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
 #include "base/status_macros.h"
+#include "kernels/arithmetic.h"
+#include "kernels/encoder/fp8.h"
 
 namespace ringattn::encoder {
 namespace {
@@ -46,10 +50,42 @@ absl::StatusOr<TensorView::Update> ReadUpdate(const LowRankUpdate& lora, const A
   return update;
 }
 
+// A scale of one byte is an exponent alone.
+absl::Status ReadScales(const StoredTensor& stored, std::span<float> scales) {
+  if (stored.dtype != "F8_E8M0" && stored.dtype != "U8") return ReadTensor(stored, 0, scales);
+  std::vector<uint8_t> exponents(scales.size());
+  RETURN_IF_ERROR(ReadBytes(stored, 0, exponents));
+  std::ranges::transform(exponents, scales.begin(),
+                         [](int exponent) { return std::ldexp(1.0F, exponent - 127); });
+  return absl::OkStatus();
+}
+
+absl::Status ReadFp8(const TensorView& view, int64_t row, std::span<float> values) {
+  std::vector<uint8_t> codes(values.size());
+  RETURN_IF_ERROR(ReadBytes(*view.stored, (view.first_row + row) * view.columns, codes));
+  std::array<float, 256> meanings = {};
+  for (size_t code = 0; code < meanings.size(); ++code) meanings[code] = kernels::FromFp8(code);
+  for (int64_t at = 0; at < std::ssize(codes); ++row) {
+    const int64_t row_end = at + view.columns;
+    for (const float scale : view.ScalesOf(row)) {
+      for (const int64_t end = std::min(at + view.block.columns, row_end); at < end; ++at) {
+        values[at] = scale * meanings[codes[at]];
+      }
+    }
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
+std::span<const float> TensorView::ScalesOf(int64_t row) const {
+  const int64_t across = CeilDiv(columns, block.columns);
+  return std::span(scales).subspan((first_row + row) / block.rows * across, across);
+}
+
 absl::Status TensorView::Read(int64_t row, std::span<float> values) const {
-  RETURN_IF_ERROR(ReadTensor(*stored, (first_row + row) * columns, values));
+  RETURN_IF_ERROR(scales.empty() ? ReadTensor(*stored, (first_row + row) * columns, values)
+                                 : ReadFp8(*this, row, values));
   for (const auto& [rank, left, right] : updates) {
     cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasNoTrans, std::ssize(values) / columns, columns,
                 rank, 1, &left[row * rank], rank, right.data(), columns, 1, values.data(), columns);
@@ -58,8 +94,10 @@ absl::Status TensorView::Read(int64_t row, std::span<float> values) const {
 }
 
 absl::StatusOr<Tensors> Tensors::Open(const std::filesystem::path& folder, const std::string& file,
-                                      const Naming& naming, const std::string& sample) {
+                                      const Naming& naming, const std::string& sample,
+                                      const std::optional<Quantization>& quantization) {
   Tensors tensors;
+  if (quantization) tensors.scale_blocks_ = quantization->blocks;
   tensors.naming_ = naming;
   ASSIGN_OR_RETURN(const TensorIndex stored, IndexTensors(folder, file));
   ASSIGN_OR_RETURN(tensors.prefix_, tensors.FindPrefix(stored, sample, folder));
@@ -129,6 +167,7 @@ absl::StatusOr<TensorView> Tensors::Find(const std::string& name, const std::vec
     if (found->second.shape != whole) return WrongShape(found->second, whole);
     view.stored = &found->second;
     view.first_row = spelling.piece * shape[0];
+    RETURN_IF_ERROR(FindScales(spelling.to, view));
     break;
   }
   if (view.stored == nullptr) {
@@ -143,6 +182,30 @@ absl::StatusOr<TensorView> Tensors::Find(const std::string& name, const std::vec
     }
   }
   return view;
+}
+
+// Despite its name, weight_scale_inv multiplies the weights just as weight_scale does.
+absl::Status Tensors::FindScales(const std::string& name, TensorView& view) const {
+  const StoredTensor& weight = *view.stored;
+  if (weight.dtype != "F8_E4M3" || scale_blocks_.empty()) return absl::OkStatus();
+  auto found = stored_.find(name + "_scale_inv");
+  if (found == stored_.end()) found = stored_.find(name + "_scale");
+  if (found == stored_.end()) {
+    return absl::InvalidArgumentError(absl::StrCat(weight.file.string(), ": ", weight.name,
+                                                   " is FP8, but has no _scale or _scale_inv"));
+  }
+  const StoredTensor& scales = found->second;
+  std::vector<int64_t> shape = scales.shape;
+  if (shape.size() < 2) shape.resize(2, 1);
+  std::vector<int64_t> grid;
+  for (const ScaleBlock& block : scale_blocks_) {
+    grid = {CeilDiv(weight.bytes / view.columns, block.rows), CeilDiv(view.columns, block.columns)};
+    if (shape != grid) continue;
+    view.block = block;
+    view.scales.resize(grid[0] * grid[1]);
+    return ReadScales(scales, view.scales);
+  }
+  return WrongShape(scales, grid);
 }
 
 absl::Status Tensors::CheckAdapterFits() const {

@@ -13,6 +13,7 @@
 #include "absl/status/statusor.h"
 #include "encoder/architecture.h"
 #include "encoder/checkpoint/adapter.h"
+#include "encoder/checkpoint/quantization.h"
 #include "encoder/checkpoint/safetensors.h"
 
 namespace ringattn::encoder {
@@ -30,16 +31,22 @@ struct TensorView {
   int64_t first_row = 0;  // In `stored`.
   int64_t columns = 1;
   std::vector<Update> updates;
+  std::vector<float> scales;  // Of each block of `stored`, if that is FP8.
+  ScaleBlock block;
 
   // Whole rows, from `row` on.
   absl::Status Read(int64_t row, std::span<float> values) const;
+
+  // The scales of the blocks that a row crosses.
+  std::span<const float> ScalesOf(int64_t row) const;
 };
 
 class Tensors {
  public:
   // `file` is as for IndexTensors. The stored name of the tensor `sample` shows the prefix of all.
   static absl::StatusOr<Tensors> Open(const std::filesystem::path& folder, const std::string& file,
-                                      const Naming& naming, const std::string& sample);
+                                      const Naming& naming, const std::string& sample,
+                                      const std::optional<Quantization>& quantization = {});
 
   bool Has(const std::string& name) const;
 
@@ -55,8 +62,10 @@ class Tensors {
   std::vector<Alias> SpellingsOf(const std::string& name) const;
   absl::StatusOr<std::string> FindPrefix(const TensorIndex& stored, const std::string& sample,
                                          const std::filesystem::path& folder) const;
+  absl::Status FindScales(const std::string& name, TensorView& view) const;
 
   Naming naming_;
+  std::vector<ScaleBlock> scale_blocks_;  // Empty unless the checkpoint is quantised.
   std::string prefix_;
   // Both are without prefixes.
   TensorIndex stored_;

@@ -1,10 +1,12 @@
 #include "encoder/checkpoint/weights.h"
 
 #include <algorithm>
+#include <map>
 
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "kernels/convert.h"
+#include "kernels/encoder/fp8.h"
 #include "kernels/random.h"
 
 namespace ringattn::encoder {
@@ -15,6 +17,8 @@ constexpr int64_t kChunkValues = 1 << 20;  // Bounds the host memory that loadin
 // Random weights repeat after this many values. It is prime, so that rows differ.
 constexpr int64_t kRandomPeriod = 1'000'003;
 constexpr float kRandomDeviation = 0.02F;  // As transformers initialises them.
+// A random matrix of this size is slow to draw, so later layers get copies of the first one's.
+constexpr int64_t kCopiedValues = 1 << 24;
 
 // The tensor that is loaded is scale * stored + offset.
 struct Wanted {
@@ -33,10 +37,19 @@ Wanted NormWeight(const std::string& name, int64_t size, float offset) {
   return {.name = name + ".weight", .shape = {size}, .offset = offset, .random_mean = 1 - offset};
 }
 
+// A row that was stored with one scale keeps its very values, and one with several the largest's.
+float Fp8ScaleOf(const TensorView& view, int64_t row, std::span<const float> values) {
+  if (view.scales.empty() || !view.updates.empty()) {
+    return kernels::Fp8Scale(kernels::LargestMagnitude(values));
+  }
+  return std::max(kernels::LargestMagnitude(view.ScalesOf(row)), kernels::Fp8Scale(0));
+}
+
 class Loader {
  public:
-  Loader(kernels::Device& device, DType dtype, Tensors* checkpoint, int width)
-      : device_(device), width_(width), dtype_(dtype), checkpoint_(checkpoint) {
+  Loader(kernels::Device& device, DType dtype, Tensors* checkpoint, int width,
+         Fp8Matrices fp8 = Fp8Matrices::kNone)
+      : device_(device), width_(width), dtype_(dtype), fp8_(fp8), checkpoint_(checkpoint) {
     if (checkpoint != nullptr) return;
     for (int64_t i = 0; i < kRandomPeriod; ++i) {
       random_.push_back(kRandomDeviation * kernels::NormalAt(/*seed=*/1, i));
@@ -123,8 +136,7 @@ class Loader {
       weights.push_back({part.name + ".weight", {part.outputs, linear.inputs}});
       biases.push_back({part.name + ".bias", {part.outputs}});
     }
-    Affine loaded;
-    ASSIGN_OR_RETURN(loaded.weight, Stack(weights));
+    ASSIGN_OR_RETURN(Affine loaded, LoadMatrix(linear, weights));
     if (linear.bias) {
       ASSIGN_OR_RETURN(loaded.bias, Stack(biases));
     }
@@ -132,27 +144,75 @@ class Loader {
   }
 
  private:
+  struct DrawnMatrix {
+    std::span<const std::byte> weight;  // On the device.
+    std::vector<float> scales;
+  };
+
   // Empty if the weights are random.
   absl::StatusOr<TensorView> Find(const Wanted& wanted) const {
     return checkpoint_ == nullptr ? TensorView()
                                   : checkpoint_->Find(wanted.name, wanted.shape, wanted.tied);
   }
 
-  // The tensors end to end, in one buffer.
-  absl::StatusOr<kernels::Buffer> Stack(const std::vector<Wanted>& tensors) {
-    int64_t count = 0;
-    std::vector<TensorView> views;  // Come first, so that a wrong size is not taken for no memory.
+  // They come before any allocation, so that a wrong size is not taken for a lack of memory.
+  absl::StatusOr<std::vector<TensorView>> FindAll(const std::vector<Wanted>& tensors) const {
+    std::vector<TensorView> views;
     for (const Wanted& wanted : tensors) {
       ASSIGN_OR_RETURN(views.emplace_back(), Find(wanted));
-      count += wanted.rows() * wanted.columns();
     }
-    ASSIGN_OR_RETURN(kernels::Buffer buffer, device_.Allocate(count * SizeOf(dtype_)));
+    return views;
+  }
+
+  absl::StatusOr<kernels::Buffer> Stack(const std::vector<Wanted>& tensors) {
+    ASSIGN_OR_RETURN(const std::vector<TensorView> views, FindAll(tensors));
+    return Stack(tensors, views, nullptr);
+  }
+
+  // The tensors end to end, in one buffer. It is FP8 if there are `scales`, which get each row's.
+  absl::StatusOr<kernels::Buffer> Stack(const std::vector<Wanted>& tensors,
+                                        const std::vector<TensorView>& views,
+                                        std::vector<float>* scales) {
+    const int64_t size = scales != nullptr ? 1 : SizeOf(dtype_);
+    int64_t count = 0;
+    for (const Wanted& wanted : tensors) count += wanted.rows() * wanted.columns();
+    ASSIGN_OR_RETURN(kernels::Buffer buffer, device_.Allocate(count * size));
     std::byte* to = buffer.data();
     for (size_t i = 0; i < tensors.size(); ++i) {
-      RETURN_IF_ERROR(Upload(tensors[i], views[i], to));
-      to += tensors[i].rows() * tensors[i].columns() * SizeOf(dtype_);
+      RETURN_IF_ERROR(Upload(tensors[i], views[i], to, scales));
+      to += tensors[i].rows() * tensors[i].columns() * size;
     }
     return buffer;
+  }
+
+  absl::StatusOr<Affine> LoadMatrix(const LinearSpec& linear, const std::vector<Wanted>& parts) {
+    const std::pair sizes(linear.outputs(), linear.inputs);
+    if (const auto first = drawn_matrices_.find(sizes); first != drawn_matrices_.end()) {
+      return CopyOf(first->second);
+    }
+    ASSIGN_OR_RETURN(const std::vector<TensorView> views, FindAll(parts));
+    const bool stored_so = std::ranges::none_of(views, [](const TensorView& view) {
+      return view.stored != nullptr && view.scales.empty();
+    });
+    const bool fp8 = (fp8_ == Fp8Matrices::kAll || (fp8_ != Fp8Matrices::kNone && stored_so)) &&
+                     MultipliesInFp8(device_.info(), dtype_, linear.inputs, linear.outputs());
+    Affine loaded;
+    std::vector<float> scales;
+    ASSIGN_OR_RETURN(loaded.weight, Stack(parts, views, fp8 ? &scales : nullptr));
+    ASSIGN_OR_RETURN(loaded.scales, device_.AllocateFrom<float>(scales));
+    if (checkpoint_ == nullptr && int64_t{sizes.first} * sizes.second >= kCopiedValues) {
+      drawn_matrices_[sizes] = {{loaded.weight.data(), static_cast<size_t>(loaded.weight.size())},
+                                std::move(scales)};
+    }
+    return loaded;
+  }
+
+  absl::StatusOr<Affine> CopyOf(const DrawnMatrix& matrix) {
+    Affine copy;
+    ASSIGN_OR_RETURN(copy.weight, device_.Allocate(std::ssize(matrix.weight)));
+    RETURN_IF_ERROR(device_.Copy(copy.weight.data(), matrix.weight.data(), copy.weight.size()));
+    ASSIGN_OR_RETURN(copy.scales, device_.AllocateFrom<float>(matrix.scales));
+    return copy;
   }
 
   absl::Status Read(const Wanted& wanted, const TensorView& view, int64_t row,
@@ -171,16 +231,22 @@ class Loader {
     return absl::OkStatus();
   }
 
-  absl::Status Upload(const Wanted& wanted, const TensorView& view, std::byte* to) {
+  absl::Status Upload(const Wanted& wanted, const TensorView& view, std::byte* to,
+                      std::vector<float>* scales) {
     const int64_t columns = wanted.columns();
     const int64_t chunk_rows = std::max<int64_t>(kChunkValues / columns, 1);
-    const int64_t size = SizeOf(dtype_);
+    const int64_t size = scales != nullptr ? 1 : SizeOf(dtype_);
     for (int64_t row = 0; row < wanted.rows(); row += chunk_rows) {
       const int64_t count = std::min(chunk_rows, wanted.rows() - row) * columns;
       values_.resize(count);
       converted_.resize(count * size);
       RETURN_IF_ERROR(Read(wanted, view, row, values_));
-      kernels::FromFloat(dtype_, values_.data(), converted_.data(), count);
+      if (scales == nullptr) kernels::FromFloat(dtype_, values_.data(), converted_.data(), count);
+      for (int64_t at = 0; scales != nullptr && at < count; at += columns) {
+        const auto values = std::span(values_).subspan(at, columns);
+        scales->push_back(Fp8ScaleOf(view, row + at / columns, values));
+        kernels::ToFp8(values, scales->back(), &converted_[at]);
+      }
       RETURN_IF_ERROR(device_.Upload(to + row * columns * size, converted_.data(), count * size));
     }
     return absl::OkStatus();
@@ -189,18 +255,20 @@ class Loader {
   kernels::Device& device_;
   const int64_t width_;
   const DType dtype_;
+  const Fp8Matrices fp8_;
   Tensors* const checkpoint_;
   std::vector<float> random_;
   int64_t drawn_ = 0;
+  std::map<std::pair<int, int>, DrawnMatrix> drawn_matrices_;  // By their sizes.
   std::vector<float> values_;
-  std::vector<std::byte> converted_;
+  std::vector<uint8_t> converted_;
 };
 
 }  // namespace
 
 absl::StatusOr<Weights> LoadWeights(kernels::Device& device, const Architecture& architecture,
-                                    DType dtype, Tensors* checkpoint) {
-  Loader loader(device, dtype, checkpoint, architecture.width);
+                                    DType dtype, Fp8Matrices fp8, Tensors* checkpoint) {
+  Loader loader(device, dtype, checkpoint, architecture.width, fp8);
   const AttentionSpec& attention = architecture.kinds.front().attention;
   Weights weights;
   ASSIGN_OR_RETURN(weights.words, loader.Load(architecture.words));
@@ -267,7 +335,8 @@ kernels::LinearArgs Product(const LinearSpec& spec, const Affine& weights, int64
           .in = in,
           .weight = weights.weight.data(),
           .bias = weights.bias.data(),
-          .out = out};
+          .out = out,
+          .weight_scales = weights.scales.data<float>()};
 }
 
 kernels::NormArgs Normalization(const NormSpec& spec, const Affine& weights, int64_t rows,

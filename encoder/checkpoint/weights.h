@@ -12,7 +12,10 @@ namespace ringattn::encoder {
 
 struct Affine {
   kernels::Buffer weight;
-  kernels::Buffer bias;  // Empty if there is none.
+  kernels::Buffer bias;    // Empty if there is none.
+  kernels::Buffer scales;  // Of the weight's rows, if it is FP8.
+
+  bool fp8() const { return scales.size() > 0; }
 };
 
 struct ExpertWeights {
@@ -44,10 +47,13 @@ struct Weights {
   std::vector<LayerWeights> layers;
 };
 
+// Which of the layers' matrices become FP8, of those that the device can multiply so.
+enum class Fp8Matrices { kNone, kThoseStoredSo, kAll };
+
 // Tensors that the architecture does not name are left out. If `checkpoint` is null the weights are
 // random, and the same on every rank.
 absl::StatusOr<Weights> LoadWeights(kernels::Device& device, const Architecture& architecture,
-                                    DType dtype, Tensors* checkpoint);
+                                    DType dtype, Fp8Matrices fp8, Tensors* checkpoint);
 
 // These load in fp32. An answer becomes a linear layer with one output.
 absl::StatusOr<Affine> LoadLinear(kernels::Device& device, const LinearSpec& linear,

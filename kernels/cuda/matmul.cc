@@ -2,6 +2,7 @@
 
 #include <cublasLt.h>
 
+#include <bit>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -16,8 +17,9 @@ namespace {
 
 absl::Status CublasToStatus(cublasStatus_t status, const char* what) {
   if (status == CUBLAS_STATUS_SUCCESS) return absl::OkStatus();
-  return {status == CUBLAS_STATUS_ALLOC_FAILED ? absl::StatusCode::kResourceExhausted
-                                               : absl::StatusCode::kInternal,
+  return {status == CUBLAS_STATUS_ALLOC_FAILED    ? absl::StatusCode::kResourceExhausted
+          : status == CUBLAS_STATUS_NOT_SUPPORTED ? absl::StatusCode::kUnimplemented
+                                                  : absl::StatusCode::kInternal,
           absl::StrCat(what, ": ", cublasLtGetStatusString(status))};
 }
 
@@ -94,55 +96,91 @@ absl::StatusOr<Product> DescribeProduct(const Matmul& matmul) {
   return product;
 }
 
-absl::StatusOr<Limits> DescribeLimits(uint64_t workspace_bytes) {
+absl::StatusOr<Limits> DescribeLimits(uint64_t workspace_bytes, bool may_split) {
   cublasLtMatmulPreference_t raw = nullptr;
   RETURN_IF_CUBLAS_ERROR(cublasLtMatmulPreferenceCreate(&raw));
   Limits limits(raw);
   RETURN_IF_CUBLAS_ERROR(Set(raw, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, workspace_bytes));
   // The other schemes round the parts of a split product to the output's type.
-  RETURN_IF_CUBLAS_ERROR(Set(raw, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
-                             uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE}));
+  const uint32_t schemes =
+      may_split ? CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE : CUBLASLT_REDUCTION_SCHEME_NONE;
+  RETURN_IF_CUBLAS_ERROR(Set(raw, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, schemes));
   return limits;
 }
 
-}  // namespace
+struct Described {
+  cublasLtHandle_t handle = nullptr;
+  Product product;
+  Layout left;
+  Layout right;
+  Layout out;
+};
 
-absl::Status Multiply(Device& device, const Matmul& matmul, const Buffer& workspace) {
-  if (matmul.rows == 0) return absl::OkStatus();
-  cudaStream_t stream = Activate(device);
-  ASSIGN_OR_RETURN(cublasLtHandle_t handle, HandleOfCurrentGpu(device.info().ordinal));
-  ASSIGN_OR_RETURN(const Product product, DescribeProduct(matmul));
-  ASSIGN_OR_RETURN(const Limits limits, DescribeLimits(workspace.size()));
-
+absl::StatusOr<Described> Describe(const Device& device, const Matmul& matmul) {
+  Described all;
+  ASSIGN_OR_RETURN(all.handle, HandleOfCurrentGpu(device.info().ordinal));
+  ASSIGN_OR_RETURN(all.product, DescribeProduct(matmul));
   const auto [right_rows, right_columns] = matmul.right_transposed
                                                ? std::pair(matmul.columns, matmul.depth)
                                                : std::pair(matmul.depth, matmul.columns);
-  ASSIGN_OR_RETURN(const Layout left,
+  ASSIGN_OR_RETURN(all.left,
                    DescribeLayout(matmul, matmul.rows, matmul.depth, matmul.left.batch_stride));
-  ASSIGN_OR_RETURN(const Layout right,
+  ASSIGN_OR_RETURN(all.right,
                    DescribeLayout(matmul, right_rows, right_columns, matmul.right.batch_stride));
-  ASSIGN_OR_RETURN(const Layout out,
+  ASSIGN_OR_RETURN(all.out,
                    DescribeLayout(matmul, matmul.rows, matmul.columns, matmul.out.batch_stride));
+  return all;
+}
 
-  // cuBLASLt caches these answers itself.
-  cublasLtMatmulHeuristicResult_t best = {};
+// cuBLASLt caches these answers itself.
+absl::StatusOr<std::vector<Algorithm>> Search(const Matmul& matmul, const Described& all,
+                                              int64_t workspace_bytes, int count, bool may_split) {
+  ASSIGN_OR_RETURN(const Limits limits, DescribeLimits(workspace_bytes, may_split));
+  std::vector<cublasLtMatmulHeuristicResult_t> results(count);
   int found = 0;
-  const cublasStatus_t search =
-      cublasLtMatmulAlgoGetHeuristic(handle, product.get(), right.get(), left.get(), out.get(),
-                                     out.get(), limits.get(), 1, &best, &found);
+  const cublasStatus_t search = cublasLtMatmulAlgoGetHeuristic(
+      all.handle, all.product.get(), all.right.get(), all.left.get(), all.out.get(), all.out.get(),
+      limits.get(), count, results.data(), &found);
   if (search != CUBLAS_STATUS_SUCCESS || found == 0) {
     return absl::InternalError(absl::StrCat("cuBLASLt has no kernel for a product of ", matmul.rows,
                                             " x ", matmul.depth, " x ", matmul.columns, " in ",
                                             std::string(Name(matmul.dtype)), ": ",
                                             cublasLtGetStatusString(search)));
   }
+  std::vector<Algorithm> algorithms(found);
+  for (int i = 0; i < found; ++i) algorithms[i] = std::bit_cast<Algorithm>(results[i].algo);
+  return algorithms;
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<Algorithm>> AlgorithmsFor(Device& device, const Matmul& matmul,
+                                                     int64_t workspace_bytes, int count,
+                                                     bool may_split) {
+  Activate(device);
+  ASSIGN_OR_RETURN(const Described all, Describe(device, matmul));
+  return Search(matmul, all, workspace_bytes, count, may_split);
+}
+
+absl::Status Multiply(Device& device, const Matmul& matmul, const Buffer& workspace,
+                      const Algorithm* algorithm) {
+  if (matmul.rows == 0) return absl::OkStatus();
+  cudaStream_t stream = Activate(device);
+  ASSIGN_OR_RETURN(const Described all, Describe(device, matmul));
+  std::vector<Algorithm> found;
+  if (algorithm == nullptr) {
+    ASSIGN_OR_RETURN(found, Search(matmul, all, workspace.size(), 1, /*may_split=*/true));
+    algorithm = found.data();
+  }
+  const auto chosen = std::bit_cast<cublasLtMatmulAlgo_t>(*algorithm);
   const float alpha = 1;
   const float beta = matmul.accumulate ? 1 : 0;
-  return CublasToStatus(cublasLtMatmul(handle, product.get(), &alpha, matmul.right.data,
-                                       right.get(), matmul.left.data, left.get(), &beta,
-                                       matmul.out.data, out.get(), matmul.out.data, out.get(),
-                                       &best.algo, workspace.data(), workspace.size(), stream),
-                        "cublasLtMatmul");
+  return CublasToStatus(
+      cublasLtMatmul(all.handle, all.product.get(), &alpha, matmul.right.data, all.right.get(),
+                     matmul.left.data, all.left.get(), &beta, matmul.out.data, all.out.get(),
+                     matmul.out.data, all.out.get(), &chosen, workspace.data(), workspace.size(),
+                     stream),
+      "cublasLtMatmul");
 }
 
 }  // namespace ringattn::kernels::cuda

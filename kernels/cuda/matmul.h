@@ -1,9 +1,11 @@
 // Matrix products on cuBLASLt. They accumulate in fp32, and never round fp32 inputs to TF32.
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <vector>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "kernels/device.h"
 
 namespace ringattn::kernels::cuda {
@@ -33,7 +35,18 @@ struct Matmul {
   Epilogue epilogue = Epilogue::kNone;
 };
 
-// Queues the product. `workspace` may be empty, at some cost in speed.
-absl::Status Multiply(Device& device, const Matmul& matmul, const Buffer& workspace);
+// One of cuBLASLt's kernels, with its settings.
+using Algorithm = std::array<uint64_t, 8>;
+
+// Up to `count` that can run the product, the most promising first. Unless `may_split`, each sums
+// the whole depth in one run. Only the pointer to the bias is looked at.
+absl::StatusOr<std::vector<Algorithm>> AlgorithmsFor(Device& device, const Matmul& matmul,
+                                                     int64_t workspace_bytes, int count,
+                                                     bool may_split = true);
+
+// Queues the product. `workspace` may be empty, at some cost in speed. Without an `algorithm`, the
+// most promising one runs. UNIMPLEMENTED if the given one cannot run these sizes.
+absl::Status Multiply(Device& device, const Matmul& matmul, const Buffer& workspace,
+                      const Algorithm* algorithm = nullptr);
 
 }  // namespace ringattn::kernels::cuda

@@ -7,7 +7,14 @@
 
 namespace ringattn::kernels {
 
-std::unique_ptr<EncoderOps> CreateCpuEncoderOps(Device& device, DType dtype);
-absl::StatusOr<std::unique_ptr<EncoderOps>> CreateCudaEncoderOps(Device& device, DType dtype);
+std::unique_ptr<EncoderOps> CreateCpuEncoderOps(Device& device, DType dtype, bool batch_invariant);
+absl::StatusOr<std::unique_ptr<EncoderOps>> CreateCudaEncoderOps(Device& device, DType dtype,
+                                                                 bool batch_invariant);
+
+// Whether the products of hopper/ run there.
+bool HasHopperProducts(const DeviceInfo& device, DType dtype);
+
+// For an operation in FP8 that MultipliesInFp8 did not allow.
+absl::Status NoFp8();
 
 }  // namespace ringattn::kernels

@@ -1,5 +1,6 @@
 #include "kernels/encoder/cpu_math.h"
 
+#include <algorithm>
 #include <cmath>
 
 // Highway compiles this file once for each instruction set.
@@ -104,6 +105,48 @@ void Normalize(NormKind kind, float* row, int64_t width, const float* weight, fl
   });
 }
 
+// Four rows by two columns at a time. At an edge the last row or column stands in for those beyond.
+void MultiplyRows(const float* in, const float* weight, int64_t rows, int64_t columns,
+                  int64_t depth, float* out) {
+  const hn::ScalableTag<float> d;
+  const auto lanes = static_cast<int64_t>(hn::Lanes(d));
+  const int64_t whole = depth / lanes * lanes;
+  for (int64_t row = 0; row < rows; row += 4) {
+    const auto row_at = [&](int i) { return std::min(row + i, rows - 1); };
+    for (int64_t left = 0; left < columns; left += 2) {
+      const int64_t right = std::min(left + 1, columns - 1);
+      auto left0 = hn::Zero(d), left1 = left0, left2 = left0, left3 = left0;
+      auto right0 = left0, right1 = left0, right2 = left0, right3 = left0;
+      for (int64_t k = 0; k < whole; k += lanes) {
+        const auto left_weights = hn::LoadU(d, weight + left * depth + k);
+        const auto right_weights = hn::LoadU(d, weight + right * depth + k);
+        const auto add = [&](int i, auto& left_sums, auto& right_sums) HWY_ATTR {
+          const auto x = hn::LoadU(d, in + row_at(i) * depth + k);
+          left_sums = hn::MulAdd(x, left_weights, left_sums);
+          right_sums = hn::MulAdd(x, right_weights, right_sums);
+        };
+        add(0, left0, right0);
+        add(1, left1, right1);
+        add(2, left2, right2);
+        add(3, left3, right3);
+      }
+      const auto finish = [&](int i, auto left_sums, auto right_sums) HWY_ATTR {
+        out[row_at(i) * columns + left] = hn::GetLane(hn::SumOfLanes(d, left_sums));
+        out[row_at(i) * columns + right] = hn::GetLane(hn::SumOfLanes(d, right_sums));
+      };
+      finish(0, left0, right0);
+      finish(1, left1, right1);
+      finish(2, left2, right2);
+      finish(3, left3, right3);
+    }
+  }
+  for (int64_t k = whole; k < depth; ++k) {
+    for (int64_t i = 0; i < rows * columns; ++i) {
+      out[i] = std::fma(in[i / columns * depth + k], weight[i % columns * depth + k], out[i]);
+    }
+  }
+}
+
 void AddTo(float* to, const float* from, int64_t count) {
   ForEachVector(count, [&](auto d, int64_t i) HWY_ATTR {
     hn::StoreU(hn::Add(hn::LoadU(d, to + i), hn::LoadU(d, from + i)), d, to + i);
@@ -118,6 +161,7 @@ namespace ringattn::kernels::encoder_math {
 
 HWY_EXPORT(Activate);
 HWY_EXPORT(Normalize);
+HWY_EXPORT(MultiplyRows);
 HWY_EXPORT(AddTo);
 
 void Activate(Activation activation, float* values, int64_t count) {
@@ -126,6 +170,11 @@ void Activate(Activation activation, float* values, int64_t count) {
 
 void Normalize(NormKind kind, float* row, int64_t width, const float* weight, float epsilon) {
   HWY_DYNAMIC_DISPATCH(Normalize)(kind, row, width, weight, epsilon);
+}
+
+void MultiplyRows(const float* in, const float* weight, int64_t rows, int64_t columns,
+                  int64_t depth, float* out) {
+  HWY_DYNAMIC_DISPATCH(MultiplyRows)(in, weight, rows, columns, depth, out);
 }
 
 void Add(float* to, const float* from, int64_t count) {

@@ -43,7 +43,8 @@ void Fold(Reduction reduction, float weight, const float* row, float* total, int
 
 class CpuOps final : public EncoderOps {
  public:
-  CpuOps(int threads, DType dtype) : threads_(threads), dtype_(dtype), scratch_(threads) {}
+  CpuOps(int threads, DType dtype, bool batch_invariant)
+      : threads_(threads), dtype_(dtype), batch_invariant_(batch_invariant), scratch_(threads) {}
 
   absl::Status Embed(const EmbedArgs& args) override {
     const int64_t width = args.width;
@@ -58,14 +59,21 @@ class CpuOps final : public EncoderOps {
   }
 
   absl::Status Linear(const LinearArgs& args) override {
-    const int64_t across = CeilDiv(args.outputs, kTileColumns);
-    cpu::ParallelFor(threads_, CeilDiv(args.rows, kTileRows) * across, [&](int64_t i, int thread) {
-      LinearTile(args, i / across * kTileRows, i % across * kTileColumns, scratch_[thread]);
+    if (args.fp8()) return NoFp8();
+    return LinearInSteps(args, [this](const LinearArgs& plain) {
+      const int64_t across = CeilDiv(plain.outputs, kTileColumns);
+      const int64_t tiles = CeilDiv(plain.rows, kTileRows) * across;
+      cpu::ParallelFor(threads_, tiles, [&](int64_t i, int thread) {
+        LinearTile(plain, i / across * kTileRows, i % across * kTileColumns, scratch_[thread]);
+      });
+      return absl::OkStatus();
     });
-    return absl::OkStatus();
   }
 
+  absl::Status Quantize(const QuantizeArgs& /*args*/) override { return NoFp8(); }
+
   absl::Status Norm(const NormArgs& args) override {
+    if (args.quantized.values != nullptr) return NoFp8();
     const int64_t width = args.width;
     std::vector<float> wide_weight;
     const float* weight = View(args.weight, 0, width, wide_weight);
@@ -163,15 +171,21 @@ class CpuOps final : public EncoderOps {
     const float* in = View(args.in, row * depth, rows * depth, scratch.left);
     const float* weight = View(args.weight, column * depth, columns * depth, scratch.right);
     float* result = Grow(scratch.result, rows * columns);
-    cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasTrans, rows, columns, depth, 1, in, depth, weight,
-                depth, 0, result, columns);
+    if (batch_invariant_) {
+      encoder_math::MultiplyRows(in, weight, rows, columns, depth, result);
+    } else {  // OpenBLAS chooses its order of summation by the sizes.
+      cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasTrans, rows, columns, depth, 1, in, depth,
+                  weight, depth, 0, result, columns);
+    }
 
     const float* bias =
-        args.bias == nullptr ? nullptr : View(args.bias, column, columns, scratch.left);
+        args.bias == nullptr ? nullptr : View(args.bias, column, columns, scratch.right);
     for (int64_t i = 0; i < rows; ++i) {
       if (bias != nullptr) encoder_math::Add(result + i * columns, bias, columns);
       if (args.activation) encoder_math::Activate(*args.activation, result + i * columns, columns);
-      Store(result + i * columns, args.out, (row + i) * args.outputs + column, columns);
+      const int64_t first = (row + i) * args.outputs + column;
+      if (args.accumulate) Add(result + i * columns, args.out, first, columns, scratch);
+      Store(result + i * columns, args.out, first, columns);
     }
   }
 
@@ -205,13 +219,14 @@ class CpuOps final : public EncoderOps {
 
   const int threads_;
   const DType dtype_;
+  const bool batch_invariant_;
   std::vector<Scratch> scratch_;  // One for each thread.
 };
 
 }  // namespace
 
-std::unique_ptr<EncoderOps> CreateCpuEncoderOps(Device& device, DType dtype) {
-  return std::make_unique<CpuOps>(device.info().processors, dtype);
+std::unique_ptr<EncoderOps> CreateCpuEncoderOps(Device& device, DType dtype, bool batch_invariant) {
+  return std::make_unique<CpuOps>(device.info().processors, dtype, batch_invariant);
 }
 
 }  // namespace ringattn::kernels

@@ -2,69 +2,26 @@
 // allow: each takes a Pack of that size, or of one element.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
 #include "kernels/arithmetic.h"
-#include "kernels/encoder/ops.h"
+#include "kernels/encoder/packs.cuh"
 
 namespace ringattn::kernels::encoder_cuda {
 
 inline constexpr int kThreads = 128;
 inline constexpr int kWarps = kThreads / 32;
 
-// N neighbouring elements, which are loaded or stored together.
-template <typename T, int N>
-struct alignas(sizeof(T) * N) Pack {
-  using Element = T;
-  static constexpr int kSize = N;
-  T values[N];
-
-  __device__ float& operator[](int i) { return values[i]; }
-  __device__ float operator[](int i) const { return values[i]; }
-};
-
-template <typename P>
-using Floats = Pack<float, P::kSize>;
-
-template <typename P>
-__device__ Floats<P> Load(const void* tensor, int64_t pack) {
-  const P stored = static_cast<const P*>(tensor)[pack];
-  Floats<P> wide;
-  for (int i = 0; i < P::kSize; ++i) wide[i] = static_cast<float>(stored.values[i]);
-  return wide;
-}
-
-template <typename P>
-__device__ void Store(const Floats<P>& wide, void* tensor, int64_t pack) {
-  P stored;
-  for (int i = 0; i < P::kSize; ++i) stored.values[i] = static_cast<typename P::Element>(wide[i]);
-  static_cast<P*>(tensor)[pack] = stored;
-}
-
-template <int N>
-__device__ void operator+=(Pack<float, N>& to, const Pack<float, N>& from) {
-  for (int i = 0; i < N; ++i) to[i] += from[i];
-}
-
-template <int N>
-__device__ void operator*=(Pack<float, N>& to, const Pack<float, N>& from) {
-  for (int i = 0; i < N; ++i) to[i] *= from[i];
-}
-
-// The sum over each run of `lanes` lanes, a power of two. The whole warp calls it.
-__device__ inline float SumOverLanes(float value, int lanes = 32) {
-  for (int distance = lanes / 2; distance > 0; distance /= 2) {
-    value += __shfl_xor_sync(~0U, value, distance);
-  }
-  return value;
-}
-
 __device__ inline int64_t ThreadIndex() { return int64_t{blockIdx.x} * kThreads + threadIdx.x; }
+
+// Every kernel does this before it touches anything but weights.
+__device__ inline void TakeTurn() {
+  LetNextKernelStart();
+  AwaitEarlierKernels();
+}
 
 // A warp takes a row.
 template <typename P>
 __global__ void EmbedKernel(EmbedArgs args) {
+  TakeTurn();
   const int64_t row = ThreadIndex() / 32;
   if (row >= args.rows) return;
   const int64_t packs = args.width / P::kSize;
@@ -79,55 +36,145 @@ __global__ void EmbedKernel(EmbedArgs args) {
   }
 }
 
-// A warp takes a row, and passes over it for the mean, the variance and the result. The first 1,024
-// 16-bit values stay in registers, and the rest of a wider row comes from the cache. A lane writes
-// only the packs that it has read, so outputs may be inputs.
-template <typename P, bool kAdds>
-__global__ void NormKernel(NormArgs args) {
-  constexpr int kHeld = 4;
-  const int64_t row = ThreadIndex() / 32;
-  if (row >= args.rows) return;
-  const int lane = threadIdx.x % 32;
-  const int packs = args.width / P::kSize;
-  const int64_t first = row * packs;
-  const auto read = [&](int pack) {
-    Floats<P> x = Load<P>(args.in, first + pack);
-    if (kAdds) x += Load<P>(args.residual, first + pack);
-    return x;
-  };
+// One row, shared among kLanes threads: a warp, or the block. Each keeps its first 4 packs in
+// registers, and the rest of a wider row comes from the cache. Rows are taken from the last to the
+// first, since the kernel before has just written the last, and the next one starts with the first.
+template <typename P, int kLanes, bool kAdds>
+class SharedRow {
+ public:
+  __device__ static int64_t Index(int64_t rows) { return rows - 1 - ThreadIndex() / kLanes; }
 
-  // Reading the last pack again, instead of branching, lets all the loads be in flight at once.
-  Floats<P> held[kHeld];
+  __device__ SharedRow(const void* in, const void* residual, int64_t row, int width)
+      : in_(in), residual_(residual), row_(row), packs_(width / P::kSize) {
+    // Reading the last pack again, instead of branching, lets all the loads be in flight at once.
 #pragma unroll
-  for (int j = 0; j < kHeld; ++j) held[j] = read(min(lane + 32 * j, packs - 1));
-  const auto for_each_pack = [&](auto visit) {
+    for (int j = 0; j < kHeld; ++j) held_[j] = Read(min(lane() + kLanes * j, packs_ - 1));
+  }
+
+  __device__ int64_t first() const { return row_ * packs_; }
+
+  template <typename Visit>
+  __device__ void ForEachPack(Visit visit) const {
 #pragma unroll
     for (int j = 0; j < kHeld; ++j) {
-      if (lane + 32 * j < packs) visit(lane + 32 * j, held[j]);
+      if (lane() + kLanes * j < packs_) visit(lane() + kLanes * j, held_[j]);
     }
 #pragma unroll 1
-    for (int pack = lane + 32 * kHeld; pack < packs; pack += 32) visit(pack, read(pack));
-  };
+    for (int pack = lane() + kLanes * kHeld; pack < packs_; pack += kLanes) visit(pack, Read(pack));
+  }
+
+  __device__ static float Sum(float own) {
+    return SumOverLanes(OfEachWarp(SumOverLanes(own)), kRowWarps);
+  }
+  __device__ static float Max(float own) {
+    return MaxOverLanes(OfEachWarp(MaxOverLanes(own)), kRowWarps);
+  }
+
+  // Records the scale for a row whose threads have seen these largest magnitudes.
+  __device__ float ChooseScale(float largest, const Fp8Rows& out) const {
+    const float scale = Fp8Scale(Max(largest));
+    if (lane() == 0) out.scales[row_] = scale;
+    return scale;
+  }
+
+ private:
+  static constexpr int kHeld = 4;
+  static constexpr int kRowWarps = kLanes / 32;
+
+  __device__ static int lane() { return threadIdx.x % kLanes; }
+
+  // Neighbouring lanes get the values of the row's warps.
+  __device__ static float OfEachWarp(float value) {
+    if (kRowWarps == 1) return value;
+    __shared__ float values[kWarps];
+    __syncthreads();
+    if (threadIdx.x % 32 == 0) values[threadIdx.x / 32] = value;
+    __syncthreads();
+    return values[threadIdx.x % kWarps];
+  }
+
+  __device__ Floats<P> Read(int pack) const {
+    Floats<P> x = Load<P>(in_, first() + pack);
+    if (kAdds) x += Load<P>(residual_, first() + pack);
+    return x;
+  }
+
+  const void* const in_;
+  const void* const residual_;
+  const int64_t row_;
+  const int packs_;
+  Floats<P> held_[kHeld];
+};
+
+// A short batch would otherwise wait for them after it has summed each row. `weights` may be null.
+template <typename P>
+__device__ void PrefetchWeights(const void* weights, int count) {
+  const int first = threadIdx.x * 128 / sizeof(typename P::Element);
+  if (weights == nullptr || first >= count) return;
+  asm volatile(
+      "prefetch.global.L1 [%0];" ::"l"(static_cast<const typename P::Element*>(weights) + first));
+}
+
+// Passes over a row for the mean, the variance and the result. A lane writes only the packs that it
+// has read, so outputs may be inputs.
+template <typename P, int kLanes, bool kAdds, bool kQuantizes>
+__global__ void NormKernel(NormArgs args) {
+  PrefetchWeights<P>(args.weight, args.width);
+  PrefetchWeights<P>(args.bias, args.width);
+  TakeTurn();
+  using Row = SharedRow<P, kLanes, kAdds>;
+  const int64_t index = Row::Index(args.rows);
+  if (index < 0) return;
+  const Row row(args.in, args.residual, index, args.width);
 
   float mean = 0;
   if (args.kind == NormKind::kLayer) {
-    for_each_pack([&](int, const Floats<P>& x) {
+    row.ForEachPack([&](int, const Floats<P>& x) {
       for (int i = 0; i < P::kSize; ++i) mean += x[i];
     });
-    mean = SumOverLanes(mean) / args.width;
+    mean = Row::Sum(mean) / args.width;
   }
   float squares = 0;
-  for_each_pack([&](int, const Floats<P>& x) {
+  row.ForEachPack([&](int, const Floats<P>& x) {
     for (int i = 0; i < P::kSize; ++i) squares += (x[i] - mean) * (x[i] - mean);
   });
-  const float scale = rsqrtf(SumOverLanes(squares) / args.width + args.epsilon);
-
-  for_each_pack([&](int pack, const Floats<P>& x) {
+  const float scale = rsqrtf(Row::Sum(squares) / args.width + args.epsilon);
+  const auto normalized = [&](int pack, const Floats<P>& x) {
     Floats<P> out = Load<P>(args.weight, pack);
     for (int i = 0; i < P::kSize; ++i) out[i] *= (x[i] - mean) * scale;
     if (args.bias != nullptr) out += Load<P>(args.bias, pack);
-    if (kAdds && args.sum != nullptr) Store<P>(x, args.sum, first + pack);
-    Store<P>(out, args.out, first + pack);
+    return out;
+  };
+
+  [[maybe_unused]] float fp8_scale = 1;
+  if constexpr (kQuantizes) {
+    float largest = 0;
+    row.ForEachPack([&](int pack, const Floats<P>& x) {
+      largest = fmaxf(largest, LargestMagnitude(normalized(pack, x)));
+    });
+    fp8_scale = row.ChooseScale(largest, args.quantized);
+  }
+  row.ForEachPack([&](int pack, const Floats<P>& x) {
+    const Floats<P> out = normalized(pack, x);
+    if (kAdds && args.sum != nullptr) Store<P>(x, args.sum, row.first() + pack);
+    if (args.out != nullptr) Store<P>(out, args.out, row.first() + pack);
+    if constexpr (kQuantizes)
+      static_cast<Fp8Pack*>(args.quantized.values)[row.first() + pack] = ToFp8(out, fp8_scale);
+  });
+}
+
+template <typename P, int kLanes>
+__global__ void QuantizeKernel(QuantizeArgs args) {
+  TakeTurn();
+  using Row = SharedRow<P, kLanes, false>;
+  const int64_t index = Row::Index(args.rows);
+  if (index < 0) return;
+  const Row row(args.in, nullptr, index, args.width);
+  float largest = 0;
+  row.ForEachPack([&](int, const Floats<P>& x) { largest = fmaxf(largest, LargestMagnitude(x)); });
+  const float scale = row.ChooseScale(largest, args.out);
+  row.ForEachPack([&](int pack, const Floats<P>& x) {
+    static_cast<Fp8Pack*>(args.out.values)[row.first() + pack] = ToFp8(x, scale);
   });
 }
 
@@ -139,7 +186,7 @@ __device__ void Activate(Activation activation, Pack<float, N>& values) {
   };
   switch (activation) {
     case Activation::kGelu:
-      apply([](float x) { return 0.5F * x * (1 + erff(x * 0.70710678F)); });
+      apply([](float x) { return Gelu(x); });
       break;
     case Activation::kGeluTanh:
       apply([](float x) {
@@ -147,7 +194,7 @@ __device__ void Activate(Activation activation, Pack<float, N>& values) {
       });
       break;
     case Activation::kRelu:
-      apply([](float x) { return x < 0 ? 0 : x; });  // Unlike fmaxf, this keeps a NaN.
+      apply([](float x) { return Relu(x); });
       break;
     case Activation::kSilu:
       // The quick division is good to 2 ulp, and gives 0 where the divisor is huge.
@@ -159,6 +206,7 @@ __device__ void Activate(Activation activation, Pack<float, N>& values) {
 // A thread takes a pack.
 template <typename P>
 __global__ void ActivateKernel(Activation activation, void* values, int64_t packs) {
+  TakeTurn();
   const int64_t index = ThreadIndex();
   if (index >= packs) return;
   Floats<P> x = Load<P>(values, index);
@@ -169,6 +217,7 @@ __global__ void ActivateKernel(Activation activation, void* values, int64_t pack
 // A thread takes a pack of the output.
 template <typename P>
 __global__ void GateKernel(GateArgs args) {
+  TakeTurn();
   const int64_t index = ThreadIndex();
   const int64_t packs = args.width / P::kSize;
   const int64_t row = index / packs;
@@ -182,6 +231,7 @@ __global__ void GateKernel(GateArgs args) {
 
 // A thread takes one angle.
 static __global__ void AnglesKernel(const __grid_constant__ AngleArgs args) {
+  TakeTurn();
   const int64_t row = ThreadIndex() / args.pairs;
   const int pair = ThreadIndex() % args.pairs;
   if (row >= args.rows) return;
@@ -197,6 +247,7 @@ static __global__ void AnglesKernel(const __grid_constant__ AngleArgs args) {
 // is a power of two: at least the packs in half a head, or else 32.
 template <typename P>
 __global__ void RotateKernel(RotateArgs args, int lanes) {
+  TakeTurn();
   constexpr int kHeld = CeilDiv(kMaxHeadSize / 2, 32 * P::kSize);
   const int half = args.head_size / 2 / P::kSize;
   const int heads = args.heads + args.kv_heads;
@@ -247,25 +298,35 @@ __global__ void RotateKernel(RotateArgs args, int lanes) {
   });
 }
 
-// A block takes kThreads columns of one range.
+// A block takes kReduceColumns columns of one range. Its threads take runs of the rows, and the
+// results of those are then combined in order.
+inline constexpr int kReduceColumns = 16;
+
 template <typename T>
 __global__ void ReduceRowsKernel(ReduceArgs args) {
-  const int column = blockIdx.y * kThreads + threadIdx.x;
-  if (column >= args.width) return;
+  TakeTurn();
+  constexpr int kRuns = kThreads / kReduceColumns;
+  __shared__ float totals[kThreads];
+  const int column = blockIdx.y * kReduceColumns + threadIdx.x % kReduceColumns;
+  const int run = threadIdx.x / kReduceColumns;
   const RowRange range = args.ranges[blockIdx.x];
   const T* in = static_cast<const T*>(args.in) + range.first * args.width + column;
   const bool largest = args.reduction == Reduction::kMax;
   const bool weighted = args.reduction == Reduction::kWeightedSum;
   float total = largest ? -INFINITY : 0;
+  const auto combine = [&](float x) {
+    total = !largest ? total + x : x > total || isnan(x) ? x : total;
+  };
+  const int end = column < args.width ? range.count * (run + 1) / kRuns : 0;
 #pragma unroll 16
-  for (int row = 0; row < range.count; ++row) {
+  for (int row = range.count * run / kRuns; row < end; ++row) {
     const float x = static_cast<float>(in[int64_t{row} * args.width]);
-    if (largest) {
-      total = x > total || isnan(x) ? x : total;
-    } else {
-      total += weighted ? static_cast<float>(range.weight + row) * x : x;
-    }
+    combine(weighted ? static_cast<float>(range.weight + row) * x : x);
   }
+  totals[threadIdx.x] = total;
+  __syncthreads();
+  if (run > 0 || column >= args.width) return;
+  for (int other = 1; other < kRuns; ++other) combine(totals[other * kReduceColumns + threadIdx.x]);
   args.out[int64_t{blockIdx.x} * args.width + column] = total;
 }
 

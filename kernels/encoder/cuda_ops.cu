@@ -1,36 +1,34 @@
-// The encoder's operations on a GPU: products on cuBLASLt, and a launch for each of the others.
+// The encoder's operations on a GPU: products on Hopper's own kernel or on cuBLASLt, and a launch
+// for each of the others.
 #include <algorithm>
 #include <bit>
 #include <string>
 
 #include "kernels/arithmetic.h"
-#include "kernels/cuda/matmul.h"
 #include "kernels/cuda/runtime.h"
 #include "kernels/encoder/backends.h"
 #include "kernels/encoder/cuda_kernels.cuh"
+#include "kernels/encoder/hopper/products.h"
+#include "kernels/encoder/library_products.h"
 
 namespace ringattn::kernels {
 namespace encoder_cuda {
 namespace {
 
-constexpr int64_t kWorkspaceBytes = 32 << 20;  // What cuBLAS asks for on Hopper.
-
-// An activation that the product applies itself saves writing and reading its widest tensor.
-// cuBLASLt's GELU is the tanh form, within 5e-4 of the exact one, which only bf16's rounding hides.
-// Its ReLU could turn the NaN of an overflow in f16 into 0.
-cuda::Epilogue EpilogueFor(const LinearArgs& args, DType dtype) {
-  if (!args.activation || dtype != DType::kBF16 || args.inputs % 8 != 0 || args.outputs % 8 != 0 ||
-      args.activation == Activation::kSilu) {
-    return cuda::Epilogue::kNone;
-  }
-  return args.activation == Activation::kRelu ? cuda::Epilogue::kRelu : cuda::Epilogue::kGeluTanh;
-}
-
 template <typename T>
 class CudaOps final : public EncoderOps {
  public:
-  CudaOps(Device& device, DType dtype, Buffer workspace)
-      : device_(device), dtype_(dtype), workspace_(std::move(workspace)) {}
+  CudaOps(Device& device, LibraryProducts library, std::optional<HopperProducts> hopper)
+      : device_(device), library_(std::move(library)), hopper_(std::move(hopper)) {
+    // Code that was compiled for an older GPU does not wait for the kernel before it.
+    cudaFuncAttributes code = {};
+    cudaFuncGetAttributes(&code, AnglesKernel);
+    starts_early_ = code.ptxVersion >= 90;
+  }
+
+  absl::Status Tune(const LinearArgs& args) override {
+    return OnHopper(args) ? absl::OkStatus() : library_.Tune(args);
+  }
 
   absl::Status Embed(const EmbedArgs& args) override {
     return Launch(IsWide(args.width) ? EmbedKernel<Wide> : EmbedKernel<Single>,
@@ -38,30 +36,30 @@ class CudaOps final : public EncoderOps {
   }
 
   absl::Status Linear(const LinearArgs& args) override {
-    const cuda::Epilogue epilogue = EpilogueFor(args, dtype_);
-    RETURN_IF_ERROR(cuda::Multiply(device_,
-                                   {.dtype = dtype_,
-                                    .rows = args.rows,
-                                    .columns = args.outputs,
-                                    .depth = args.inputs,
-                                    .left = {args.in},
-                                    .right = {args.weight},
-                                    .right_transposed = true,
-                                    .bias = args.bias,
-                                    .out = {args.out},
-                                    .epilogue = epilogue},
-                                   workspace_));
-    if (!args.activation || epilogue != cuda::Epilogue::kNone) return absl::OkStatus();
-    const int64_t packs = args.rows * Packs(args.outputs);
-    return Launch(IsWide(args.outputs) ? ActivateKernel<Wide> : ActivateKernel<Single>,
-                  CeilDiv(packs, kThreads), *args.activation, args.out, packs);
+    if (OnHopper(args) && HopperProducts::Finishes(args)) return hopper_->Run(args);
+    return LinearInSteps(args, [this](const LinearArgs& plain) { return Multiply(plain); });
   }
 
   absl::Status Norm(const NormArgs& args) override {
-    const bool wide = IsWide(args.width);
-    const auto adding = wide ? NormKernel<Wide, true> : NormKernel<Single, true>;
-    const auto plain = wide ? NormKernel<Wide, false> : NormKernel<Single, false>;
-    return Launch(args.residual != nullptr ? adding : plain, CeilDiv(args.rows, kWarps), args);
+    if (!IsWide(args.width)) return LaunchNorm<Single, 32, false>(args);
+    const bool shared = NeedsBlock(args.width);
+    if (args.quantized.values == nullptr) {
+      return shared ? LaunchNorm<Wide, kThreads, false>(args) : LaunchNorm<Wide, 32, false>(args);
+    }
+    if constexpr (sizeof(T) == 2) {
+      return shared ? LaunchNorm<Wide, kThreads, true>(args) : LaunchNorm<Wide, 32, true>(args);
+    }
+    return NoFp8();
+  }
+
+  absl::Status Quantize(const QuantizeArgs& args) override {
+    if constexpr (sizeof(T) == 2) {
+      if (!IsWide(args.width)) return NoFp8();
+      return NeedsBlock(args.width)
+                 ? Launch(QuantizeKernel<Wide, kThreads>, args.rows, args)
+                 : Launch(QuantizeKernel<Wide, 32>, CeilDiv(args.rows, kWarps), args);
+    }
+    return NoFp8();
   }
 
   absl::Status Gate(const GateArgs& args) override {
@@ -81,7 +79,7 @@ class CudaOps final : public EncoderOps {
   }
 
   absl::Status ReduceRows(const ReduceArgs& args) override {
-    return Launch(ReduceRowsKernel<T>, dim3(args.count, CeilDiv(args.width, kThreads)), args);
+    return Launch(ReduceRowsKernel<T>, dim3(args.count, CeilDiv(args.width, kReduceColumns)), args);
   }
 
  private:
@@ -91,33 +89,72 @@ class CudaOps final : public EncoderOps {
   static bool IsWide(int64_t count) { return count % Wide::kSize == 0; }
   static int64_t Packs(int64_t count) { return IsWide(count) ? count / Wide::kSize : count; }
 
+  // Whether a row is more than a warp keeps in registers.
+  static bool NeedsBlock(int width) { return width > 4 * 32 * Wide::kSize; }
+
+  bool OnHopper(const LinearArgs& args) const { return hopper_ && HopperProducts::Takes(args); }
+
+  absl::Status Multiply(const LinearArgs& args) {
+    if (OnHopper(args)) return hopper_->Run(args);
+    if (args.fp8()) return NoFp8();
+    RETURN_IF_ERROR(library_.Run(args));
+    if (!args.activation || library_.Activates(args)) return absl::OkStatus();
+    const int64_t packs = args.rows * Packs(args.outputs);
+    return Launch(IsWide(args.outputs) ? ActivateKernel<Wide> : ActivateKernel<Single>,
+                  CeilDiv(packs, kThreads), *args.activation, args.out, packs);
+  }
+
+  template <typename P, int kLanes, bool kQuantizes>
+  absl::Status LaunchNorm(const NormArgs& args) {
+    if (!kQuantizes && args.quantized.values != nullptr) return NoFp8();
+    return Launch(args.residual != nullptr ? NormKernel<P, kLanes, true, kQuantizes>
+                                           : NormKernel<P, kLanes, false, kQuantizes>,
+                  CeilDiv(args.rows * kLanes, kThreads), args);
+  }
+
   template <typename... Args>
   absl::Status Launch(void (*kernel)(Args...), dim3 grid, Args... args) {
     if (grid.x == 0) return absl::OkStatus();
-    kernel<<<grid, kThreads, 0, cuda::Activate(device_)>>>(args...);
-    return cuda::ToStatus(cudaGetLastError(), "launching an encoder kernel");
+    cudaLaunchAttribute early = {.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+    early.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config = {.gridDim = grid,
+                                       .blockDim = dim3(kThreads),
+                                       .stream = cuda::Activate(device_),
+                                       .attrs = &early,
+                                       .numAttrs = starts_early_ ? 1U : 0U};
+    return cuda::ToStatus(cudaLaunchKernelEx(&config, kernel, args...),
+                          "launching an encoder kernel");
   }
 
   Device& device_;
-  const DType dtype_;
-  const Buffer workspace_;
+  LibraryProducts library_;
+  const std::optional<HopperProducts> hopper_;
+  bool starts_early_ = false;
 };
 
 }  // namespace
 }  // namespace encoder_cuda
 
-absl::StatusOr<std::unique_ptr<EncoderOps>> CreateCudaEncoderOps(Device& device, DType dtype) {
+absl::StatusOr<std::unique_ptr<EncoderOps>> CreateCudaEncoderOps(Device& device, DType dtype,
+                                                                 bool batch_invariant) {
   using encoder_cuda::CudaOps;
   if (dtype == DType::kBF16 && device.info().compute_capability < 80) {
     return absl::InvalidArgumentError("dtype is bf16, which the " + device.info().name +
                                       " cannot multiply: use f16 or f32");
   }
-  ASSIGN_OR_RETURN(Buffer workspace, device.Allocate(encoder_cuda::kWorkspaceBytes));
-  if (dtype == DType::kF32)
-    return std::make_unique<CudaOps<float>>(device, dtype, std::move(workspace));
-  if (dtype == DType::kF16)
-    return std::make_unique<CudaOps<__half>>(device, dtype, std::move(workspace));
-  return std::make_unique<CudaOps<__nv_bfloat16>>(device, dtype, std::move(workspace));
+  ASSIGN_OR_RETURN(auto library,
+                   encoder_cuda::LibraryProducts::Create(device, dtype, batch_invariant));
+  std::optional<encoder_cuda::HopperProducts> hopper;
+  if (HasHopperProducts(device.info(), dtype)) {
+    ASSIGN_OR_RETURN(hopper, encoder_cuda::HopperProducts::Create(device, dtype));
+  }
+  if (dtype == DType::kF32) {
+    return std::make_unique<CudaOps<float>>(device, std::move(library), std::move(hopper));
+  }
+  if (dtype == DType::kF16) {
+    return std::make_unique<CudaOps<__half>>(device, std::move(library), std::move(hopper));
+  }
+  return std::make_unique<CudaOps<__nv_bfloat16>>(device, std::move(library), std::move(hopper));
 }
 
 }  // namespace ringattn::kernels

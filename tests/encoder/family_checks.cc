@@ -1,6 +1,7 @@
 #include "tests/encoder/family_checks.h"
 
 #include "absl/strings/str_cat.h"
+#include "base/status_macros.h"
 #include "tests/support/reference.h"
 #include "tests/support/status_matchers.h"
 
@@ -45,6 +46,46 @@ void ExpectFamiliesMatchOneCpuRank(EncodeJob job) {
     };
     EXPECT_LE(error(got.hidden, want.hidden), ModelTolerance(*job.model.dtype));
     EXPECT_LE(error(got.pooled, want.pooled), ModelTolerance(*job.model.dtype));
+  }
+}
+
+void ExpectBatchDoesNotMatter(const EncodeJob& job, int neighbours) {
+  const std::string families[][2] = {{"bert", ""},
+                                     {"qwen3", R"("intermediate_size": 384)"},
+                                     {"modernbert", R"("local_attention": 32)"},
+                                     {"t5", ""}};
+  ASSERT_OK_AND_ASSIGN(const auto device, kernels::OpenDevice({.kind = job.device}));
+  for (const auto& [model_type, fields] : families) {
+    const TempFolder folder;
+    folder.Write("config.json", SmallConfig(model_type, fields));
+    encoder::ModelOptions options = job.model;
+    options.random_weights = true;
+    ASSERT_OK_AND_ASSIGN(const auto model, encoder::Model::Load(*device, folder.path(), options));
+    // The vector of the middle sequence, which is all that its length decides.
+    const auto middle =
+        [&](const std::vector<int64_t>& lengths) -> absl::StatusOr<std::vector<float>> {
+      std::vector<int32_t> ids;
+      for (const int64_t length : lengths) {
+        for (int i = 0; i < length; ++i) ids.push_back((i * i + length) % 50);
+      }
+      ASSIGN_OR_RETURN(const auto pass, model->Start({},
+                                                     {.lengths = lengths,
+                                                      .pooling = encoder::Pooling::kMean,
+                                                      .kernel = job.pass.kernel},
+                                                     ids));
+      for (int layer = 0; layer < pass->layers(); ++layer) RETURN_IF_ERROR(pass->Advance());
+      ASSIGN_OR_RETURN(const std::vector<float> all, pass->Pool());
+      const auto first = all.begin() + lengths.size() / 2 * model->info().width;
+      return std::vector<float>(first, first + model->info().width);
+    };
+    for (const int64_t length : {1, 19, 270}) {
+      std::vector<int64_t> batch(2 * neighbours + 1);
+      for (size_t i = 0; i < batch.size(); ++i) batch[i] = 1 + (i + 1) * 113 % 300;
+      batch[neighbours] = length;
+      ASSERT_OK_AND_ASSIGN(const std::vector<float> alone, middle({length}));
+      ASSERT_OK_AND_ASSIGN(const std::vector<float> amid, middle(batch));
+      EXPECT_TRUE(alone == amid) << model_type << ", " << length << " tokens";
+    }
   }
 }
 

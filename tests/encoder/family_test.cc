@@ -28,6 +28,10 @@ TEST(FamilyTest, EveryFamilyRunsIn16BitsPastOneChunk) {
       {.model = {.dtype = DType::kBF16}, .pass = {.lengths = std::vector<int64_t>(30, 71)}});
 }
 
+TEST(FamilyTest, BatchInvariantModelsIgnoreTheBatch) {
+  ExpectBatchDoesNotMatter({.model = {.batch_invariant = true}}, /*neighbours=*/2);
+}
+
 TEST(FamilyTest, LayersAreCountedByKind) {
   ASSERT_OK_AND_ASSIGN(const ModelInfo info, Load("modernbert", R"("num_hidden_layers": 5)"));
   ASSERT_EQ(info.layer_kinds.size(), 2);

@@ -5,6 +5,10 @@
 
 namespace ringattn::test {
 
-void ExpectOpsMatchReference(DeviceKind kind, DType dtype, int rows, int width);
+void ExpectOpsMatchReference(DeviceKind kind, DType dtype, int rows, int width,
+                             bool batch_invariant = false);
+
+// On a GPU. Skips the test where FP8 does not run.
+void ExpectFp8MatchesReference(DType dtype, int rows, int width);
 
 }  // namespace ringattn::test

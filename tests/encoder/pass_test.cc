@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "kernels/encoder/fp8.h"
 #include "tests/encoder/harness.h"
 #include "tests/encoder/op_checks.h"
 #include "tests/support/reference.h"
@@ -21,6 +22,27 @@ TEST(EncoderOpsTest, MatchFloat64) {
     ExpectOpsMatchReference(DeviceKind::kCpu, dtype, /*rows=*/517, /*width=*/37);
     ExpectOpsMatchReference(DeviceKind::kCpu, dtype, /*rows=*/1, /*width=*/384);
   }
+  ExpectOpsMatchReference(DeviceKind::kCpu, DType::kF32, /*rows=*/7, /*width=*/53,
+                          /*batch_invariant=*/true);
+}
+
+TEST(Fp8Test, RoundsToTheNearestAndTiesToEven) {
+  const auto code_of = [](float value) {
+    uint8_t code = 0;
+    kernels::ToFp8({&value, 1}, 1, &code);
+    return int{code};
+  };
+  EXPECT_EQ(kernels::FromFp8(0x01), 0x1p-9F);
+  EXPECT_EQ(kernels::FromFp8(0xB8), -1);
+  EXPECT_EQ(kernels::FromFp8(0x7E), 448);
+  for (int code = 0; code < 0x7E; ++code) {
+    const float tie = (kernels::FromFp8(code) + kernels::FromFp8(code + 1)) / 2;
+    EXPECT_EQ(code_of(std::nextafter(tie, 0.0F)), code);
+    EXPECT_EQ(code_of(tie), code + code % 2);
+    EXPECT_EQ(code_of(-std::nextafter(tie, 999.0F)), 0x80 + code + 1);
+  }
+  EXPECT_EQ(code_of(1e9), 0x7E);
+  EXPECT_TRUE(std::isnan(kernels::FromFp8(code_of(NAN))));
 }
 
 TEST(PassTest, RaggedBatchMatchesFloat64OnAnyRanksInEveryType) {

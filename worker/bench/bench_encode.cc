@@ -10,11 +10,12 @@
 namespace ringattn::worker {
 namespace {
 
-// Two runs of a real model that round differently stay well within this. 8-bit attention may add
-// its own tolerance.
-constexpr double SampleTolerance(DType dtype, bool sage) {
+// Two runs of a real model that round differently stay well within this. 8-bit attention and FP8
+// products may each add a tolerance of their own.
+double SampleTolerance(const encoder::ModelInfo& info, bool sage) {
+  const DType dtype = info.dtype;
   const double rounding = dtype == DType::kF32 ? 1e-4 : dtype == DType::kF16 ? 1e-2 : 8e-2;
-  return rounding + (sage ? 6e-2 : 0);
+  return rounding + (sage ? 6e-2 : 0) + (info.fp8 ? 0.4 : 0);
 }
 
 // Scattered over the vocabulary, and the same whichever rank holds the token.
@@ -35,12 +36,14 @@ absl::StatusOr<std::vector<float>> Finish(encoder::Pass& pass) {
 }
 
 // Compares the last sequence's embedding with that of the same sequence alone, on this rank alone,
-// always exact, and on a GPU with the kernel that comes after the `timed` one.
+// always exact, and on a GPU with the kernel that comes after the `timed` one, unless the model
+// is batch-invariant.
 absl::StatusOr<double> SampleError(encoder::Model& model, const encoder::PassOptions& options,
                                    const kernels::DeviceInfo& device, KernelKind timed,
                                    std::span<const float> pooled) {
   const std::vector<KernelKind> kinds = kernels::KernelsFor(device);
-  const KernelKind other = *std::ranges::next(std::ranges::find(kinds, timed), 1, kinds.end() - 1);
+  KernelKind other = *std::ranges::next(std::ranges::find(kinds, timed), 1, kinds.end() - 1);
+  if (model.info().batch_invariant) other = timed;
   const TokenRange last = {.sequence = std::ssize(options.lengths) - 1,
                            .length = options.lengths.back()};
   const encoder::PassOptions alone = {
@@ -56,7 +59,7 @@ absl::StatusOr<double> SampleError(encoder::Model& model, const encoder::PassOpt
     size += std::pow(want[i], 2);
   }
   const double error = difference == 0 ? 0 : std::sqrt(difference / size);
-  const double tolerance = SampleTolerance(model.info().dtype, options.sage.has_value());
+  const double tolerance = SampleTolerance(model.info(), options.sage.has_value());
   if (error <= tolerance) return error;
   return absl::InternalError(
       absl::StrCat("the last embedding has a relative error of ", error, ", above ", tolerance));

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 Device = Literal["auto", "cpu", "cuda"]
 DType = Literal["f32", "f16", "bf16"]
 Kernel = Literal["auto", "hopper", "cudnn", "portable", "unfused", "cpu"]
+Quantize = Literal["fp8"]
 Pooling = Literal[
     "auto", "cls", "mean", "last", "none", "max", "weighted_mean", "sqrt_mean", "logits", "scores"
 ]
@@ -188,6 +189,8 @@ class Report:
     job_id: str
     route: str
     """How the tensors of `attend` travelled. Empty for other jobs."""
+    weights: str = ""
+    """What a model's matrices were multiplied in: "f32", "f16", "bf16" or "fp8"."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -286,6 +289,10 @@ class Model:
     """The hub's commit that it was fetched at."""
     warnings: list[str] = field(default_factory=list)
     """Where results may differ from what its authors meant."""
+    weights: str = ""
+    """As in a `Report`."""
+    batch_invariant: bool = False
+    """Whether a text gives the same bits alone and in any batch, on a given number of ranks."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -95,6 +95,7 @@ def describe(report: Report) -> str:
     """What ran, as in "4 ranks (ring over nccl), hopper kernel"."""
     exchange = f" ({report.strategy} over {report.transport})" if report.cp_size > 1 else ""
     bits = describe_precision(report.precision)
+    bits += ", FP8 weights" if report.weights == "fp8" else ""
     return f"{counted(report.cp_size, 'rank')}{exchange}, {report.kernel} kernel{bits}"
 
 

@@ -159,6 +159,13 @@ class Checkpoint:
             min=1, metavar="N", help="The longest sequence. By default the checkpoint's own limit."
         ),
     ] = None
+    quantize: Annotated[
+        _types.Quantize | None,
+        Option(help="Multiply the model's matrices in 8 bits, on a GPU that can."),
+    ] = None
+    batch_invariant: Annotated[
+        bool, Option("--batch-invariant", help="Give a text the same bits alone and in any batch.")
+    ] = False
 
 
 @dataclasses.dataclass

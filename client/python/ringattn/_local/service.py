@@ -13,7 +13,7 @@ from .._access import read_token
 from .._errors import Error, InvalidInputError
 from .._sdk.client import Client
 from .._sdk.rpc import check_address
-from .._types import Device, DType, Status, Transport
+from .._types import Device, DType, Quantize, Status, Transport
 from .daemon import Daemon, find_program, stop_all
 from .driver import count_gpus
 from .hub import find_checkpoint, public_name
@@ -66,6 +66,8 @@ class LocalService:
         transport: Transport = "auto",
         dtype: DType | None = None,
         max_tokens: int | None = None,
+        quantize: Quantize | None = None,
+        batch_invariant: bool = False,
         listen: str = "127.0.0.1:0",
         token_file: str | os.PathLike[str] | None = None,
         tls_cert: str | os.PathLike[str] | None = None,
@@ -91,7 +93,8 @@ class LocalService:
         if model is not None:
             model_name = public_name(model) if model_name is None else model_name
             worker += _flags(model=find_checkpoint(model, revision), model_name=model_name)
-            worker += _flags(dtype=dtype, max_tokens=max_tokens)
+            worker += _flags(dtype=dtype, max_tokens=max_tokens, quantize=quantize)
+            worker += ["--batch-invariant"] * batch_invariant
             worker += ["--random-weights"] * random_weights
         elif model_name is not None:
             raise InvalidInputError("--model-name describes a model, and none is given")
@@ -99,6 +102,9 @@ class LocalService:
             raise InvalidInputError("--revision describes a model, and none is given")
         elif dtype is not None or max_tokens is not None:
             raise InvalidInputError("--dtype and --max-tokens describe a model, and none is given")
+        elif quantize is not None or batch_invariant:
+            flag = "--batch-invariant" if batch_invariant else "--quantize"
+            raise InvalidInputError(f"{flag} describes a model, and none is given")
 
         self._token_file = token_file
         self._token = read_token(token_file)
