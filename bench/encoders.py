@@ -1,98 +1,146 @@
-"""Times whole encoders in turn with transformers, eager and compiled, on random weights and ids."""
+"""Times whole encoders on random weights and ids, in turn with transformers or with our default."""
 
 import argparse
 import contextlib
-import itertools
+import importlib
 import json
+import multiprocessing
+import re
 import statistics
 import tempfile
-import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-import torch
-from transformers import AutoConfig, AutoModel
+import numpy as np
 
 import ringattn
 from ringattn._sdk.rpc import Channel
-from ringattn._types import Device, DType
+from ringattn._types import Device, DType, Quantize
 from ringattn.internal import bench_pb2
 
-SHAPES = Path(__file__).parent / "shapes"
-TORCH_TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
-# Both as in the service's own timing.
-WARM_UP_SECONDS = 0.3
-MIN_CALLS = 3
+ROOT = Path(__file__).parents[1]
+PEERS = {
+    "eager": "transformers, eager",
+    "compiled": "transformers, compiled",
+    "graph": "transformers, compiled, in a CUDA graph",
+    "default": "our default",
+}
+LEAST_MEDIAN_COSINE = 0.995
+
+
+@dataclass(frozen=True)
+class Model:
+    shape: str
+    dtype: DType = "bf16"
+    quantize: Quantize | None = None
+    batch_invariant: bool = False
+
+    def __str__(self) -> str:
+        invariant = ", batch-invariant" if self.batch_invariant else ""
+        return f"{self.shape}, {self.quantize or self.dtype}{invariant}"
 
 
 @dataclass(frozen=True)
 class Case:
-    shape: str
+    model: Model
     batch: int
     tokens: int
-    dtype: DType = "bf16"
-    target: float | None = None  # Against eager transformers.
+    peer: str = "graph"
+    target: float | None = None
 
 
-CASES = {
-    "qwen3-long": Case("qwen3-0.6b", 1, 32768, target=1.4),
-    "bert": Case("bert-base", 64, 512, target=1.2),
-    "bert-f16": Case("bert-base", 64, 512, "f16"),
-    "qwen3-short": Case("qwen3-0.6b", 64, 512),
-    "modernbert": Case("modernbert-base", 4, 8192),
+BERT, QWEN3 = Model("bert-base"), Model("qwen3-0.6b")
+TARGETS = {
+    "bert-16": Case(BERT, 1, 16, target=1.05),
+    "bert-512": Case(BERT, 1, 512, target=1.05),
+    "bert-8": Case(BERT, 8, 512, target=1.1),
+    "bert": Case(BERT, 64, 512, target=1.15),
+    "qwen3-32": Case(QWEN3, 1, 32, target=1.05),
+    "qwen3-short": Case(QWEN3, 32, 512, target=1.1),
+    "fp8": Case(Model("qwen3-8b", quantize="fp8"), 32, 512, "default", 1.45),
+    "invariant": Case(replace(QWEN3, batch_invariant=True), 32, 512, "default", 0.85),
+}
+CASES = TARGETS | {
+    "qwen3-long": Case(QWEN3, 1, 32768),
+    "qwen3-fp8": Case(replace(QWEN3, quantize="fp8"), 32, 512, "default"),
+    "bert-f16": Case(replace(BERT, dtype="f16"), 64, 512),
+    "modernbert": Case(Model("modernbert-base"), 4, 8192, "compiled"),
 }
 
 # Takes the seconds to time for, and gives the median milliseconds of a call.
 Contender = Callable[[float], float]
 
 
+def default_of(model: Model) -> Model:
+    return Model(model.shape, model.dtype)
+
+
 @contextlib.contextmanager
-def ours(folder: str, case: Case, device: Device) -> Iterator[Contender]:
-    """Makes the call that `ringattn bench encode` makes."""
-    job = bench_pb2.EncodeBench(batch=case.batch, tokens=case.tokens)
+def serve(folder: Path, model: Model, device: Device) -> Iterator[Channel]:
     with (
         ringattn.LocalService(
-            model=folder, ranks=1, device=device, dtype=case.dtype, random_weights=True
+            model=folder,
+            ranks=1,
+            device=device,
+            dtype=model.dtype,
+            quantize=model.quantize,
+            batch_invariant=model.batch_invariant,
+            random_weights=True,
         ) as service,
         contextlib.closing(Channel(service.address, None)) as channel,
     ):
-
-        def milliseconds(seconds: float) -> float:
-            request = bench_pb2.BenchRequest(encode=job, seconds=seconds)
-            method = "/ringattn.internal.Bench/Run"
-            return float(channel.call(method, request, bench_pb2.BenchResult, None).ms)
-
-        yield milliseconds
+        yield channel
 
 
-def theirs(folder: str, case: Case, device: Device, *, compiled: bool) -> Contender:
-    config = AutoConfig.from_pretrained(folder)
-    with torch.device(device):
-        dtype = TORCH_TYPES[case.dtype]
-        model = AutoModel.from_config(config, dtype=dtype, attn_implementation="sdpa").eval()
-        ids = torch.randint(config.vocab_size, (case.batch, case.tokens))
-    if compiled:  # Layer by layer, so that alike layers compile once.
-        torch.compiler.reset()
-        for layer in next(m for m in model.modules() if isinstance(m, torch.nn.ModuleList)):
-            layer.compile(dynamic=False)
-
-    def call() -> None:
-        with torch.no_grad():
-            model(input_ids=ids).last_hidden_state.mean(dim=1).cpu()
-
-    def median_ms(seconds: float) -> float:
-        marks = [time.perf_counter()]
-        while len(marks) <= MIN_CALLS or marks[-1] - marks[0] < seconds:
-            call()
-            marks.append(time.perf_counter())
-        return 1e3 * statistics.median(end - start for start, end in itertools.pairwise(marks))
+def ours(channel: Channel, case: Case) -> Contender:
+    """Makes the call that `ringattn bench encode` makes."""
+    job = bench_pb2.EncodeBench(batch=case.batch, tokens=case.tokens)
 
     def milliseconds(seconds: float) -> float:
-        median_ms(WARM_UP_SECONDS)
-        return median_ms(seconds)
+        request = bench_pb2.BenchRequest(encode=job, seconds=seconds)
+        method = "/ringattn.internal.Bench/Run"
+        return float(channel.call(method, request, bench_pb2.BenchResult, None).ms)
 
     return milliseconds
+
+
+def in_peer(function: str, *arguments: object) -> Any:
+    """Only the peers' processes import PyTorch."""
+    return getattr(importlib.import_module("encoder_peer"), function)(*arguments)
+
+
+def theirs(process: ProcessPoolExecutor) -> Contender:
+    return lambda seconds: float(process.submit(in_peer, "milliseconds", seconds).result())
+
+
+def start_peers(
+    cases: list[Case], shapes: Path, device: Device, stack: contextlib.ExitStack
+) -> dict[Case, tuple[ProcessPoolExecutor, Future[Any]]]:
+    """A process for each case, since compiling takes far longer than timing."""
+    peers = {}
+    for case in cases:
+        if case.peer != "default":
+            process = stack.enter_context(
+                ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+            )
+            job = (shapes / case.model.shape, case.batch, case.tokens, case.model.dtype)
+            peers[case] = process, process.submit(in_peer, "prepare", *job, case.peer, device)
+    return peers
+
+
+def start_services(
+    cases: list[Case], shapes: Path, device: Device, stack: contextlib.ExitStack
+) -> dict[Model, Channel]:
+    models = {case.model for case in cases}
+    models |= {default_of(case.model) for case in cases if case.peer == "default"}
+    with ThreadPoolExecutor() as threads:
+        started = threads.map(
+            lambda model: stack.enter_context(serve(shapes / model.shape, model, device)), models
+        )
+        return dict(zip(models, started, strict=True))
 
 
 def compare(first: Contender, second: Contender, rounds: int, seconds: float) -> list[list[float]]:
@@ -105,51 +153,103 @@ def compare(first: Contender, second: Contender, rounds: int, seconds: float) ->
     return times
 
 
-def row(case: Case, against: str, our_ms: list[float], their_ms: list[float]) -> str:
+def verdict(value: float, target: float | None) -> str:
+    return "" if target is None else f"{target}{'' if value >= target else ', missed'}"
+
+
+def row(case: Case, our_ms: list[float], their_ms: list[float]) -> str:
     ratios = [other / own for own, other in zip(our_ms, their_ms, strict=True)]
     ratio = statistics.median(ratios)
-    target = case.target if against == "eager" else None
     cells = (
-        f"{case.shape}, {case.batch} x {case.tokens:,}, {case.dtype}",
-        f"{statistics.median(our_ms):.2f}",
-        against,
-        f"{statistics.median(their_ms):.2f}",
+        f"{case.model}, {case.batch} x {case.tokens:,}",
+        f"{statistics.median(our_ms):.3f}",
+        PEERS[case.peer],
+        f"{statistics.median(their_ms):.3f}",
         f"{ratio:.3f}",
         f"{min(ratios):.2f}-{max(ratios):.2f}",
-        "" if target is None else f"{target}{'' if ratio >= target else ', missed'}",
+        verdict(ratio, case.target),
     )
     return f"| {' | '.join(cells)} |"
 
 
+def print_cosines(checkpoint: str, device: Device) -> None:
+    """Of FP8's embeddings with f32's, for the paragraphs of the docs and their sentences."""
+    pages = [page.read_text() for page in sorted((ROOT / "docs").glob("*.md"))]
+    paragraphs = [" ".join(part.split()) for page in pages for part in page.split("\n\n")]
+    paragraphs = [paragraph for paragraph in paragraphs if paragraph[:1].isalpha()]
+    texts = sorted({*paragraphs, *(s for p in paragraphs for s in re.split(r"(?<=\.) ", p))})
+
+    def embed(settings: dict[str, Any]) -> ringattn.EncodeResult:
+        with (
+            ringattn.LocalService(model=checkpoint, ranks=1, device=device, **settings) as service,
+            service.client() as client,
+        ):
+            return client.encode(texts, truncate=True)
+
+    with ThreadPoolExecutor() as threads:
+        exact, rounded = threads.map(embed, [{"dtype": "f32"}, {"quantize": "fp8"}])
+    want, got = (r.values / np.linalg.norm(r.values, axis=1)[:, None] for r in (exact, rounded))
+    cosines = np.sum(want * got, axis=1)
+    median = float(np.median(cosines))
+    print(
+        f"\n{len(texts)} texts in {rounded.report.weights}: the cosine with f32 is {median:.5f} at "
+        f"the median (target {verdict(median, LEAST_MEDIAN_COSINE)}), "
+        f"and {cosines.min():.5f} at worst"
+    )
+
+
+def cut_down(cases: list[Case], shapes: Path) -> list[Case]:
+    """Writes tiny forms of their shapes."""
+    for shape in {case.model.shape for case in cases}:
+        config = json.loads((ROOT / "bench/shapes" / shape / "config.json").read_text())
+        config |= {"num_hidden_layers": 1, "hidden_size": 384, "intermediate_size": 128}
+        (shapes / shape).mkdir()
+        (shapes / shape / "config.json").write_text(json.dumps(config))
+    return [Case(replace(case.model, dtype="f32"), 1, 64, case.peer) for case in cases]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    baselines = ["eager", "compiled"]
-    parser.add_argument("--against", nargs="+", choices=baselines, default=baselines)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--cases", nargs="*", choices=CASES, default=list(TARGETS))
+    parser.add_argument(
+        "--against", nargs="+", choices=PEERS, help="in place of each case's own peer"
+    )
+    parser.add_argument("--rounds", type=int, default=3, help="0 only fills the compiler's cache")
     parser.add_argument("--seconds", type=float, default=0.5, help="of timing, in each turn")
+    parser.add_argument("--cosine", metavar="MODEL", help="also compare its FP8 with its f32")
     parser.add_argument("--cpu", action="store_true", help="try the script on tiny cuts, in f32")
     options = parser.parse_args()
-    if not (options.cpu or torch.cuda.is_available()):
-        parser.error("there is no GPU: --cpu tries the script without one")
     device: Device = "cpu" if options.cpu else "cuda"
+    cases = [
+        case if peer == case.peer else replace(case, peer=peer, target=None)
+        for case in map(CASES.__getitem__, options.cases)
+        for peer in options.against or [case.peer]
+    ]
+    if any(case.peer == "graph" and "modernbert" in case.model.shape for case in cases):
+        parser.error("ModernBERT's windows need the masks that the peer's graph leaves out")
 
-    print("CPU" if options.cpu else torch.cuda.get_device_name(), "PyTorch", torch.__version__)
-    print("\n| Case | ringattn, ms | transformers | Its ms | Speed-up | Range | Target |")
-    print("| --- | ---: | --- | ---: | ---: | --- | --- |", flush=True)
-    for name in options.cases:
-        case = CASES[name]
-        config = json.loads((SHAPES / case.shape / "config.json").read_text())
+    with contextlib.ExitStack() as stack:
+        shapes = ROOT / "bench/shapes"
         if options.cpu:
-            case = replace(case, batch=1, tokens=64, dtype="f32", target=None)
-            config["num_hidden_layers"] = 2
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "config.json").write_text(json.dumps(config))
-            with ours(folder, case, device) as own:
-                for against in options.against:
-                    other = theirs(folder, case, device, compiled=against == "compiled")
-                    times = compare(own, other, options.rounds, options.seconds)
-                    print(row(case, against, *times), flush=True)
+            shapes = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            cases = list(dict.fromkeys(cut_down(cases, shapes)))
+        timed = cases if options.rounds > 0 else []
+        peers = start_peers(cases, shapes, device, stack)
+        services = start_services(timed, shapes, device, stack)
+        print(*{prepared.result() for _, prepared in peers.values()}, flush=True)
+        if timed:
+            print("\n| Case | ringattn, ms | Peer | Its ms | Speed-up | Range | Target |")
+            print("| --- | ---: | --- | ---: | ---: | --- | --- |", flush=True)
+        for case in timed:
+            own = ours(services[case.model], case)
+            peer = (
+                theirs(peers[case][0])
+                if case in peers
+                else ours(services[default_of(case.model)], case)
+            )
+            print(row(case, *compare(own, peer, options.rounds, options.seconds)), flush=True)
+    if options.cosine:
+        print_cosines(options.cosine, device)
 
 
 if __name__ == "__main__":
