@@ -68,6 +68,8 @@ CASES = TARGETS | {
     "qwen3-fp8": Case(replace(QWEN3, quantize="fp8"), 32, 512, "default"),
     "bert-f16": Case(replace(BERT, dtype="f16"), 64, 512),
     "modernbert": Case(Model("modernbert-base"), 4, 8192, "compiled"),
+    "genos": Case(Model("genos-1.2b"), 32, 1024, "eager", 1.3),
+    "genos-long": Case(Model("genos-1.2b"), 1, 131072, "eager", 1.2),
 }
 
 # Takes the seconds to time for, and gives the median milliseconds of a call.
