@@ -65,7 +65,12 @@ def test_serves_text_mends_itself_and_drains(host, serve, tool, expected):
         host.kill(ranks[0]["pid"], "CONT")
         assert_embeds(call.result(), expected, 3)
     assert service.wait() == 0
-    assert "ringattn" not in host.run("sh", "-c", "cat /proc/[0-9]*/comm || true")
+
+    def all_have_ended():
+        return "ringattn" not in host.run("sh", "-c", "cat /proc/[0-9]*/comm || true")
+
+    # Open MPI 5 signals its tasks' process groups, and does not wait for the workers in them.
+    wait_for(all_have_ended, "the workers to end", 10)
 
 
 def test_fails_when_no_worker_can_start(serve, tmp_path):
