@@ -24,6 +24,22 @@ struct Mask {
   int32_t right = kUnbounded;  // 0 is causal.
 };
 
+// A second mask, which hides whole squares of `size` queries by `size` keys. Its values come with
+// each pass: a byte for each square, in [heads, query_blocks, key_blocks], of which 0 hides.
+struct BlockMaskShape {
+  int32_t size = 0;   // 64 or 128. 0: there is no such mask.
+  int32_t heads = 1;  // 1, or the job's.
+  int32_t query_blocks = 0;
+  int32_t key_blocks = 0;
+
+  constexpr int64_t bytes() const { return int64_t{heads} * query_blocks * key_blocks; }
+
+  // Where the bytes start for one of the job's heads, and a query's index in its sequence.
+  constexpr int64_t RowOf(int32_t head, int32_t query) const {
+    return (int64_t{heads == 1 ? 0 : head} * query_blocks + query / size) * key_blocks;
+  }
+};
+
 enum class BiasKind {
   kNone,
   kAlibi,     // -table[head] * |r|
@@ -57,6 +73,7 @@ struct AttentionProblem {
   // Q, K and V are read from Operands::quantized. Key rows are then rows in pages, and all keys of
   // a page before a segment's first are of its sequence, at the positions before it.
   bool quantized = false;
+  BlockMaskShape block_mask;
 
   DType out_dtype() const { return f32_out ? DType::kF32 : dtype; }
 
@@ -89,7 +106,7 @@ struct KeySegment {
 };
 
 // One query segment against the keys of its sequence that a step holds. The kernel applies the
-// mask.
+// masks.
 struct Block {
   int32_t queries = 0;  // An index into BlockSchedule::queries, at most once a step.
   std::vector<KeySegment> keys;
@@ -113,6 +130,7 @@ struct Operands {
   float* lse = nullptr;  // [rows, heads], or null if it is not wanted.
   const void* dense_bias = nullptr;
   QuantizedOperands quantized;
+  const uint8_t* block_mask = nullptr;  // Needs no alignment.
 };
 
 // A run of one step's work, after which the device can be given to other work.

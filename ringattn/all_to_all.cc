@@ -179,7 +179,8 @@ kernels::Operands AllToAll::OperandsOf(int chunk, const AttentionTensors& tensor
           .key_rows = job_.plan.key_rows,
           .out = rows(kOut),
           .lse = static_cast<float*>(rows(kLse).data),
-          .dense_bias = tensors.dense_bias};
+          .dense_bias = tensors.dense_bias,
+          .block_mask = tensors.block_mask};
 }
 
 absl::Status AllToAll::Pack(const AttentionTensors& tensors) {

@@ -68,7 +68,8 @@ absl::StatusOr<kernels::Operands> Staging::Before(const AttentionTensors& tensor
   kernels::Operands operands = {.key_rows = job_.key_rows,
                                 .out = tensors.out,
                                 .lse = tensors.lse,
-                                .dense_bias = tensors.dense_bias};
+                                .dense_bias = tensors.dense_bias,
+                                .block_mask = tensors.block_mask};
   ASSIGN_OR_RETURN(operands.q,
                    Bring(tensors.q, Side::kQuery, spec.head_size, format.qk_size, staged.q));
   ASSIGN_OR_RETURN(operands.k,

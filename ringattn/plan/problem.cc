@@ -61,6 +61,12 @@ kernels::Bias MakeBias(const AttentionSpec& spec) {
   return {.kind = kernels::BiasKind::kAlibi, .table = spec.alibi_slopes};
 }
 
+kernels::BlockMaskShape ShapeOf(const std::optional<BlockMask>& mask) {
+  if (!mask) return {};
+  return {mask->block_size, mask->heads, static_cast<int32_t>(mask->query_blocks),
+          static_cast<int32_t>(mask->key_blocks)};
+}
+
 kernels::TokenRun ToTokenRun(const TokenRange& range) {
   return {static_cast<int32_t>(range.sequence), static_cast<int32_t>(range.row),
           static_cast<int32_t>(range.length)};
@@ -87,7 +93,8 @@ kernels::AttentionProblem MakeProblem(const ValidSpec& spec, const HeadFormat& f
           .softcap = spec->softcap,
           .mask = spec.mask(),
           .bias = MakeBias(*spec),
-          .quantized = spec->sage.has_value()};
+          .quantized = spec->sage.has_value(),
+          .block_mask = ShapeOf(spec->block_mask)};
 }
 
 kernels::QuantizerJob MakeQuantizerJob(const ValidSpec& spec, const Layout& layout, int position) {

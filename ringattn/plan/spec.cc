@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
+#include "kernels/arithmetic.h"
 #include "kernels/capabilities.h"
 #include "ringattn/plan/valid_spec.h"
 
@@ -142,6 +143,28 @@ absl::Status CheckBias(const AttentionSpec& spec) {
   return absl::OkStatus();
 }
 
+absl::Status CheckBlockMask(const AttentionSpec& spec, const BlockMask& mask) {
+  if (mask.block_size != 64 && mask.block_size != 128) {
+    return Invalid("block_size is ", mask.block_size, ", but must be 64 or 128");
+  }
+  const int64_t queries = Longest(spec.lengths);
+  const int64_t keys = spec.kv_lengths.empty() ? queries : Longest(spec.kv_lengths);
+  const int64_t query_blocks = CeilDiv(queries, mask.block_size);
+  const int64_t key_blocks = CeilDiv(keys, mask.block_size);
+  if ((mask.heads != 1 && mask.heads != spec.heads) || mask.query_blocks != query_blocks ||
+      mask.key_blocks != key_blocks) {
+    return Invalid("block_mask is [", mask.heads, ", ", mask.query_blocks, ", ", mask.key_blocks,
+                   "], but must be [", spec.heads, spec.heads == 1 ? "" : " or 1", ", ",
+                   query_blocks, ", ", key_blocks, "] for ", queries, " queries and ", keys,
+                   " keys in blocks of ", mask.block_size);
+  }
+  const int64_t blocks = mask.heads * query_blocks * key_blocks;
+  if (mask.kept && std::ssize(*mask.kept) != blocks) {
+    return Invalid("block_mask.kept has ", mask.kept->size(), " values, but its shape has ", blocks);
+  }
+  return absl::OkStatus();
+}
+
 absl::Status CheckSage(const std::optional<Sage>& sage) {
   if (!sage || *sage == Sage{}) return absl::OkStatus();
   if (std::min({sage->q_block, sage->k_block, sage->v_block}) > 0) return absl::OkStatus();
@@ -157,6 +180,7 @@ absl::Status Validate(const AttentionSpec& spec) {
   RETURN_IF_ERROR(CheckSequences(spec));
   RETURN_IF_ERROR(CheckScores(spec));
   RETURN_IF_ERROR(CheckSage(spec.sage));
+  if (spec.block_mask) RETURN_IF_ERROR(CheckBlockMask(spec, *spec.block_mask));
   return CheckBias(spec);
 }
 

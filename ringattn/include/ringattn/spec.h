@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string_view>
 #include <vector>
@@ -37,6 +38,19 @@ struct DenseBias {
   int64_t keys = 0;
 };
 
+// Hides whole squares of `block_size` queries by `block_size` keys. Blocks count from the start of
+// each sequence, and the batch shares the mask. See docs/block-masks.md.
+struct BlockMask {
+  int block_size = 128;      // Or 64.
+  int heads = 1;             // Or as many as the spec has.
+  int64_t query_blocks = 0;  // Exactly as many as cover the longest sequence.
+  int64_t key_blocks = 0;
+
+  // [heads, query_blocks, key_blocks] on the host, where 0 hides. If it is null, the values come
+  // with the tensors. They may then change from run to run, but hidden keys travel too.
+  std::shared_ptr<const std::vector<uint8_t>> kept;
+};
+
 // How many consecutive tokens of Q, K and V share a scale. All 0: the library's own scheme.
 struct Sage {
   int q_block = 0;
@@ -67,6 +81,8 @@ struct AttentionSpec {
   std::optional<DenseBias> dense_bias;
 
   std::optional<Sage> sage;  // Attention in 8 bits, where it can run. See docs/sage.md.
+
+  std::optional<BlockMask> block_mask;  // A pair is seen only if every mask allows it.
 };
 
 // INVALID_ARGUMENT, naming the field and its value, unless the spec can run.
@@ -106,6 +122,7 @@ struct AttentionTensors {
   Rows out;                          // [query rows, heads, v_head_size]
   float* lse = nullptr;              // [query rows, heads], or null if it is not wanted.
   const void* dense_bias = nullptr;  // The whole table, on every rank.
+  const uint8_t* block_mask = nullptr;  // Likewise, unless the spec holds its values.
 };
 
 }  // namespace ringattn
