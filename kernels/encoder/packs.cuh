@@ -7,24 +7,11 @@
 
 #include <type_traits>
 
+#include "kernels/cuda/dependent_launch.cuh"
 #include "kernels/encoder/fp8.h"
 #include "kernels/encoder/ops.h"
 
 namespace ringattn::kernels::encoder_cuda {
-
-// Programmatic dependent launch. A kernel may start while the one before it runs, and until it has
-// waited for that one it touches no memory but the weights.
-__device__ inline void AwaitEarlierKernels() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
-
-__device__ inline void LetNextKernelStart() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
 
 // N neighbouring elements, which are loaded or stored together.
 template <typename T, int N>

@@ -5,6 +5,8 @@
 
 #include <cstdint>
 
+#include "kernels/cuda/dependent_launch.cuh"
+
 namespace ringattn::kernels::hopper {
 
 inline constexpr int kWarpgroup = 128;
@@ -24,12 +26,6 @@ __device__ inline int Here(int value) {
 
 // A value that the compiler can see is the same throughout the warp.
 __device__ inline int Uniform(int value) { return __shfl_sync(~0U, value, 0); }
-
-// A kernel that is launched as a programmatic dependent may start before the one ahead of it in its
-// stream has ended. It calls this before it touches memory that earlier kernels use.
-__device__ inline void AwaitEarlierKernels() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-// Such a kernel behind this one starts once every block has called this, or has ended.
-__device__ inline void LetNextKernelStart() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 struct Cluster {
   __device__ static int Index() { return static_cast<int>(__clusterIdx().x); }

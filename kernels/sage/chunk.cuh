@@ -7,7 +7,7 @@
 #include <climits>
 #include <type_traits>
 
-#include "kernels/hopper/ptx.cuh"
+#include "kernels/cuda/dependent_launch.cuh"
 #include "kernels/sage/stages.h"
 
 namespace ringattn::kernels::sage {
@@ -84,8 +84,8 @@ cudaError_t Launch(void (*kernel)(Arguments...), int64_t blocks, int threads, cu
 
 // What every stage begins with.
 __device__ inline void BeginStage() {
-  hopper::AwaitEarlierKernels();
-  hopper::LetNextKernelStart();
+  AwaitEarlierKernels();
+  LetNextKernelStart();
 }
 
 // Launches `blocks_per_chunk` blocks for each chunk and head, of the kernel for the source's type.
