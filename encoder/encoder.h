@@ -37,6 +37,14 @@ struct LayerKind {
   int layers = 0;
 };
 
+// Where a rank keeps the weights.
+struct WeightBytes {
+  int64_t resident = 0;
+  int64_t streamed = 0;  // In host memory.
+  int64_t per_pass = 0;  // What a pass through all the layers copies to the device.
+  double per_second = 0;
+};
+
 // What the coordinator and clients need to know of a checkpoint.
 struct ModelInfo {
   std::string architecture;
@@ -66,11 +74,15 @@ struct ModelInfo {
   std::string logprobs_obstacle;  // Why it gives no log-probabilities. Empty if it does.
 
   // A pass needs at most fixed_bytes + bytes_per_token * (most tokens on one rank) +
-  // bytes_per_sequence * sequences * ranks of device memory, beside ExecutorBytes for each layer
-  // kind.
+  // bytes_per_chunk_token * (those tokens, up to chunk_tokens) + bytes_per_sequence * sequences *
+  // ranks of device memory, beside ExecutorBytes for each layer kind.
   int64_t fixed_bytes = 0;
   int64_t bytes_per_token = 0;
   int64_t bytes_per_sequence = 0;
+  int64_t bytes_per_chunk_token = 0;
+  int64_t chunk_tokens = 0;
+
+  WeightBytes weight_bytes;
 
   bool fp8 = false;  // Whether its matrices are multiplied in FP8, or at least some.
   bool batch_invariant = false;
