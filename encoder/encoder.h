@@ -86,6 +86,8 @@ struct ModelInfo {
 
   bool fp8 = false;  // Whether its matrices are multiplied in FP8, or at least some.
   bool batch_invariant = false;
+  // If above 0, the rotary frequencies of a longer sequence depend on its length.
+  int64_t rescaled_from = 0;
 };
 
 // INVALID_ARGUMENT unless there is a sequence, and the model takes each length.
@@ -110,6 +112,8 @@ struct Span {
   int64_t end = 0;
 };
 
+class Prefix;
+
 struct PassOptions {
   std::vector<int64_t> lengths;  // Of the whole sequences. Each is at least 1.
   internal::Layout layout;
@@ -125,6 +129,12 @@ struct PassOptions {
   // For kLogprobs: the id after each range of this rank's shard, or -1 at the end of a sequence.
   std::vector<int32_t> following_ids;
   bool predict_next = false;  // As the public API's.
+  // Each outlives the pass. A pass of one sequence may leave its K and V in `fills`, and then gives
+  // no result. The sequences of one that `follows` a prefix begin at `first_position`, and see the
+  // prefix's tokens before that. Each of its layers runs after that layer of the prefix.
+  Prefix* fills = nullptr;
+  const Prefix* follows = nullptr;
+  int64_t first_position = 0;
 
   bool pools() const { return pooling != Pooling::kNone && pooling != Pooling::kLogprobs; }
 };

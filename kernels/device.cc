@@ -16,6 +16,10 @@ namespace ringattn::kernels {
 absl::StatusOr<Buffer> Device::Charge(int64_t bytes) {
   int64_t used = allocated_bytes_;
   do {
+    for (bool freed = evict_ != nullptr; freed && bytes > memory_budget_ - used;) {
+      freed = evict_();
+      used = allocated_bytes_;
+    }
     if (bytes < 0 || bytes > memory_budget_ - used) {
       return absl::ResourceExhaustedError(
           absl::StrFormat("%d more bytes are needed on %s, where %d of a budget of %d are in use",

@@ -109,6 +109,10 @@ class Device {
   // Counts memory from elsewhere against the budget, until the result, which has no data, is gone.
   absl::StatusOr<Buffer> Charge(int64_t bytes);
 
+  // Whenever the budget falls short, the thread that allocates calls `evict`, which frees some
+  // cached memory, or else returns false. Set it before a second thread allocates.
+  void set_evictor(std::function<bool()> evict) { evict_ = std::move(evict); }
+
   template <typename T>
   absl::StatusOr<Buffer> AllocateFrom(std::span<const T> host) {
     absl::StatusOr<Buffer> buffer = Allocate(host.size_bytes());
@@ -162,6 +166,7 @@ class Device {
   const int64_t memory_budget_;
   std::atomic<int64_t> allocated_bytes_ = 0;
   LentMemory* lent_ = nullptr;
+  std::function<bool()> evict_;
 };
 
 struct DeviceOptions {

@@ -3,9 +3,11 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "ringattn/internal/cluster.pb.h"
+#include "ringattn/plan/sharding.h"
 #include "ringattn/plan/valid_spec.h"
 
 namespace ringattn::coordinator {
@@ -15,6 +17,15 @@ struct Extent {
   int layers = 0;         // 0: all.
   int copied_states = 0;  // Hidden states that are held for every token, beside the last.
   bool logprobs = false;  // Whether the language head follows the layers.
+};
+
+// The inputs of an Encode with a shared prefix. The job's spec and layout are then the prefix's.
+struct Followers {
+  std::vector<int64_t> lengths;
+  int64_t position = 0;  // Of each one's first token. They see the prefix's tokens before it.
+  // If the job's ranks hold the prefix already: how it lies there, and how many layers it has.
+  std::optional<internal::Layout> found;
+  int found_layers = 0;
 };
 
 struct Job {
@@ -48,7 +59,8 @@ struct Job {
   int ring_share = 0;
   int ring_rank = 0;
 
-  Extent extent;  // For an Encode.
+  Extent extent;  // For an Encode, as is the next.
+  std::optional<Followers> followers;
 };
 
 }  // namespace ringattn::coordinator
