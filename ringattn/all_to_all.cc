@@ -24,7 +24,7 @@ AllToAll::AllToAll(kernels::Device& device, const Assignment& job, Exchange& exc
   for (int group = 0; group < std::ssize(members_); ++group) {
     // A ring share stands in for every peer, and so keeps to its own heads.
     const int computing = job.ring_share ? job.group : group;
-    members_[group].heads = HeadsOfGroup(job.spec, job.mesh(), computing);
+    members_[group].heads = HeadsOfGroup(job.spec, job.layout, computing);
     members_[group].chunks = ChunksOfGroup(job.spec, job.layout, computing);
   }
 

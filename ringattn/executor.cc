@@ -37,7 +37,7 @@ class RingExecutor final : public Executor {
                KernelKind kind)
       : device_(device),
         job_(std::move(job)),
-        kv_heads_(HeadsOfGroup(job_.spec, job_.mesh(), job_.group).kv.count),
+        kv_heads_(HeadsOfGroup(job_.spec, job_.layout, job_.group).kv.count),
         exchange_(std::move(exchange)),
         scratch_(std::move(scratch)),
         kind_(kind) {}

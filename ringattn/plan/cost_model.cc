@@ -32,7 +32,7 @@ class Estimator {
     chunks_.resize(CountHeadChunks(spec, layout));
     std::pair<int, int> most;
     for (int group = 0; group < mesh_.head_groups; ++group) {
-      const GroupHeads heads = HeadsOfGroup(spec, mesh_, group);
+      const GroupHeads heads = HeadsOfGroup(spec, layout, group);
       if (std::pair(heads.query.count, heads.kv.count) <= most) continue;
       most = {heads.query.count, heads.kv.count};
       chunks_ = ChunksOfGroup(spec, layout, group);
@@ -142,8 +142,7 @@ std::vector<Estimate> EstimateStrategies(const Workload& work, const Hardware& h
   std::vector<Estimate> estimates;
   for (const Strategy candidate : {Strategy::kRing, Strategy::kHybrid, Strategy::kUlysses}) {
     if (strategy != Strategy::kAuto && strategy != candidate) continue;
-    Layout layout = ChooseLayout(work.spec, ranks, candidate);
-    layout.shards = shards;
+    const Layout layout = ChooseLayout(work.spec, ranks, candidate, shards);
     if (!estimates.empty() && estimates.back().layout.mesh == layout.mesh) continue;
     estimates.push_back(EstimateLayout(work, hardware, layout));
   }

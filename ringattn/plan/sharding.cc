@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 #include <tuple>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
@@ -148,7 +149,8 @@ absl::StatusOr<std::shared_ptr<const Shards>> CheckShards(const ValidSpec& spec,
   return checked;
 }
 
-Layout ChooseLayout(const ValidSpec& spec, int ranks, Strategy strategy) {
+Layout ChooseLayout(const ValidSpec& spec, int ranks, Strategy strategy,
+                    std::shared_ptr<const Shards> shards) {
   int groups = 1;
   if (strategy == Strategy::kUlysses) groups = ranks;
   if (strategy == Strategy::kHybrid) groups = HybridHeadGroups(spec, ranks);
@@ -159,7 +161,8 @@ Layout ChooseLayout(const ValidSpec& spec, int ranks, Strategy strategy) {
   const int64_t longest = *std::max_element(spec->kv_lengths.begin(), spec->kv_lengths.end());
   const bool zigzag = groups < ranks && mask.right == 0 && int64_t{mask.left} * 10 > longest;
   return {.mesh = {groups, ranks / groups},
-          .order = zigzag ? TokenOrder::kZigzag : TokenOrder::kContiguous};
+          .order = zigzag ? TokenOrder::kZigzag : TokenOrder::kContiguous,
+          .shards = std::move(shards)};
 }
 
 std::vector<TokenRange> PositionShard(std::span<const int64_t> lengths, const Layout& layout,
@@ -230,8 +233,10 @@ std::vector<PlacedRun> PlaceRows(std::span<const TokenRange> shard,
   return runs;
 }
 
-GroupHeads HeadsOfGroup(const ValidSpec& spec, const Mesh& mesh, int group) {
-  const RowRun run = Dealer(mesh.head_groups).Deal(spec->heads, group);
+GroupHeads HeadsOfGroup(const ValidSpec& spec, const Layout& layout, int group) {
+  const std::vector<int>& starts = layout.head_starts;
+  const RowRun run = starts.empty() ? Dealer(layout.mesh.head_groups).Deal(spec->heads, group)
+                                    : RowRun{starts[group], starts[group + 1] - starts[group]};
   if (run.length == 0) return {};
   const int first = static_cast<int>(run.row);
   const int count = static_cast<int>(run.length);
@@ -254,7 +259,7 @@ int CountHeadChunks(const ValidSpec& spec, const Layout& layout) {
 }
 
 std::vector<HeadChunk> ChunksOfGroup(const ValidSpec& spec, const Layout& layout, int group) {
-  const GroupHeads all = HeadsOfGroup(spec, layout.mesh, group);
+  const GroupHeads all = HeadsOfGroup(spec, layout, group);
   const int count = CountHeadChunks(spec, layout);
   // The first is the smallest, since its way in is three times as long as the last one's way out.
   const auto part = [count](HeadRange heads, int chunk) {

@@ -35,14 +35,21 @@ struct Layout {
   TokenOrder order = TokenOrder::kContiguous;
   std::shared_ptr<const Shards> shards;  // From CheckShards. If set, they replace `order`.
   int head_chunks = 0;  // For tests and benchmarks. 0: as CountHeadChunks sees fit.
+
+  // Set only where a block mask gives the heads unequal work. Heads are then numbered by their
+  // places in `head_order`, which keeps together those that share a K/V head. Group g computes the
+  // places from head_starts[g] up to the next start.
+  std::vector<int> head_order;
+  std::vector<int> head_starts;
 };
 
 // The shards with their keys filled in and neighbouring ranges joined, or INVALID_ARGUMENT.
 absl::StatusOr<std::shared_ptr<const Shards>> CheckShards(const ValidSpec& spec, int ranks,
                                                           const Shards& shards);
 
-// The layout for `spec` on exactly `ranks` ranks.
-Layout ChooseLayout(const ValidSpec& spec, int ranks, Strategy strategy);
+// The layout for `spec` on exactly `ranks` ranks. It keeps `shards`, if they are given.
+Layout ChooseLayout(const ValidSpec& spec, int ranks, Strategy strategy,
+                    std::shared_ptr<const Shards> shards = nullptr);
 
 // The tokens of one rank in `layout.order`, by sequence and then by position, in rows from 0. No
 // range is empty, but a shard may be. Every sequence is spread over all ring positions, and nothing
@@ -90,7 +97,7 @@ struct GroupHeads {
   HeadRange query;
   HeadRange kv;
 };
-GroupHeads HeadsOfGroup(const ValidSpec& spec, const Mesh& mesh, int group);
+GroupHeads HeadsOfGroup(const ValidSpec& spec, const Layout& layout, int group);
 
 // Ulysses works through a group's heads in chunks, so that one computes while others travel. Other
 // meshes have one chunk. The first chunk's way in and the last one's way out stay exposed.

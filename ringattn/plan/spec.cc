@@ -160,7 +160,8 @@ absl::Status CheckBlockMask(const AttentionSpec& spec, const BlockMask& mask) {
   }
   const int64_t blocks = mask.heads * query_blocks * key_blocks;
   if (mask.kept && std::ssize(*mask.kept) != blocks) {
-    return Invalid("block_mask.kept has ", mask.kept->size(), " values, but its shape has ", blocks);
+    return Invalid("block_mask.kept has ", mask.kept->size(), " values, but its shape has ",
+                   blocks);
   }
   return absl::OkStatus();
 }
@@ -202,6 +203,13 @@ absl::StatusOr<ValidSpec> ValidSpec::From(AttentionSpec spec) {
   if (spec.v_head_size == 0) spec.v_head_size = spec.head_size;
   if (spec.kv_lengths.empty()) spec.kv_lengths = spec.lengths;
   return ValidSpec(std::move(spec));
+}
+
+absl::StatusOr<ValidSpec> ValidSpec::From(AttentionSpec spec,
+                                          std::shared_ptr<const KeptBlocks> kept) {
+  ASSIGN_OR_RETURN(ValidSpec valid, From(std::move(spec)));
+  valid.kept_blocks_ = std::move(kept);
+  return valid;
 }
 
 kernels::Mask ValidSpec::mask() const {

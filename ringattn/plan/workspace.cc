@@ -15,10 +15,10 @@ struct KvHeadCounts {
   int total = 0;
 };
 
-KvHeadCounts CountKvHeads(const ValidSpec& spec, const Mesh& mesh) {
+KvHeadCounts CountKvHeads(const ValidSpec& spec, const Layout& layout) {
   KvHeadCounts counts;
-  for (int group = 0; group < mesh.head_groups; ++group) {
-    const int count = HeadsOfGroup(spec, mesh, group).kv.count;
+  for (int group = 0; group < layout.mesh.head_groups; ++group) {
+    const int count = HeadsOfGroup(spec, layout, group).kv.count;
     counts.most = std::max(counts.most, count);
     counts.total += count;
   }
@@ -41,7 +41,7 @@ Workspace DescribeWorkspace(const ValidSpec& spec, const Layout& layout, int ran
   Workspace space;
   const auto inbox = [&](int64_t bytes) { return Carve(space.inbox_bytes, bytes); };
   const auto scratch = [&](int64_t bytes) { return Carve(space.scratch_bytes, bytes); };
-  const KvHeadCounts kv_heads = CountKvHeads(spec, mesh);
+  const KvHeadCounts kv_heads = CountKvHeads(spec, layout);
   const bool all_to_all = mesh.head_groups > 1;
 
   for (size_t step = 1; step < std::min<size_t>(plan.steps.size(), 3); ++step) {
@@ -71,7 +71,7 @@ Workspace DescribeWorkspace(const ValidSpec& spec, const Layout& layout, int ran
                       .lse = inbox(LseBytes(most_rows, spec->heads))};
   }
 
-  const int own_heads = HeadsOfGroup(spec, mesh, rank % mesh.head_groups).query.count;
+  const int own_heads = HeadsOfGroup(spec, layout, rank % mesh.head_groups).query.count;
   if (all_to_all || format.padded || (strided && plan.steps.size() > 1 && !spec->sage)) {
     const int64_t rows = rows_of(Side::kKey, rank);
     space.staged.k = scratch(format.QkBytes(rows, kv_heads.total));
@@ -122,12 +122,12 @@ int64_t ExchangedBytes(const ValidSpec& spec, const Layout& layout) {
     bytes += static_cast<double>(spec->kv_lengths.size() * sizeof(kernels::KeySummary)) *
              mesh.ring_size * (mesh.ring_size - 1);
   }
-  bytes *= CountKvHeads(spec, mesh).total;
+  bytes *= CountKvHeads(spec, layout).total;
   for (int position = 0; mesh.head_groups > 1 && position < mesh.ring_size; ++position) {
     const int64_t queries = CountRows(PositionShard(spec, Side::kQuery, layout, position));
     const int64_t keys = CountRows(PositionShard(spec, Side::kKey, layout, position));
     for (int group = 0; group < mesh.head_groups; ++group) {
-      const GroupHeads heads = HeadsOfGroup(spec, mesh, group);
+      const GroupHeads heads = HeadsOfGroup(spec, layout, group);
       const auto own = [&](Side side) {
         return CountRows(ShardOf(spec, side, layout, position * mesh.head_groups + group));
       };

@@ -41,7 +41,7 @@ double CountFlops(const ValidSpec& spec, const Layout& layout, int rank) {
     const int64_t first = range.position + keys - spec->lengths[range.sequence];
     pairs += internal::VisiblePairs(spec.mask(), {first, range.length}, {0, keys});
   }
-  return 2 * pairs * HeadsOfGroup(spec, layout.mesh, rank % groups).query.count *
+  return 2 * pairs * HeadsOfGroup(spec, layout, rank % groups).query.count *
          (spec->head_size + spec->v_head_size);
 }
 

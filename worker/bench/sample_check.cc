@@ -183,7 +183,7 @@ absl::StatusOr<double> SampleError(kernels::Device& device, const ValidSpec& spe
   // The first head of the first range, and the last head of the last. A ring share computes
   // only the heads of its own group.
   const internal::HeadRange heads =
-      ring_share ? HeadsOfGroup(spec, layout.mesh, rank % layout.mesh.head_groups).query
+      ring_share ? HeadsOfGroup(spec, layout, rank % layout.mesh.head_groups).query
                  : internal::HeadRange{0, spec->heads};
   const std::pair<int, int> samples[] = {{0, heads.first},
                                          {shard.size() - 1, heads.first + heads.count - 1}};
