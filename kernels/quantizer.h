@@ -36,7 +36,7 @@ struct QuantizerJob {
   int64_t paged_rows() const;
 };
 
-// Some keys of one sequence and K/V head, by channel.
+// A rank's keys of one sequence and K/V head, by channel. It may be an estimate from a sample.
 struct KeySummary {
   float k_sum[kLargestQuantizedHead];
   float v_sum[kLargestQuantizedHead];
@@ -52,7 +52,8 @@ class Quantizer {
   // Writes this rank's summaries, [sequences, kv_heads].
   virtual absl::Status Summarize(const Operands& exact, KeySummary* summaries) = 0;
 
-  // Takes those of all ranks, [ranks, sequences, kv_heads], and so finds the same centres as they.
+  // Follows Summarize, with the same operands. It takes the summaries of all ranks,
+  // [ranks, sequences, kv_heads], and so finds the same centres as they.
   virtual absl::StatusOr<QuantizedOperands> Quantize(const Operands& exact,
                                                      const KeySummary* summaries, int ranks) = 0;
 };
