@@ -1,7 +1,8 @@
 # Pure and free of CUDA, so that the coordinator can plan on a host without a GPU.
 ringattn_library(ringattn_plan
-  SOURCES plan/context_plan.cc plan/cost_model.cc plan/plan.cc plan/problem.cc plan/sage_policy.cc
-          plan/sharding.cc plan/slices.cc plan/spec.cc plan/workspace.cc
+  SOURCES plan/balance.cc plan/context_plan.cc plan/cost_model.cc plan/kept_blocks.cc plan/plan.cc
+          plan/problem.cc plan/sage_policy.cc plan/sharding.cc plan/slices.cc plan/spec.cc
+          plan/workspace.cc
   PUBLIC ringattn_kernel_contract absl::status absl::statusor
   PRIVATE absl::strings)
 target_include_directories(ringattn_plan PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)

@@ -6,6 +6,28 @@
 
 namespace ringattn::internal {
 
+// Calls visit(rows, consecutive heads of the caller's, where those lie in the workspace) for all of
+// the tensor's pieces. A piece has several such parts if the layout has reordered the heads.
+template <typename Visit>
+void AllToAll::ForEachPart(const Tensor& tensor, Visit visit) const {
+  const int sharing = tensor.side == Side::kKey ? job_.spec->heads / job_.spec->kv_heads : 1;
+  const auto head_at = [&](int place) { return job_.layout.HeadAt(place * sharing) / sharing; };
+  for (const Piece& piece : tensor.pieces) {
+    const Rows whole = Locate(tensor, piece);
+    for (int done = 0; piece.rows.length > 0 && done < piece.heads.count;) {
+      const int place = piece.heads.first + done;
+      HeadRange heads = {head_at(place), 1};
+      while (done + heads.count < piece.heads.count &&
+             head_at(place + heads.count) == heads.first + heads.count) {
+        ++heads.count;
+      }
+      visit(piece.rows, heads,
+            Rows{static_cast<std::byte*>(whole.data) + tensor.Bytes(1, done), whole.stride});
+      done += heads.count;
+    }
+  }
+}
+
 AllToAll::AllToAll(kernels::Device& device, const Assignment& job, Exchange& exchange,
                    const kernels::Buffer& scratch)
     : device_(device),
@@ -41,7 +63,12 @@ AllToAll::AllToAll(kernels::Device& device, const Assignment& job, Exchange& exc
   for (const TensorName name : {kQ, kK, kV}) ListInputs(tensors_[name]);
   // Another rank may want the log-sum-exp even if this one does not.
   for (const TensorName name : {kOut, kLse}) ListResults(tensors_[name]);
-  for (const Tensor& tensor : tensors_) copies_.reserve(tensor.pieces.size());
+  for (const Tensor& tensor : tensors_) {
+    size_t parts = 0;
+    for (const Piece& piece : tensor.pieces)
+      parts += job.layout.head_order.empty() ? 1 : piece.heads.count;
+    copies_.reserve(parts);
+  }
 }
 
 int64_t AllToAll::OffsetOf(const Tensor& tensor, const Member& member, int chunk,
@@ -202,37 +229,34 @@ Rows AllToAll::Locate(const Tensor& tensor, const Piece& piece) const {
 
 absl::Status AllToAll::PackTensor(const Tensor& tensor, ConstRows from) {
   copies_.clear();
-  for (const Piece& piece : tensor.pieces) {
-    if (piece.rows.length == 0 || piece.heads.count == 0) continue;
-    const int64_t first = piece.rows.row * from.stride + piece.heads.first * tensor.size;
+  ForEachPart(tensor, [&](RowRun rows, HeadRange heads, Rows to) {
+    const int64_t first = rows.row * from.stride + heads.first * tensor.size;
     copies_.push_back(
         {.dtype = tensor.dtype,
-         .rows = piece.rows.length,
-         .heads = piece.heads.count,
+         .rows = rows.length,
+         .heads = heads.count,
          .from = {static_cast<const std::byte*>(from.data) + first * SizeOf(tensor.dtype),
                   from.stride},
          .from_size = tensor.size,
-         .to = Locate(tensor, piece),
+         .to = to,
          .to_size = tensor.padded_size});
-  }
+  });
   return device_.CopyManyHeads(copies_);
 }
 
 absl::Status AllToAll::UnpackTensor(const Tensor& tensor, Rows to) {
   copies_.clear();
-  for (const Piece& piece : tensor.pieces) {
-    if (piece.rows.length == 0 || piece.heads.count == 0) continue;
-    const Rows from = Locate(tensor, piece);
-    const int64_t first = piece.rows.row * to.stride + piece.heads.first * tensor.size;
+  ForEachPart(tensor, [&](RowRun rows, HeadRange heads, Rows from) {
+    const int64_t first = rows.row * to.stride + heads.first * tensor.size;
     copies_.push_back(
         {.dtype = tensor.dtype,
-         .rows = piece.rows.length,
-         .heads = piece.heads.count,
+         .rows = rows.length,
+         .heads = heads.count,
          .from = {from.data, from.stride},
          .from_size = tensor.padded_size,
          .to = {static_cast<std::byte*>(to.data) + first * SizeOf(tensor.dtype), to.stride},
          .to_size = tensor.size});
-  }
+  });
   return device_.CopyManyHeads(copies_);
 }
 

@@ -102,6 +102,8 @@ class AllToAll {
   void ListInputs(Tensor& tensor);
   void ListResults(Tensor& tensor);
   void Add(const Messages& messages);
+  template <typename Visit>
+  void ForEachPart(const Tensor& tensor, Visit visit) const;
   Rows Locate(const Tensor& tensor, const Piece& piece) const;
   absl::Status PackTensor(const Tensor& tensor, ConstRows from);
   absl::Status UnpackTensor(const Tensor& tensor, Rows to);

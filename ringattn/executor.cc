@@ -10,6 +10,7 @@
 #include "ringattn/all_to_all.h"
 #include "ringattn/exchange.h"
 #include "ringattn/paced_kernel.h"
+#include "ringattn/plan/kept_blocks.h"
 #include "ringattn/plan/sage_policy.h"
 #include "ringattn/quantization.h"
 #include "ringattn/staging.h"
@@ -31,6 +32,18 @@ int64_t MostRingMessages(const Assignment& job) {
 
 bool OnSideQueue(int chunk) { return chunk % 2 == 1; }
 
+// The kernel's tables are by place in the layout's order of heads.
+kernels::AttentionProblem ProblemOf(const Assignment& job, HeadRange heads) {
+  kernels::AttentionProblem problem = MakeProblem(job.spec, job.format, heads);
+  if (job.layout.head_order.empty()) return problem;
+  const std::vector<float> by_head = problem.bias.table;
+  const int64_t width = std::ssize(by_head) / job.spec->heads;
+  for (auto to = problem.bias.table.begin(); const int head : job.layout.head_order) {
+    to = std::copy_n(by_head.begin() + head * width, width, to);
+  }
+  return problem;
+}
+
 class RingExecutor final : public Executor {
  public:
   RingExecutor(kernels::Device& device, Assignment job, Exchange exchange, kernels::Buffer scratch,
@@ -43,9 +56,10 @@ class RingExecutor final : public Executor {
         kind_(kind) {}
 
   absl::Status Prepare() {
+    RETURN_IF_ERROR(UploadBlockMask());
     const std::vector<HeadChunk> chunks = ChunksOfGroup(job_.spec, job_.layout, job_.group);
     for (const HeadChunk& heads : chunks) {
-      const kernels::AttentionProblem problem = MakeProblem(job_.spec, job_.format, heads.query);
+      const kernels::AttentionProblem problem = ProblemOf(job_, heads.query);
       ASSIGN_OR_RETURN(kind_, kernels::ChooseKernel(device_, problem, job_.plan.schedule, kind_));
     }
     for (const HeadChunk& heads : chunks) RETURN_IF_ERROR(PrepareChunk(heads));
@@ -56,7 +70,8 @@ class RingExecutor final : public Executor {
   }
 
   absl::Status Run(const AttentionTensors& given) override {
-    ASSIGN_OR_RETURN(const AttentionTensors tensors, CheckTensors(job_, given));
+    ASSIGN_OR_RETURN(AttentionTensors tensors, CheckTensors(job_, given));
+    if (job_.spec.kept_blocks()) tensors.block_mask = block_mask_.data<uint8_t>();
     const NvtxRange range("ringattn pass");
     absl::Status status = all_to_all_ ? RunAllToAll(tensors) : RunInPlace(tensors);
     if (!status.ok()) exchange_.Abandon();
@@ -131,11 +146,22 @@ class RingExecutor final : public Executor {
     return absl::OkStatus();
   }
 
+  absl::Status UploadBlockMask() {
+    if (job_.space.block_mask_bytes == 0) return absl::OkStatus();
+    ASSIGN_OR_RETURN(block_mask_, device_.Allocate(job_.space.block_mask_bytes));
+    for (int place = 0; place < job_.spec->block_mask->heads; ++place) {
+      const std::vector<uint8_t> kept = job_.spec.kept_blocks()->Unpack(job_.layout.HeadAt(place));
+      RETURN_IF_ERROR(
+          device_.Upload(block_mask_.data() + place * kept.size(), kept.data(), std::ssize(kept)));
+    }
+    return absl::OkStatus();
+  }
+
   absl::Status PrepareChunk(const HeadChunk& heads) {
     const int index = static_cast<int>(chunks_.size());
     Chunk& chunk = chunks_.emplace_back();
     if (heads.query.count == 0) return absl::OkStatus();
-    const kernels::AttentionProblem problem = MakeProblem(job_.spec, job_.format, heads.query);
+    const kernels::AttentionProblem problem = ProblemOf(job_, heads.query);
     if (job_.spec->sage) {
       ASSIGN_OR_RETURN(
           std::unique_ptr<kernels::Quantizer> quantizer,
@@ -146,7 +172,8 @@ class RingExecutor final : public Executor {
     }
     if (job_.plan.query_rows == 0) return absl::OkStatus();
     ASSIGN_OR_RETURN(chunk.kernel, PreparePacedAttention(device_, exchange_.pacer(), kind_, problem,
-                                                         job_.plan.schedule, OnSideQueue(index)));
+                                                         job_.plan.schedule, OnSideQueue(index),
+                                                         job_.spec.kept_blocks().get()));
     return absl::OkStatus();
   }
 
@@ -216,6 +243,7 @@ class RingExecutor final : public Executor {
   const int kv_heads_;
   Exchange exchange_;
   const kernels::Buffer scratch_;
+  kernels::Buffer block_mask_;          // If the spec has its values.
   KernelKind kind_;                     // One that takes every chunk, once they are prepared.
   std::optional<AllToAll> all_to_all_;  // With several head groups.
   std::vector<Chunk> chunks_;           // One, unless the ring has a single position.

@@ -55,12 +55,12 @@ class PacedKernel final : public kernels::BlockKernel {
 absl::StatusOr<std::unique_ptr<kernels::BlockKernel>> PreparePacedAttention(
     kernels::Device& device, Pacer* pacer, KernelKind kind,
     const kernels::AttentionProblem& problem, const kernels::BlockSchedule& schedule,
-    bool on_side_queue) {
+    bool on_side_queue, const KeptBlocks* kept) {
   if (pacer == nullptr) return device.PrepareAttention(kind, problem, schedule);
   const SliceSize size = kernels::CutsStepsIntoParts(kind)
                              ? kWholeSteps
                              : SliceSizeFor(device.info(), problem, pacer->slice_flops());
-  const SlicedSchedule slices = CutIntoSlices(schedule, problem.mask, size);
+  const SlicedSchedule slices = CutIntoSlices(schedule, problem.mask, size, kept);
   ASSIGN_OR_RETURN(auto kernel, device.PrepareAttention(kind, problem, slices.schedule));
   return std::make_unique<PacedKernel>(*pacer, std::move(kernel), slices, FlopsPerPair(problem),
                                        on_side_queue);

@@ -152,10 +152,11 @@ bool Rank::Fits(const ValidSpec& spec, const Layout& layout, bool strided) const
 
 absl::StatusOr<Layout> Rank::Place(const ValidSpec& spec, const AttentionOptions& options) const {
   const int ranks = group().size();
-  Layout layout = ChooseLayout(spec, ranks, options.strategy);
+  std::shared_ptr<const Shards> shards;
   if (options.shards) {
-    ASSIGN_OR_RETURN(layout.shards, CheckShards(spec, ranks, *options.shards));
+    ASSIGN_OR_RETURN(shards, CheckShards(spec, ranks, *options.shards));
   }
+  Layout layout = ChooseLayout(spec, ranks, options.strategy, std::move(shards));
   if (options.strategy != Strategy::kAuto || !CanEstimate(slowest_, spec->dtype, ranks)) {
     return layout;
   }

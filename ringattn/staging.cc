@@ -58,6 +58,16 @@ absl::StatusOr<AttentionTensors> CheckTensors(const Assignment& job, AttentionTe
       job.plan.max_key_rows > 0) {
     return absl::InvalidArgumentError("dense_bias is null, but the spec has one");
   }
+  if (tensors.block_mask != nullptr && (!spec.block_mask || job.spec.kept_blocks())) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("block_mask is set in the tensors, but the spec ",
+                     spec.block_mask ? "already has its values" : "has none"));
+  }
+  if (tensors.block_mask == nullptr && !job.spec.kept_blocks() &&
+      ShapeOf(spec.block_mask).bytes() > 0) {
+    return absl::InvalidArgumentError(
+        "block_mask is null in the tensors, but the spec has one without its values");
+  }
   return tensors;
 }
 

@@ -1,9 +1,11 @@
 #include "ringattn/plan/cost_model.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "absl/strings/str_cat.h"
 #include "kernels/arithmetic.h"
+#include "ringattn/plan/kept_blocks.h"
 #include "ringattn/plan/plan.h"
 #include "ringattn/plan/problem.h"
 
@@ -25,16 +27,33 @@ double FlopsOf(const Hardware& hardware, DType dtype) {
   return dtype == DType::kF32 ? hardware.f32_flops : hardware.flops;
 }
 
+// Each head's work over the mean head's, in the layout's order of heads.
+std::vector<double> WeighHeads(const ValidSpec& spec, const Layout& layout) {
+  std::vector<double> weights(spec->heads, 1);
+  const KeptBlocks* const kept = spec.kept_blocks().get();
+  if (kept == nullptr) return weights;
+  for (int place = 0; place < spec->heads; ++place) {
+    weights[place] = kept->BlocksOfHead(layout.HeadAt(place));
+  }
+  const double total = std::max(std::reduce(weights.begin(), weights.end()), 1.0);
+  for (double& weight : weights) weight = weight * spec->heads / total;
+  return weights;
+}
+
 class Estimator {
  public:
   Estimator(const ValidSpec& spec, const Hardware& hardware, const Layout& layout)
-      : spec_(spec), hardware_(hardware), mesh_(layout.mesh), loads_(SurveySteps(spec, layout)) {
+      : spec_(spec),
+        hardware_(hardware),
+        mesh_(layout.mesh),
+        loads_(SurveySteps(spec, layout)),
+        head_weights_(WeighHeads(spec, layout)) {
     chunks_.resize(CountHeadChunks(spec, layout));
-    std::pair<int, int> most;
+    std::pair<double, int> most;
     for (int group = 0; group < mesh_.head_groups; ++group) {
       const GroupHeads heads = HeadsOfGroup(spec, layout, group);
-      if (std::pair(heads.query.count, heads.kv.count) <= most) continue;
-      most = {heads.query.count, heads.kv.count};
+      if (std::pair(Weight(heads.query), heads.kv.count) <= most) continue;
+      most = {Weight(heads.query), heads.kv.count};
       chunks_ = ChunksOfGroup(spec, layout, group);
     }
     if (!layout.shards || mesh_.head_groups == 1) return;
@@ -58,6 +77,11 @@ class Estimator {
  private:
   int64_t Bytes(int values) const { return values * SizeOf(spec_->dtype); }
 
+  double Weight(HeadRange heads) const {
+    const auto first = head_weights_.begin() + heads.first;
+    return std::reduce(first, first + heads.count);
+  }
+
   // What a rank holds of one chunk's inputs, and of its results.
   int64_t BytesIn(int chunk) const {
     if (chunk == std::ssize(chunks_)) return 0;
@@ -73,7 +97,7 @@ class Estimator {
   }
 
   double ComputeSeconds(int step, int chunk) const {
-    return 2 * loads_[step].pairs * chunks_[chunk].query.count *
+    return 2 * loads_[step].pairs * Weight(chunks_[chunk].query) *
            (spec_->head_size + spec_->v_head_size) / FlopsOf(hardware_, spec_->dtype) /
            (spec_->sage ? kSageSpeed : 1);
   }
@@ -116,7 +140,8 @@ class Estimator {
   const Hardware& hardware_;
   const Mesh mesh_;
   const std::vector<StepLoad> loads_;
-  std::vector<HeadChunk> chunks_;  // Of the head group with most heads.
+  const std::vector<double> head_weights_;
+  std::vector<HeadChunk> chunks_;  // Of the head group with most work.
   int64_t runs_ = 1;               // Of rows, that a rank sends to each peer in an all-to-all.
 };
 

@@ -2,15 +2,21 @@
 
 #include <algorithm>
 #include <span>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "kernels/arithmetic.h"
+#include "ringattn/plan/kept_blocks.h"
 
 namespace ringattn::internal {
 namespace {
 
 // Forwarding a gap this short costs less than the message that would be needed to leave it out.
 constexpr int64_t kForwardedGap = 32;
+// How many more messages a block mask may cut a transfer into than its owner has ranges of keys.
+constexpr size_t kMostExtraRuns = 16;
+// Fetching uses links between all positions, and not only neighbours. It must save so much.
+constexpr double kMostFetchedShare = 0.75;
 
 int64_t PageRows(const ValidSpec& spec) { return spec->sage ? kernels::kPageKeys : 1; }
 
@@ -41,6 +47,19 @@ class RowSet {
   const std::vector<RowRun>& runs() const { return runs_; }
   int64_t rows() const { return runs_.empty() ? 0 : packed_rows_.back() + runs_.back().length; }
 
+  // With its smallest gaps filled, so that it has at most `most` runs.
+  RowSet Coarsened(size_t most) && {
+    if (runs_.size() <= most) return std::move(*this);
+    std::vector<RowRun> gaps;
+    for (size_t i = 1; i < runs_.size(); ++i) {
+      gaps.push_back({runs_[i - 1].end(), runs_[i].row - runs_[i - 1].end()});
+    }
+    std::ranges::stable_sort(gaps, {}, &RowRun::length);
+    gaps.resize(runs_.size() - most);
+    gaps.insert(gaps.end(), runs_.begin(), runs_.end());
+    return {std::move(gaps), 0};
+  }
+
   // `row` is in the set.
   int64_t PackedRow(int64_t row) const {
     const auto run = std::partition_point(runs_.begin(), runs_.end(),
@@ -57,12 +76,25 @@ class RowSet {
 class Ring {
  public:
   Ring(const ValidSpec& spec, const Layout& layout)
-      : spec_(spec), size_(layout.mesh.ring_size), direct_(spec->window.has_value()) {
+      : spec_(spec),
+        kept_(spec.kept_blocks().get()),
+        size_(layout.mesh.ring_size),
+        direct_(spec->window.has_value()),
+        seen_(size_) {
     for (int position = 0; position < size_; ++position) {
       queries_.push_back(PositionShard(spec, Side::kQuery, layout, position));
       keys_.push_back(StoredKeys(spec, layout, position));
+      if (kept_ == nullptr) continue;
+      for (const TokenRange& range : queries_.back()) {
+        seen_[position].push_back(
+            kept_->SeenKeys(SegmentOf(spec, range), spec->kv_lengths[range.sequence]));
+      }
     }
-    for (int owner = 0; owner < size_; ++owner) held_.push_back(FindHeldRows(owner));
+    held_ = FindHeldRows(direct_);
+    if (kept_ == nullptr || direct_) return;
+    Holdings fetched = FindHeldRows(/*direct=*/true);
+    direct_ = MovedRows(fetched) < kMostFetchedShare * MovedRows(held_);
+    if (direct_) held_ = std::move(fetched);
   }
 
   int size() const { return size_; }
@@ -73,71 +105,123 @@ class Ring {
 
   // The rows of `owner` that position owner + shift holds.
   const RowSet& held(int owner, int shift) const { return held_[owner][shift]; }
+  int64_t moved_rows() const { return MovedRows(held_); }
 
-  // Of a range's first query, counted in keys.
-  int64_t PositionOf(const TokenRange& queries) const {
-    return queries.position + spec_->kv_lengths[queries.sequence] -
-           spec_->lengths[queries.sequence];
-  }
-
-  // Calls visit(index of a query range, the part of a key range that it sees), in order.
+  // Calls visit(index of a query range, the part of a key range within its window), in order.
   template <typename Visit>
-  void ForEachVisible(int viewer, int owner, Visit visit) const {
+  void ForEachInWindow(int viewer, int owner, Visit visit) const {
     const kernels::Mask mask = spec_.mask();
     auto first = keys_[owner].begin();
     const auto last = keys_[owner].end();
     for (int index = 0; index < std::ssize(queries_[viewer]); ++index) {
-      const TokenRange& queries = queries_[viewer][index];
-      const int64_t position = PositionOf(queries);
+      const kernels::QuerySegment queries = SegmentOf(spec_, queries_[viewer][index]);
+      const int64_t position = queries.position;
       while (first != last && first->sequence < queries.sequence) ++first;
       for (auto keys = first; keys != last && keys->sequence == queries.sequence; ++keys) {
-        const int64_t begin = std::max(keys->position, position - mask.left);
+        int64_t begin = std::max(keys->position, position - mask.left);
         const int64_t end =
             std::min(keys->position + keys->length, position + queries.length + mask.right);
         if (begin >= end) continue;
-        visit(index,
-              TokenRange{keys->sequence, begin, end - begin, keys->row + begin - keys->position});
+        if (spec_->block_mask)
+          begin = std::max(keys->position, begin - begin % kMaskedRunAlignment);
+        visit(index, Within(*keys, {begin, end - begin}));
       }
     }
   }
 
+  // Calls visit(each part of those keys that the block mask does not hide from the whole range).
+  template <typename Visit>
+  void ForEachSeen(int viewer, int index, const TokenRange& keys, Visit visit) const {
+    if (kept_ == nullptr) return visit(keys);
+    for (const RowRun& run : SeenAmong(viewer, index, keys)) visit(Within(keys, run));
+  }
+
+  double Pairs(int viewer, int index, const TokenRange& keys) const {
+    const kernels::QuerySegment queries = SegmentOf(spec_, queries_[viewer][index]);
+    const RowRun run = {keys.position, keys.length};
+    if (kept_ == nullptr)
+      return VisiblePairs(spec_.mask(), {queries.position, queries.length}, run);
+    return SeenAmong(viewer, index, keys).empty() ? 0 : kept_->BlockPairs(queries, run);
+  }
+
  private:
+  using Holdings = std::vector<std::vector<RowSet>>;  // By owner and shift.
+
+  static TokenRange Within(const TokenRange& keys, RowRun positions) {
+    const int64_t begin = std::max(keys.position, positions.row);
+    const int64_t end = std::min(keys.position + keys.length, positions.end());
+    return {keys.sequence, begin, end - begin, keys.row + begin - keys.position};
+  }
+
+  static int64_t MovedRows(const Holdings& held) {
+    int64_t rows = 0;
+    for (const std::vector<RowSet>& shifts : held) {
+      for (size_t shift = 1; shift < shifts.size(); ++shift) rows += shifts[shift].rows();
+    }
+    return rows;
+  }
+
+  std::span<const RowRun> SeenAmong(int viewer, int index, const TokenRange& keys) const {
+    const std::vector<RowRun>& seen = seen_[viewer][index];
+    return {std::ranges::upper_bound(seen, keys.position, {}, &RowRun::end),
+            std::ranges::lower_bound(seen, keys.position + keys.length, {}, &RowRun::row)};
+  }
+
   RowRun WholePages(RowRun run) const {
     const int64_t first = run.row - run.row % PageRows(spec_);
     return {first, RoundUp(run.end(), PageRows(spec_)) - first};
   }
 
-  std::vector<RowSet> FindHeldRows(int owner) const {
-    std::vector<RowSet> held(size_);
-    held[0] = RowSet({WholePages({0, CountRows(keys_[owner])})}, 0);
-    for (int shift = size_ - 1; shift > 0; --shift) {
-      std::vector<RowRun> runs;
-      if (!direct_ && shift + 1 < size_) runs = held[shift + 1].runs();
-      ForEachVisible(Wrap(owner + shift), owner, [&](int, const TokenRange& keys) {
-        runs.push_back(WholePages({keys.row, keys.length}));
-      });
-      held[shift] = RowSet(std::move(runs), direct_ ? 0 : kForwardedGap);
+  Holdings FindHeldRows(bool direct) const {
+    Holdings all(size_, std::vector<RowSet>(size_));
+    for (int owner = 0; owner < size_; ++owner) {
+      std::vector<RowSet>& held = all[owner];
+      held[0] = RowSet({WholePages({0, CountRows(keys_[owner])})}, 0);
+      const size_t most_runs = kept_ != nullptr ? keys_[owner].size() + kMostExtraRuns : SIZE_MAX;
+      for (int shift = size_ - 1; shift > 0; --shift) {
+        std::vector<RowRun> runs;
+        if (!direct && shift + 1 < size_) runs = held[shift + 1].runs();
+        const int viewer = Wrap(owner + shift);
+        ForEachInWindow(viewer, owner, [&](int queries, const TokenRange& near) {
+          ForEachSeen(viewer, queries, near, [&](const TokenRange& keys) {
+            runs.push_back(WholePages({keys.row, keys.length}));
+          });
+        });
+        held[shift] = RowSet(std::move(runs), direct ? 0 : kForwardedGap).Coarsened(most_runs);
+      }
     }
-    return held;
+    return all;
   }
 
   const ValidSpec& spec_;
+  const KeptBlocks* const kept_;
   const int size_;
-  const bool direct_;
+  bool direct_;
   std::vector<std::vector<TokenRange>> queries_;
   std::vector<std::vector<TokenRange>> keys_;
-  std::vector<std::vector<RowSet>> held_;
+  std::vector<std::vector<std::vector<RowRun>>> seen_;  // SeenKeys, by position and query range.
+  Holdings held_;
 };
 
+// A kernel skips hidden blocks by itself, so a segment ends only where the step's rows do.
 std::vector<kernels::Block> BlocksAt(const Ring& ring, int position, int shift) {
   const int owner = ring.Wrap(position - shift);
   std::vector<kernels::Block> blocks;
-  ring.ForEachVisible(position, owner, [&](int queries, const TokenRange& keys) {
-    if (blocks.empty() || blocks.back().queries != queries) blocks.push_back({.queries = queries});
-    blocks.back().keys.push_back(
-        {.row = static_cast<int32_t>(ring.held(owner, shift).PackedRow(keys.row)),
-         .length = static_cast<int32_t>(keys.length),
-         .position = static_cast<int32_t>(keys.position)});
+  ring.ForEachInWindow(position, owner, [&](int queries, const TokenRange& near) {
+    kernels::KeySegment* open = nullptr;
+    ring.ForEachSeen(position, queries, near, [&](const TokenRange& keys) {
+      const kernels::KeySegment segment = {
+          .row = static_cast<int32_t>(ring.held(owner, shift).PackedRow(keys.row)),
+          .length = static_cast<int32_t>(keys.length),
+          .position = static_cast<int32_t>(keys.position)};
+      if (open != nullptr && segment.row - open->row == segment.position - open->position) {
+        open->length = segment.row + segment.length - open->row;
+        return;
+      }
+      if (blocks.empty() || blocks.back().queries != queries)
+        blocks.push_back({.queries = queries});
+      open = &blocks.back().keys.emplace_back(segment);
+    });
   });
   return blocks;
 }
@@ -195,11 +279,7 @@ Plan MakePlan(const ValidSpec& spec, const Layout& layout, int position) {
     plan.max_key_rows = std::max(plan.max_key_rows, CountTokens(ring.keys(other)));
   }
   for (const TokenRange& queries : ring.queries(position)) {
-    plan.schedule.queries.push_back({.row = static_cast<int32_t>(queries.row),
-                                     .length = static_cast<int32_t>(queries.length),
-                                     .index = static_cast<int32_t>(queries.position),
-                                     .position = static_cast<int32_t>(ring.PositionOf(queries)),
-                                     .sequence = static_cast<int32_t>(queries.sequence)});
+    plan.schedule.queries.push_back(SegmentOf(spec, queries));
   }
   for (int shift = 0; shift < ring.size(); ++shift) {
     if (shift > 0) {
@@ -248,11 +328,9 @@ std::vector<StepLoad> SurveySteps(const ValidSpec& spec, const Layout& layout) {
     for (int position = 0; position < ring.size(); ++position) {
       const std::vector<TokenRange>& queries = ring.queries(position);
       double pairs = 0;
-      ring.ForEachVisible(
-          position, ring.Wrap(position - shift), [&](int i, const TokenRange& keys) {
-            pairs += VisiblePairs(spec.mask(), {ring.PositionOf(queries[i]), queries[i].length},
-                                  {keys.position, keys.length});
-          });
+      ring.ForEachInWindow(
+          position, ring.Wrap(position - shift),
+          [&](int i, const TokenRange& keys) { pairs += ring.Pairs(position, i, keys); });
       load.query_rows = std::max(load.query_rows, CountRows(queries));
       load.own_keys = std::max(load.own_keys, CountTokens(ring.keys(position)));
       load.pairs = std::max(load.pairs, pairs);
@@ -277,12 +355,7 @@ double VisiblePairs(const kernels::Mask& mask, RowRun queries, RowRun keys) {
 }
 
 int64_t CountMovedRows(const ValidSpec& spec, const Layout& layout) {
-  const Ring ring(spec, layout);
-  int64_t rows = 0;
-  for (int owner = 0; owner < ring.size(); ++owner) {
-    for (int shift = 1; shift < ring.size(); ++shift) rows += ring.held(owner, shift).rows();
-  }
-  return rows;
+  return Ring(spec, layout).moved_rows();
 }
 
 }  // namespace ringattn::internal

@@ -5,7 +5,9 @@
 // is filled while step s - 1 computes. Shifts at which no position holds anything have no step.
 //
 // Without a window, rows go from neighbour to neighbour for as long as a position further on can
-// see them. With one, each position fetches from the owner exactly the rows that it can see.
+// see them. With one, each position fetches from the owner exactly the rows that it can see. Under
+// a known block mask, rows in hidden blocks are not seen, and fetching is used if it moves clearly
+// fewer. The smallest hidden gaps travel too, where leaving them out would take many messages.
 //
 // In 8 bits, keys are stored in pages (kernels/pages.h), and only whole pages move. Each range of a
 // position's keys then starts a page, and rows are counted with the gaps that this leaves.
@@ -52,7 +54,8 @@ struct Plan {
 // A position's keys, in the rows where step 0 holds them.
 std::vector<TokenRange> StoredKeys(const ValidSpec& spec, const Layout& layout, int position);
 
-// Takes time in proportion to sequences * ring_size^2, whatever the lengths.
+// Takes time in proportion to sequences * ring_size^2, whatever the lengths, and one pass over
+// any block mask.
 Plan MakePlan(const ValidSpec& spec, const Layout& layout, int position);
 
 // The same work for a position that is alone, as position 0 of its group. Row r of every buffer
@@ -64,7 +67,7 @@ struct StepLoad {
   int64_t query_rows = 0;
   int64_t key_rows = 0;
   int64_t own_keys = 0;
-  double pairs = 0;
+  double pairs = 0;  // In the mean head. A block that a known mask keeps counts whole.
 };
 std::vector<StepLoad> SurveySteps(const ValidSpec& spec, const Layout& layout);
 

@@ -61,12 +61,6 @@ kernels::Bias MakeBias(const AttentionSpec& spec) {
   return {.kind = kernels::BiasKind::kAlibi, .table = spec.alibi_slopes};
 }
 
-kernels::BlockMaskShape ShapeOf(const std::optional<BlockMask>& mask) {
-  if (!mask) return {};
-  return {mask->block_size, mask->heads, static_cast<int32_t>(mask->query_blocks),
-          static_cast<int32_t>(mask->key_blocks)};
-}
-
 kernels::TokenRun ToTokenRun(const TokenRange& range) {
   return {static_cast<int32_t>(range.sequence), static_cast<int32_t>(range.row),
           static_cast<int32_t>(range.length)};
@@ -80,6 +74,12 @@ HeadFormat::HeadFormat(const ValidSpec& spec, DeviceKind device)
       qk_size(RoundUp(spec->head_size, alignment / SizeOf(dtype))),
       v_size(RoundUp(spec->v_head_size, alignment / SizeOf(dtype))),
       padded(qk_size != spec->head_size || v_size != spec->v_head_size) {}
+
+kernels::BlockMaskShape ShapeOf(const std::optional<BlockMask>& mask) {
+  if (!mask) return {};
+  return {mask->block_size, mask->heads, static_cast<int32_t>(mask->query_blocks),
+          static_cast<int32_t>(mask->key_blocks)};
+}
 
 kernels::AttentionProblem MakeProblem(const ValidSpec& spec, const HeadFormat& format,
                                       HeadRange heads) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "kernels/block_attention.h"
 #include "kernels/quantizer.h"
@@ -31,6 +32,8 @@ struct HeadFormat {
 };
 
 constexpr int64_t LseBytes(int64_t rows, int heads) { return rows * heads * SizeOf(DType::kF32); }
+
+kernels::BlockMaskShape ShapeOf(const std::optional<BlockMask>& mask);
 
 kernels::AttentionProblem MakeProblem(const ValidSpec& spec, const HeadFormat& format,
                                       HeadRange heads);

@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "kernels/arithmetic.h"
+#include "ringattn/plan/balance.h"
 
 namespace ringattn::internal {
 namespace {
@@ -34,16 +35,6 @@ class Dealer {
   const int parts_;
   int64_t next_ = 0;
 };
-
-void Append(std::vector<TokenRange>& shard, int64_t sequence, int64_t position, int64_t length) {
-  if (length <= 0) return;
-  if (!shard.empty() && shard.back().sequence == sequence &&
-      shard.back().position + shard.back().length == position) {
-    shard.back().length += length;
-    return;
-  }
-  shard.push_back({sequence, position, length, CountRows(shard)});
-}
 
 bool ComesBefore(const TokenRange& a, const TokenRange& b) {
   return std::tie(a.sequence, a.position) < std::tie(b.sequence, b.position);
@@ -88,7 +79,7 @@ absl::StatusOr<std::vector<TokenRange>> CheckShard(const char* field, size_t ran
     if (!shard.empty() && ComesBefore(range, shard.back())) {
       return bad("is out of order: ranges go by sequence, and then by position");
     }
-    Append(shard, range.sequence, range.position, range.length);
+    AppendTokens(shard, range.sequence, range.position, range.length);
   }
   return shard;
 }
@@ -137,6 +128,17 @@ int HybridHeadGroups(const ValidSpec& spec, int ranks) {
 
 }  // namespace
 
+void AppendTokens(std::vector<TokenRange>& shard, int64_t sequence, int64_t position,
+                  int64_t length) {
+  if (length <= 0) return;
+  if (!shard.empty() && shard.back().sequence == sequence &&
+      shard.back().position + shard.back().length == position) {
+    shard.back().length += length;
+    return;
+  }
+  shard.push_back({sequence, position, length, CountRows(shard)});
+}
+
 absl::StatusOr<std::shared_ptr<const Shards>> CheckShards(const ValidSpec& spec, int ranks,
                                                           const Shards& shards) {
   auto checked = std::make_shared<Shards>();
@@ -160,9 +162,14 @@ Layout ChooseLayout(const ValidSpec& spec, int ranks, Strategy strategy,
   const kernels::Mask mask = spec.mask();
   const int64_t longest = *std::max_element(spec->kv_lengths.begin(), spec->kv_lengths.end());
   const bool zigzag = groups < ranks && mask.right == 0 && int64_t{mask.left} * 10 > longest;
-  return {.mesh = {groups, ranks / groups},
-          .order = zigzag ? TokenOrder::kZigzag : TokenOrder::kContiguous,
-          .shards = std::move(shards)};
+  Layout layout = {.mesh = {groups, ranks / groups},
+                   .order = zigzag ? TokenOrder::kZigzag : TokenOrder::kContiguous,
+                   .shards = std::move(shards)};
+  if (spec->block_mask && !layout.shards && layout.mesh.ring_size > 1) {
+    layout.shards = DealTokens(spec, layout.mesh);
+  }
+  DealHeads(spec, layout);
+  return layout;
 }
 
 std::vector<TokenRange> PositionShard(std::span<const int64_t> lengths, const Layout& layout,
@@ -174,8 +181,8 @@ std::vector<TokenRange> PositionShard(std::span<const int64_t> lengths, const La
     const int64_t mirrored = layout.order == TokenOrder::kZigzag ? length / 2 : 0;
     const RowRun early = dealer.Deal(length - mirrored, position);
     const RowRun late = dealer.Deal(mirrored, position);
-    Append(shard, sequence, early.row, early.length);
-    Append(shard, sequence, length - late.end(), late.length);
+    AppendTokens(shard, sequence, early.row, early.length);
+    AppendTokens(shard, sequence, length - late.end(), late.length);
   }
   return shard;
 }
@@ -188,7 +195,7 @@ std::vector<TokenRange> ShardOf(std::span<const int64_t> lengths, const Layout& 
   for (const TokenRange& range : whole) {
     const int64_t begin = std::max(range.row, own.row);
     const int64_t end = std::min(range.row + range.length, own.end());
-    Append(shard, range.sequence, range.position + begin - range.row, end - begin);
+    AppendTokens(shard, range.sequence, range.position + begin - range.row, end - begin);
   }
   return shard;
 }
@@ -208,7 +215,7 @@ std::vector<TokenRange> PositionShard(const ValidSpec& spec, Side side, const La
   const std::span all(keys ? layout.shards->keys : layout.shards->queries);
   std::vector<TokenRange> shard;
   for (const TokenRange& range : InOrder(all.subspan(position * groups, groups))) {
-    Append(shard, range.sequence, range.position, range.length);
+    AppendTokens(shard, range.sequence, range.position, range.length);
   }
   return shard;
 }

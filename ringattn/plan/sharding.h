@@ -41,13 +41,16 @@ struct Layout {
   // places from head_starts[g] up to the next start.
   std::vector<int> head_order;
   std::vector<int> head_starts;
+
+  int HeadAt(int place) const { return head_order.empty() ? place : head_order[place]; }
 };
 
 // The shards with their keys filled in and neighbouring ranges joined, or INVALID_ARGUMENT.
 absl::StatusOr<std::shared_ptr<const Shards>> CheckShards(const ValidSpec& spec, int ranks,
                                                           const Shards& shards);
 
-// The layout for `spec` on exactly `ranks` ranks. It keeps `shards`, if they are given.
+// The layout for `spec` on exactly `ranks` ranks. It keeps `shards`, if they are given. Under a
+// block mask it deals out tokens and heads by their work (balance.h).
 Layout ChooseLayout(const ValidSpec& spec, int ranks, Strategy strategy,
                     std::shared_ptr<const Shards> shards = nullptr);
 
@@ -68,6 +71,10 @@ std::vector<TokenRange> PositionShard(const ValidSpec& spec, Side side, const La
                                       int position);
 
 int64_t CountRows(std::span<const TokenRange> shard);
+
+// Adds tokens in the shard's next rows, to its last range if they continue it.
+void AppendTokens(std::vector<TokenRange>& shard, int64_t sequence, int64_t position,
+                  int64_t length);
 
 struct RowRun {
   int64_t row = 0;

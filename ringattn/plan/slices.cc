@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "kernels/arithmetic.h"
+#include "ringattn/plan/kept_blocks.h"
 #include "ringattn/plan/plan.h"
 
 namespace ringattn::internal {
@@ -13,22 +14,29 @@ namespace {
 using kernels::Block;
 using kernels::QuerySegment;
 
-double PairsOf(const QuerySegment& queries, const Block& block, const kernels::Mask& mask) {
-  double pairs = 0;
-  for (const kernels::KeySegment& keys : block.keys) {
-    pairs += VisiblePairs(mask, {queries.position, queries.length}, {keys.position, keys.length});
+struct Masks {
+  kernels::Mask window;
+  const KeptBlocks* kept;
+
+  double PairsOf(const QuerySegment& queries, const Block& block) const {
+    double pairs = 0;
+    for (const kernels::KeySegment& keys : block.keys) {
+      const RowRun run = {keys.position, keys.length};
+      pairs += kept != nullptr ? kept->BlockPairs(queries, run)
+                               : VisiblePairs(window, {queries.position, queries.length}, run);
+    }
+    return pairs;
   }
-  return pairs;
-}
+};
 
 // Appends the pieces of each query segment, and gives the index of each one's first.
-std::vector<int> CutQueries(const kernels::BlockSchedule& schedule, const kernels::Mask& mask,
+std::vector<int> CutQueries(const kernels::BlockSchedule& schedule, const Masks& masks,
                             const SliceSize& size, std::vector<QuerySegment>& pieces) {
   std::vector<double> most_pairs(schedule.queries.size());
   for (const std::vector<Block>& step : schedule.steps) {
     for (const Block& block : step) {
       most_pairs[block.queries] = std::max(most_pairs[block.queries],
-                                           PairsOf(schedule.queries[block.queries], block, mask));
+                                           masks.PairsOf(schedule.queries[block.queries], block));
     }
   }
   std::vector<int> firsts = {0};
@@ -66,9 +74,10 @@ double FlopsPerPair(const kernels::AttentionProblem& problem) {
 }
 
 SlicedSchedule CutIntoSlices(const kernels::BlockSchedule& schedule, const kernels::Mask& mask,
-                             const SliceSize& size) {
+                             const SliceSize& size, const KeptBlocks* kept) {
+  const Masks masks = {mask, kept};
   SlicedSchedule result = {.step_starts = {0}};
-  const std::vector<int> firsts = CutQueries(schedule, mask, size, result.schedule.queries);
+  const std::vector<int> firsts = CutQueries(schedule, masks, size, result.schedule.queries);
   std::vector<std::vector<Block>>& slices = result.schedule.steps;
   for (const std::vector<Block>& step : schedule.steps) {
     std::vector<Block> blocks;
@@ -82,7 +91,7 @@ SlicedSchedule CutIntoSlices(const kernels::BlockSchedule& schedule, const kerne
     for (const Block& block : step) {
       for (int piece = firsts[block.queries]; piece < firsts[block.queries + 1]; ++piece) {
         blocks.push_back({piece, block.keys});
-        pairs += PairsOf(result.schedule.queries[piece], block, mask);
+        pairs += masks.PairsOf(result.schedule.queries[piece], block);
         rows += result.schedule.queries[piece].length;
         if (pairs >= size.pairs && rows >= size.least_rows) close();
       }

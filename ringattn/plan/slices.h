@@ -12,6 +12,8 @@
 
 namespace ringattn::internal {
 
+class KeptBlocks;
+
 struct SliceSize {
   double pairs = 0;          // Of a query and a key, above 0.
   int64_t least_rows = 1;    // Fewer queries would leave too much of the device idle.
@@ -33,7 +35,8 @@ struct SlicedSchedule {
   std::vector<int> step_starts;     // Step s is the slices from step_starts[s] up to the next's.
 };
 
+// With `kept`, only the blocks that it keeps count as work.
 SlicedSchedule CutIntoSlices(const kernels::BlockSchedule& schedule, const kernels::Mask& mask,
-                             const SliceSize& size);
+                             const SliceSize& size, const KeptBlocks* kept = nullptr);
 
 }  // namespace ringattn::internal

@@ -9,6 +9,7 @@
 #include "base/status_macros.h"
 #include "kernels/arithmetic.h"
 #include "kernels/capabilities.h"
+#include "ringattn/plan/kept_blocks.h"
 #include "ringattn/plan/valid_spec.h"
 
 namespace ringattn {
@@ -202,13 +203,19 @@ absl::StatusOr<ValidSpec> ValidSpec::From(AttentionSpec spec) {
   if (spec.kv_heads == 0) spec.kv_heads = spec.heads;
   if (spec.v_head_size == 0) spec.v_head_size = spec.head_size;
   if (spec.kv_lengths.empty()) spec.kv_lengths = spec.lengths;
-  return ValidSpec(std::move(spec));
+  ValidSpec valid(std::move(spec));
+  if (const std::optional<BlockMask>& mask = valid->block_mask; mask && mask->kept) {
+    valid.kept_blocks_ =
+        std::make_shared<const KeptBlocks>(valid, KeptBlocks::Pack(*mask->kept, mask->key_blocks));
+  }
+  return valid;
 }
 
 absl::StatusOr<ValidSpec> ValidSpec::From(AttentionSpec spec,
                                           std::shared_ptr<const KeptBlocks> kept) {
+  if (kept != nullptr && spec.block_mask) spec.block_mask->kept = nullptr;
   ASSIGN_OR_RETURN(ValidSpec valid, From(std::move(spec)));
-  valid.kept_blocks_ = std::move(kept);
+  if (kept != nullptr) valid.kept_blocks_ = std::move(kept);
   return valid;
 }
 

@@ -16,7 +16,8 @@ class ValidSpec {
  public:
   static absl::StatusOr<ValidSpec> From(AttentionSpec spec);
 
-  // For a block mask whose values are at hand as bits. `kept` has the mask's shape, or is null.
+  // For a block mask whose values are at hand as bits. `kept` is null, or was made
+  // for a spec with the same lengths and masks.
   static absl::StatusOr<ValidSpec> From(AttentionSpec spec, std::shared_ptr<const KeptBlocks> kept);
 
   // `kv_heads`, `v_head_size` and `kv_lengths` are always set.

@@ -9,16 +9,16 @@
 namespace ringattn::internal {
 namespace {
 
-// K/V heads over all head groups. A head that two groups use counts twice.
-struct KvHeadCounts {
+// Heads over all head groups. A K/V head that two groups use counts twice.
+struct HeadCounts {
   int most = 0;
   int total = 0;
 };
 
-KvHeadCounts CountKvHeads(const ValidSpec& spec, const Layout& layout) {
-  KvHeadCounts counts;
+HeadCounts CountHeads(const ValidSpec& spec, const Layout& layout, HeadRange GroupHeads::*kind) {
+  HeadCounts counts;
   for (int group = 0; group < layout.mesh.head_groups; ++group) {
-    const int count = HeadsOfGroup(spec, layout, group).kv.count;
+    const int count = (HeadsOfGroup(spec, layout, group).*kind).count;
     counts.most = std::max(counts.most, count);
     counts.total += count;
   }
@@ -41,7 +41,7 @@ Workspace DescribeWorkspace(const ValidSpec& spec, const Layout& layout, int ran
   Workspace space;
   const auto inbox = [&](int64_t bytes) { return Carve(space.inbox_bytes, bytes); };
   const auto scratch = [&](int64_t bytes) { return Carve(space.scratch_bytes, bytes); };
-  const KvHeadCounts kv_heads = CountKvHeads(spec, layout);
+  const HeadCounts kv_heads = CountHeads(spec, layout, &GroupHeads::kv);
   const bool all_to_all = mesh.head_groups > 1;
 
   for (size_t step = 1; step < std::min<size_t>(plan.steps.size(), 3); ++step) {
@@ -59,7 +59,7 @@ Workspace DescribeWorkspace(const ValidSpec& spec, const Layout& layout, int ran
     space.summaries = mesh.ring_size > 1 ? inbox(bytes) : scratch(bytes);
   }
   if (all_to_all) {
-    const int most_heads = CeilDiv(spec->heads, mesh.head_groups);
+    const int most_heads = CountHeads(spec, layout, &GroupHeads::query).most;
     int64_t most_rows = CeilDiv(plan.max_query_rows, mesh.head_groups);
     for (int other = 0; layout.shards && other < mesh.ranks(); ++other) {
       most_rows = std::max(most_rows, rows_of(Side::kQuery, other));
@@ -83,6 +83,7 @@ Workspace DescribeWorkspace(const ValidSpec& spec, const Layout& layout, int ran
     space.staged.out = scratch(format.VBytes(plan.query_rows, own_heads));
   }
   if (all_to_all) space.staged.lse = scratch(LseBytes(plan.query_rows, own_heads));
+  if (spec.kept_blocks()) space.block_mask_bytes = ShapeOf(spec->block_mask).bytes();
   return space;
 }
 
@@ -94,7 +95,7 @@ int64_t ExecutorBytes(const ValidSpec& spec, const Layout& layout, int rank, boo
   for (const DeviceKind device : {DeviceKind::kCpu, DeviceKind::kCuda}) {
     const HeadFormat format(spec, device);
     const Workspace space = DescribeWorkspace(spec, layout, rank, plan, format, strided);
-    int64_t bytes = space.inbox_bytes + space.scratch_bytes;
+    int64_t bytes = space.inbox_bytes + space.scratch_bytes + space.block_mask_bytes;
     for (const HeadChunk& chunk : ChunksOfGroup(spec, layout, group)) {
       if (chunk.query.count == 0) continue;
       const kernels::AttentionProblem problem = MakeProblem(spec, format, chunk.query);
@@ -122,7 +123,7 @@ int64_t ExchangedBytes(const ValidSpec& spec, const Layout& layout) {
     bytes += static_cast<double>(spec->kv_lengths.size() * sizeof(kernels::KeySummary)) *
              mesh.ring_size * (mesh.ring_size - 1);
   }
-  bytes *= CountKvHeads(spec, layout).total;
+  bytes *= CountHeads(spec, layout, &GroupHeads::kv).total;
   for (int position = 0; mesh.head_groups > 1 && position < mesh.ring_size; ++position) {
     const int64_t queries = CountRows(PositionShard(spec, Side::kQuery, layout, position));
     const int64_t keys = CountRows(PositionShard(spec, Side::kKey, layout, position));

@@ -23,7 +23,7 @@ struct TensorOffsets {
   int64_t lse = 0;
 };
 
-// The one description of an executor's two allocations, which both sizes and carves them.
+// The one description of an executor's allocations, which both sizes and carves them.
 struct Workspace {
   // The inbox is laid out alike on every rank, so a sender knows where its bytes land.
   std::array<int64_t, 2> ring_k = {};  // The ping-pong buffers. In 8 bits, these hold pages.
@@ -38,6 +38,9 @@ struct Workspace {
   // In 8 bits, of every position's keys. They are in the inbox if there are several positions.
   int64_t summaries = 0;
   int64_t summary_bytes = 0;  // For each chunk of heads.
+
+  // The values of a known block mask. Unlike the rest, they last from one pass to the next.
+  int64_t block_mask_bytes = 0;
 };
 
 Workspace DescribeWorkspace(const ValidSpec& spec, const Layout& layout, int rank, const Plan& plan,
