@@ -12,6 +12,9 @@ namespace ringattn::kernels {
 // a new sum after about this many, and adds the sums in fp32. It is a multiple of every key tile.
 inline constexpr int32_t kLongestSum = 34'560;
 
+// Under a block mask, a GPU keeps or skips squares of up to this many queries and keys.
+inline constexpr int32_t kSparseTile = 128;
+
 // Up to `tile_rows` queries of one segment, at one step. Plain data, which a GPU reads as it is.
 struct Tile {
   QuerySegment queries;
@@ -31,6 +34,12 @@ struct TileSchedule {
 
 // A tile appears only in the steps where it sees a key. One that sees none appears in step 0.
 TileSchedule CutIntoTiles(const BlockSchedule& schedule, const Mask& mask, int tile_rows);
+
+// The same under a block mask, whose values are not known yet. A tile or a span that starts inside
+// a block ends with it, so each run of 64 of a tile's queries is in one block. Spans have at most
+// `span_keys` keys, and tiles share them. In 8 bits, each span is a page from its start.
+TileSchedule CutAtBlocks(const BlockSchedule& schedule, const AttentionProblem& problem,
+                         int tile_rows, int span_keys);
 
 int64_t CountKeys(const Tile& tile, const std::vector<KeySegment>& spans);
 

@@ -20,6 +20,11 @@ namespace {
 constexpr int kTileRows = 256;
 constexpr int kBlockKeys = 512;
 
+// Under a block mask, a tile and a span lie in one block.
+int TileRows(const AttentionProblem& problem) {
+  return problem.block_mask.size > 0 ? problem.block_mask.size : kTileRows;
+}
+
 struct Matrix {
   const float* data;
   int stride;
@@ -27,9 +32,9 @@ struct Matrix {
 
 // One tile and head: each row's running maximum and sum, then its accumulator.
 struct State {
-  explicit State(float* data) : max(data), sum(data + kTileRows), out(data + 2 * kTileRows) {}
+  State(float* data, int rows) : max(data), sum(data + rows), out(data + 2 * rows) {}
   static int64_t Floats(const AttentionProblem& problem) {
-    return int64_t{kTileRows} * (2 + problem.v_head_size);
+    return int64_t{TileRows(problem)} * (2 + problem.v_head_size);
   }
 
   float* max;
@@ -76,7 +81,8 @@ class CpuAttention final : public BlockKernel {
     const int64_t slot = int64_t{tile.slot} * problem_.heads + head;
     const State state(tile.finish && !tile.resume
                           ? scratch.state.get()
-                          : states_.data<float>() + slot * State::Floats(problem_));
+                          : states_.data<float>() + slot * State::Floats(problem_),
+                      TileRows(problem_));
     if (!tile.resume) {
       std::fill_n(state.max, rows, -INFINITY);
       std::fill_n(state.sum, rows, 0.0F);
@@ -87,6 +93,7 @@ class CpuAttention final : public BlockKernel {
     float* scores = scratch.scores.get();
     for (const KeySegment& span :
          std::span(schedule_.spans).subspan(tile.first_span, tile.span_count)) {
+      if (IsHidden(tile.queries, head, span, operands)) continue;
       for (int offset = 0; offset < span.length; offset += kBlockKeys) {
         const KeySegment keys{span.row + offset, std::min(kBlockKeys, span.length - offset),
                               span.position + offset};
@@ -102,6 +109,14 @@ class CpuAttention final : public BlockKernel {
       }
     }
     if (tile.finish) Finish(tile.queries, head, state, operands);
+  }
+
+  bool IsHidden(const QuerySegment& queries, int head, const KeySegment& span,
+                const Operands& operands) const {
+    const BlockMaskShape& mask = problem_.block_mask;
+    return mask.size > 0 &&
+           operands.block_mask[mask.RowOf(problem_.first_head + head, queries.index) +
+                               span.position / mask.size] == 0;
   }
 
   // One head of some rows in fp32: in place if it is that already, and otherwise in `room`.
@@ -197,7 +212,9 @@ class CpuAttention final : public BlockKernel {
 absl::StatusOr<std::unique_ptr<BlockKernel>> PrepareAttention(Device& device,
                                                               const AttentionProblem& problem,
                                                               const BlockSchedule& schedule) {
-  TileSchedule tiles = CutIntoTiles(schedule, problem.mask, kTileRows);
+  const int rows = TileRows(problem);
+  TileSchedule tiles = problem.block_mask.size > 0 ? CutAtBlocks(schedule, problem, rows, rows)
+                                                   : CutIntoTiles(schedule, problem.mask, rows);
   ASSIGN_OR_RETURN(Buffer states, device.AllocateWorkspace(State::Floats(problem) * tiles.slots *
                                                            problem.heads * SizeOf(DType::kF32)));
   // So little work is done before another thread could wake.

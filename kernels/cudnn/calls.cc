@@ -154,7 +154,8 @@ bool FitsCalls(const AttentionProblem& problem) {
                             problem.heads % problem.heads_per_kv_head == 0;
   return mask.left == kUnbounded && (mask.right == 0 || mask.right == kUnbounded) &&
          problem.bias.kind == BiasKind::kNone && problem.softcap == 0 && !problem.quantized &&
-         problem.out_dtype() != DType::kF32 && (whole_groups || problem.kv_heads() <= 1);
+         problem.block_mask.size == 0 && problem.out_dtype() != DType::kF32 &&
+         (whole_groups || problem.kv_heads() <= 1);
 }
 
 CallSchedule CutIntoCalls(const BlockSchedule& schedule, bool causal) {

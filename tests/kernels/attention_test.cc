@@ -160,6 +160,76 @@ TEST_P(AttentionKernel, NanStaysInItsOwnSequence) {
   EXPECT_TRUE(std::isnan(got.out.back()));
 }
 
+TEST_P(AttentionKernel, BlockMaskAtEveryHeadSize) {
+  for (const int size : {32, 64, 72, 128, 192, 256}) {
+    for (const int block_size : {64, 128}) {
+      AttentionSpec spec = Spec(DType::kBF16, size, {601, 0, 130});
+      spec.block_mask = RandomBlockMask(spec, block_size, 2, 0.4, size);
+      SCOPED_TRACE(block_size);
+      Check(spec);
+    }
+  }
+}
+
+TEST_P(AttentionKernel, BlockMaskWithOtherOptions) {
+  for (const int block_size : {64, 128}) {
+    SCOPED_TRACE(block_size);
+    AttentionSpec spec = Spec(DType::kF16, 64, {450, 77});
+    spec.heads = 4;
+    spec.kv_lengths = {700, 30};
+    spec.block_mask = RandomBlockMask(spec, block_size, 1, 0.6, 1);
+    spec.causal = true;
+    Check(spec);
+    spec.block_mask = RandomBlockMask(spec, block_size, 4, 0.6, 2);
+    spec.causal = false;
+    spec.window = Window{200, 70};
+    spec.softcap = 3;
+    Check(spec);
+    spec.window.reset();
+    spec.dense_bias = DenseBias{DType::kF16, 450, 700};
+    Check(spec);
+  }
+}
+
+TEST_P(AttentionKernel, BlockMaskThatKeepsNothingOrAll) {
+  AttentionSpec spec = Spec(DType::kBF16, 128, {300});
+  for (const double density : {0, 1}) {
+    spec.block_mask = RandomBlockMask(spec, 128, 1, density, 1);
+    Check(spec);
+  }
+}
+
+TEST_P(AttentionKernel, BlockMaskOnMoreTilesThanProcessors) {
+  AttentionSpec spec = Spec(DType::kBF16, 32, std::vector<int64_t>(8, 520));
+  spec.heads = 8;
+  spec.block_mask = RandomBlockMask(spec, 128, 8, 0.3, 1);
+  Check(spec);
+}
+
+TEST_P(AttentionKernel, BlockMaskThatKeepsMoreThanOneSumOfKeys) {
+  AttentionSpec spec = Spec(DType::kBF16, 32, {20});
+  spec.kv_lengths = {50'000};
+  spec.block_mask = RandomBlockMask(spec, 128, 2, 0.9, 1);
+  Check(spec);
+}
+
+// A kernel that multiplied them by weights of 0 would give NaN.
+TEST_P(AttentionKernel, HiddenBlocksAreNotRead) {
+  if (GetParam() == KernelKind::kUnfused) GTEST_SKIP() << "this kernel skips no block";
+  AttentionSpec spec = Spec(DType::kF16, 64, {384});
+  const std::vector<uint8_t> kept = {1, 0, 1, 0, 0, 1, 1, 0, 0};
+  spec.block_mask = BlockMask{128, 1, 3, 3, std::make_shared<const std::vector<uint8_t>>(kept)};
+  Inputs inputs = RandomInputs(spec, 1);
+  const Expected expected = ReferenceAttention(spec, inputs);
+  constexpr int kBlock = 128 * 2 * 64;
+  std::fill_n(inputs.v.begin() + kBlock, kBlock, NAN);
+  for (const int steps : {1, 4}) {
+    ASSERT_OK_AND_ASSIGN(const Computed got,
+                         RunBlocks(*device_, GetParam(), spec, inputs, steps, false, 0.3));
+    EXPECT_LE(RelativeError(got.out, expected.out), Tolerance(spec.dtype));
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(Each, AttentionKernel, testing::ValuesIn(KernelsUnderTest()),
                          [](const auto& info) { return std::string(Name(info.param)); });
 

@@ -4,6 +4,7 @@
 
 #include "base/status_macros.h"
 #include "kernels/convert.h"
+#include "kernels/tiles.h"
 
 namespace ringattn::test {
 namespace {
@@ -46,6 +47,10 @@ kernels::AttentionProblem ProblemOf(const AttentionSpec& spec) {
                     .dense_queries = spec.dense_bias->queries,
                     .dense_keys = spec.dense_bias->keys};
   }
+  if (const auto& mask = spec.block_mask) {
+    problem.block_mask = {mask->block_size, mask->heads, static_cast<int32_t>(mask->query_blocks),
+                          static_cast<int32_t>(mask->key_blocks)};
+  }
   return problem;
 }
 
@@ -58,13 +63,20 @@ kernels::BlockSchedule ScheduleOf(const AttentionSpec& spec, int steps) {
   for (int32_t i = 0; i < std::ssize(spec.lengths); ++i) {
     const auto queries = static_cast<int32_t>(spec.lengths[i]);
     const auto keys = static_cast<int32_t>(spec.kv_lengths[i]);
-    schedule.queries.push_back({query_row, queries, 0, keys - queries});
+    const kernels::QuerySegment all = {query_row, queries, 0, keys - queries};
+    // So that some queries start inside a block.
+    const int32_t early = spec.block_mask && steps > 1 ? queries / 3 : 0;
+    const auto first = static_cast<int32_t>(schedule.queries.size());
+    if (early > 0) schedule.queries.push_back({all.row, early, 0, all.position});
+    schedule.queries.push_back(all.From(early));
     const auto run = [&](int part) {
       const int32_t begin = keys * part / (2 * steps);
       return kernels::KeySegment{key_row + begin, keys * (part + 1) / (2 * steps) - begin, begin};
     };
     for (int step = 0; step < steps; ++step) {
-      schedule.steps[step].push_back({i, {run(step), run(2 * steps - 1 - step)}});
+      for (int32_t segment = first; segment < std::ssize(schedule.queries); ++segment) {
+        schedule.steps[step].push_back({segment, {run(step), run(2 * steps - 1 - step)}});
+      }
     }
     query_row += queries;
     key_row += keys;
@@ -133,6 +145,9 @@ absl::StatusOr<Computed> RunBlocks(kernels::Device& device, KernelKind kind,
   ASSIGN_OR_RETURN(const Buffer out,
                    Store(device, spec.dtype, std::vector(rows * spec.v_head_size, NAN)));
   ASSIGN_OR_RETURN(const Buffer lse, Store(device, DType::kF32, std::vector(rows, NAN)));
+  ASSIGN_OR_RETURN(
+      const Buffer kept,
+      device.AllocateFrom<uint8_t>(spec.block_mask ? *spec.block_mask->kept : inputs.block_mask));
   const int64_t key_stride = spec.kv_heads * spec.head_size;
   const kernels::Operands operands{.q = {q.data(), spec.heads * spec.head_size},
                                    .k = {k.data(), key_stride},
@@ -140,13 +155,18 @@ absl::StatusOr<Computed> RunBlocks(kernels::Device& device, KernelKind kind,
                                    .key_rows = std::ssize(inputs.k) / key_stride,
                                    .out = {out.data(), spec.heads * spec.v_head_size},
                                    .lse = lse.data<float>(),
-                                   .dense_bias = bias.data()};
+                                   .dense_bias = bias.data(),
+                                   .block_mask = kept.data<uint8_t>()};
 
   const kernels::BlockSchedule schedule = ScheduleOf(spec, steps);
   if (apart) {
     RETURN_IF_ERROR(RunAndMerge(device, kind, problem, schedule, inputs, operands));
   } else {
+    const int64_t before = device.allocated_bytes();
     ASSIGN_OR_RETURN(const auto kernel, device.PrepareAttention(kind, problem, schedule));
+    if (device.allocated_bytes() - before > kernels::KernelWorkspaceBytes(problem, schedule)) {
+      return absl::InternalError("the kernel took more than KernelWorkspaceBytes");
+    }
     for (int step = 0; step < steps; ++step) RETURN_IF_ERROR(kernel->Run(step, operands));
     // The second pass must not see what the first left behind.
     RETURN_IF_ERROR(device.Fill(out.data(), 0xFF, out.size()));

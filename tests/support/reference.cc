@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <random>
 
 #include "kernels/convert.h"
 #include "kernels/random.h"
@@ -38,6 +39,11 @@ double Score(const AttentionSpec& spec, const Inputs& inputs, size_t sequence, i
   const int64_t r = j - (i + spec.kv_lengths[sequence] - spec.lengths[sequence]);
   if (spec.causal && r > 0) return -INFINITY;
   if (spec.window && (r < -spec.window->left || r > spec.window->right)) return -INFINITY;
+  if (const auto& mask = spec.block_mask) {
+    const int64_t row = head % mask->heads * mask->query_blocks + i / mask->block_size;
+    const std::vector<uint8_t>& kept = mask->kept ? *mask->kept : inputs.block_mask;
+    if (kept.at(row * mask->key_blocks + j / mask->block_size) == 0) return -INFINITY;
+  }
   double score = product / (std::sqrt(spec.head_size) * spec.q_scaling);
   if (spec.softcap > 0) score = spec.softcap * std::tanh(score / spec.softcap);
   if (!spec.alibi_slopes.empty()) score -= double{spec.alibi_slopes[head]} * std::abs(r);
@@ -59,6 +65,20 @@ std::vector<float> RandomValues(DType dtype, int64_t count, uint64_t seed) {
   kernels::FromFloat(dtype, values.data(), stored.data(), count);
   kernels::ToFloat(dtype, stored.data(), values.data(), count);
   return values;
+}
+
+BlockMask RandomBlockMask(const AttentionSpec& spec, int block_size, int heads, double density,
+                          uint64_t seed) {
+  const auto blocks = [&](const std::vector<int64_t>& lengths) {
+    return (std::ranges::max(lengths) + block_size - 1) / block_size;
+  };
+  BlockMask mask = {block_size, heads, blocks(spec.lengths), blocks(WithDefaults(spec).kv_lengths)};
+  std::vector<uint8_t> kept(heads * mask.query_blocks * mask.key_blocks);
+  std::mt19937_64 random(seed);
+  std::bernoulli_distribution keeps(density);
+  for (uint8_t& block : kept) block = keeps(random) ? 1 + random() % 255 : 0;
+  mask.kept = std::make_shared<const std::vector<uint8_t>>(std::move(kept));
+  return mask;
 }
 
 Inputs RandomInputs(const AttentionSpec& spec, uint64_t seed) {

@@ -13,6 +13,7 @@ namespace ringattn::test {
 // Whole packed tensors, [tokens, heads, size], holding values that the spec's type can hold.
 struct Inputs {
   std::vector<float> q, k, v, dense_bias;
+  std::vector<uint8_t> block_mask;  // If the spec has one without its values.
 };
 
 struct Expected {
@@ -22,6 +23,9 @@ struct Expected {
 
 // Standard normal values, rounded to `dtype`.
 std::vector<float> RandomValues(DType dtype, int64_t count, uint64_t seed);
+// With its values, for `spec`'s lengths. Each block is kept with the probability `density`.
+BlockMask RandomBlockMask(const AttentionSpec& spec, int block_size, int heads, double density,
+                          uint64_t seed);
 Inputs RandomInputs(const AttentionSpec& spec, uint64_t seed);
 
 Expected ReferenceAttention(const AttentionSpec& spec, const Inputs& inputs);
