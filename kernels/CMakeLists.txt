@@ -16,7 +16,7 @@ set_source_files_properties(convert.cc cpu/attention.cc
 if(RINGATTN_CUDA)
   target_sources(ringattn_kernels PRIVATE
     cuda/device.cc cuda/elementwise.cu cuda/launch_plan.cc cuda/narrow_copy.cu cuda/pass_end.cu
-    cuda/runtime.cc)
+    cuda/runtime.cc cuda/span_lister.cc cuda/span_lists.cu)
   target_link_libraries(ringattn_kernels PUBLIC CUDA::cudart_static)
   target_compile_definitions(ringattn_kernels PUBLIC RINGATTN_CUDA)
 

@@ -39,7 +39,8 @@ StepArguments LaunchPlan::Arguments(int step, const Operands& operands) const {
                       .dense_dtype = bias.dense_dtype,
                       .dense_queries = bias.dense_queries,
                       .dense_keys = bias.dense_keys},
-          .operands = operands};
+          .operands = operands,
+          .block_mask = problem_.block_mask};
 }
 
 }  // namespace ringattn::kernels::cuda

@@ -136,6 +136,24 @@ __device__ inline void ApplyMask(const Mask& mask, const ScoreTile& tile, float 
   }
 }
 
+// For a warp's queries, which are in run `run` of their tile. `hidden` is a KeptSpan's.
+template <typename Keys = KeysInOrder, int N>
+__device__ inline void ApplyBlockMask(int hidden, int run, const ScoreTile& tile,
+                                      float (&scores)[N]) {
+  constexpr int kSide = KeptSpan::kSide;
+  if (hidden == 0) return;
+#pragma unroll 1
+  for (int begin = tile.key_position & -kSide; begin < tile.key_position + tile.keys;
+       begin += kSide) {
+    if ((hidden >> (4 * run + (begin / kSide & 3)) & 1) == 0) continue;
+    const int first = begin - tile.key_position - Keys::First();
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if (static_cast<unsigned>(Keys::At(i) - first) < kSide) scores[i] = -INFINITY;
+    }
+  }
+}
+
 template <typename T, typename Keys, int N>
 __device__ inline void AddDenseBias(const Scoring& scoring, const ScoreTile& tile, float factor,
                                     float (&scores)[N]) {

@@ -92,6 +92,14 @@ class Consumer {
             .thread_row = Lane() / 4};
   }
 
+  template <typename Keys = cuda::KeysInOrder, int N>
+  __device__ void ApplyMasks(const cuda::ScoreTile& tile, int hidden, float (&scores)[N]) const {
+    cuda::ApplyMask<Keys>(step_.scoring.mask, tile, scores);
+    if constexpr (kShape.takes_block_mask()) {
+      cuda::ApplyBlockMask<Keys>(hidden, warpgroup_, tile, scores);
+    }
+  }
+
   __device__ void ReleaseQueries() {
     if (Lane() == 0) shared_.q_empty.Arrive();
   }

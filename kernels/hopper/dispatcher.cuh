@@ -17,8 +17,7 @@ class Dispatcher {
 
   __device__ void Run() {
     for (int item = NextItem(); item < arguments_.end_item; item = NextItem()) {
-      const Item at = arguments_.order.At(item);
-      DispatchTile(step_.tiles[at.tile], at.head);
+      DispatchItem(ItemAt(item));
     }
     AwaitEarlierKernels();
     LetNextKernelStart();
@@ -61,27 +60,48 @@ class Dispatcher {
     return Uniform(item);
   }
 
-  // In 16 bits, a work ends with the span that brings it to kLongestSum keys.
-  __device__ void DispatchTile(const Tile& tile, int head) {
-    const int end = tile.first_span + tile.span_count;
-    int next = tile.first_span;
+  __device__ cuda::KeptItem ItemAt(int index) const {
+    if (IsSparse<kShape>(step_)) return step_.kept_items[index];
+    const Item at = arguments_.order.At(index);
+    return step_.WholeItem(at.tile, at.head);
+  }
+
+  // In 16 bits, a work ends with the span that brings it to kLongestSum keys. A block mask's spans
+  // count as full.
+  __device__ uint32_t EndOfWork(uint32_t first, uint32_t end) const {
+    if (kShape.quantized) return end;
+    if (IsSparse<kShape>(step_))
+      return first + min(end - first, uint32_t{kLongestSum / kSparseTile});
+    for (int keys = 0; first < end && keys < kLongestSum; ++first)
+      keys += step_.spans[first].length;
+    return first;
+  }
+
+  __device__ void DispatchItem(const cuda::KeptItem& item) {
+    const Tile& tile = step_.tiles[item.tile];
+    const int head = item.head;
+    // The state stays as it is.
+    if (IsSparse<kShape>(step_) && item.count == 0 && tile.resume && !tile.finish) return;
+    const uint32_t end = item.first + item.count;
+    uint32_t next = item.first;
     do {
-      const int first = next++;
+      const uint32_t first = next;
+      next = EndOfWork(first, end);
       // Queries that see nothing get one tile of no keys, from outside the tensor.
-      const KeySegment span = first < end ? step_.spans[first] : KeySegment{-kShape.keys, 0, 0};
-      for (int keys = span.length; next < end && (kShape.quantized || keys < kLongestSum); ++next) {
-        keys += step_.spans[next].length;
-      }
+      int hidden = 0;
+      const KeySegment span =
+          first < end ? SpanAt<kShape>(step_, first, hidden) : KeySegment{-kShape.keys, 0, 0};
       const QuerySegment queries = tile.queries.From(Cluster::Rank() * kShape.rows());
       Announce({.kv_head = step_.KvHead(head),
                 .query_position = queries.position,
                 .span = span,
+                .hidden = hidden,
                 .next_span = first + 1,
-                .spans_left = next - first - 1});
+                .spans_left = static_cast<int>(next - first) - 1});
       Dispatch({.queries = queries,
                 .head = head,
                 .state = StateOf(tile, head),
-                .resume = tile.resume || first > tile.first_span,
+                .resume = tile.resume || first > item.first,
                 .finish = tile.finish && next >= end});
       shared_.keys_wanted.Wait(Parity());
       ++works_;

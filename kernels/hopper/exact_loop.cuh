@@ -86,6 +86,7 @@ class ExactLoop : public Consumer<ExactLoop<T, kShape, kAdjusted>, kShape, kAdju
     const KeyTile keys = shared_.key_tiles[k_stage_.slot];
     tile_.key_position = keys.position;
     tile_.keys = keys.keys;
+    hidden_ = keys.hidden;
     whole_ = __all_sync(~0U, keys.whole);
     last_ = __any_sync(~0U, keys.last);  // Votes show the compiler that branches are uniform.
   }
@@ -131,7 +132,7 @@ class ExactLoop : public Consumer<ExactLoop<T, kShape, kAdjusted>, kShape, kAdju
 
   __device__ void Weigh() {
     const auto weigh = [&](cuda::Affine affine) {
-      if (!whole_) cuda::ApplyMask(step_.scoring.mask, tile_, scores_);
+      if (!whole_) Base::ApplyMasks(tile_, hidden_, scores_);
       softmax_.Weigh(affine, scores_, decay_);
     };
     // Each path has its own softmax. Joining them sooner makes ptxas copy every score on both.
@@ -155,6 +156,7 @@ class ExactLoop : public Consumer<ExactLoop<T, kShape, kAdjusted>, kShape, kAdju
   const Turn<kShape.consumers> turn_{Base::warpgroup_};
   Cursor<kShape.stages> k_stage_, v_stage_;
   cuda::ScoreTile tile_;
+  int hidden_;
   bool whole_;
   bool last_;
   float decay_[2];

@@ -7,6 +7,7 @@
 #include "absl/strings/str_format.h"
 #include "kernels/cuda/launch_plan.h"
 #include "kernels/cuda/runtime.h"
+#include "kernels/cuda/span_lister.h"
 
 namespace ringattn::kernels::hopper {
 namespace {
@@ -58,6 +59,14 @@ void StartAtPages(std::vector<KeySegment>& spans) {
   }
 }
 
+TileSchedule CutFor(const AttentionProblem& problem, const BlockSchedule& schedule, int tile_rows) {
+  if (problem.block_mask.size > 0) return CutAtBlocks(schedule, problem, kSparseTile, kSparseTile);
+  TileSchedule tiles = CutIntoTiles(schedule, problem.mask, tile_rows);
+  // In 8 bits, each tile of keys has its own sum already.
+  problem.quantized ? StartAtPages(tiles.spans) : CutLongSpans(tiles);
+  return tiles;
+}
+
 class Launcher final : public BlockKernel {
  public:
   Launcher(Device& device, cuda::LaunchPlan plan, const Variant& variant, int cluster_size)
@@ -69,7 +78,7 @@ class Launcher final : public BlockKernel {
                                [cuda::IsAdjusted(plan_.problem())]) {
     for (const Tile& tile : plan_.schedule().tiles) {
       query_rows_ = std::max<int64_t>(query_rows_, tile.queries.row + tile.queries.length);
-      most_keys_ = std::max(most_keys_, CountKeys(tile, plan_.schedule().spans));
+      most_keys_ = std::max(most_keys_, KeysOf(tile));
     }
     deals_ = ShouldDeal();
     for (int step = 0; step < steps(); ++step) orders_.push_back(OrderOf(step));
@@ -84,6 +93,7 @@ class Launcher final : public BlockKernel {
       const int64_t floats = int64_t{BlocksFor(most_items)} * variant_.shape.state_floats();
       ASSIGN_OR_RETURN(block_states_, device_.AllocateWorkspace(floats * SizeOf(DType::kF32)));
     }
+    ASSIGN_OR_RETURN(lister_, cuda::SpanLister::Create(device_, plan_.problem(), plan_.schedule()));
     if (deals_) return absl::OkStatus();
     ASSIGN_OR_RETURN(claims_, device_.AllocateWorkspace(sizeof(unsigned)));
     return claims_.lent() ? absl::OkStatus() : ClearClaims();
@@ -95,7 +105,8 @@ class Launcher final : public BlockKernel {
 
   std::vector<StepPart> Parts(int step, double share) const override {
     std::vector<int64_t> costs;
-    for (const Tile& tile : TilesOf(step)) costs.push_back(KeyTilesOf(tile) + 1);
+    // Under a block mask, the host does not know which item has which place.
+    for (const Tile& tile : TilesOf(step)) costs.push_back(sparse() ? 1 : KeyTilesOf(tile) + 1);
     return CutIntoParts(orders_[step], costs, clusters(), share);
   }
 
@@ -109,6 +120,8 @@ class Launcher final : public BlockKernel {
                         .claims = claims_.data<unsigned>(),
                         .block_states = block_states_.data<float>(),
                         .kv_heads = plan_.problem().kv_heads()};
+    if (part.begin == 0) RETURN_IF_ERROR(lister_.List(device_, step, arguments.step));
+    lister_.Attach(arguments.step);
     cudaStream_t stream = cuda::Activate(device_);
     RETURN_IF_ERROR(DescribeOperands(operands, arguments));
 
@@ -143,19 +156,25 @@ class Launcher final : public BlockKernel {
             schedule.tiles.begin() + schedule.step_starts[step + 1]};
   }
 
-  int64_t KeyTilesOf(const Tile& tile) const {
-    return CeilDiv(CountKeys(tile, plan_.schedule().spans), variant_.shape.keys);
+  bool sparse() const { return plan_.problem().block_mask.size > 0; }
+
+  // As the dispatcher counts them, if a block mask keeps them all.
+  int64_t KeysOf(const Tile& tile) const {
+    return sparse() ? int64_t{tile.span_count} * kSparseTile
+                    : CountKeys(tile, plan_.schedule().spans);
   }
+  int64_t KeyTilesOf(const Tile& tile) const { return CeilDiv(KeysOf(tile), variant_.shape.keys); }
 
   // Each launch leaves it at 0 again.
   absl::Status ClearClaims() { return device_.Fill(claims_.data(), 0, claims_.size()); }
 
   // Claiming costs a trip to memory, which shows in a short launch. But only claims can make up for
-  // the processors that a ring's transfers hold.
+  // the processors that a ring's transfers hold, or for what a block mask hides.
   bool ShouldDeal() const {
     constexpr int64_t kMostKeysOfABlock = 8192;
     const int64_t turns = CeilDiv(std::ssize(TilesOf(0)) * plan_.problem().heads, clusters());
-    return steps() == 1 && turns * RoundUp(most_keys_, variant_.shape.keys) <= kMostKeysOfABlock;
+    return !sparse() && steps() == 1 &&
+           turns * RoundUp(most_keys_, variant_.shape.keys) <= kMostKeysOfABlock;
   }
 
   // Odd steps go backwards, since the step before left its last queries and state in the cache.
@@ -227,6 +246,7 @@ class Launcher final : public BlockKernel {
   bool deals_ = false;
   std::vector<ItemOrder> orders_;  // By step.
   Buffer claims_, block_states_;
+  cuda::SpanLister lister_;
 };
 
 }  // namespace
@@ -236,9 +256,7 @@ absl::StatusOr<std::unique_ptr<BlockKernel>> PrepareLauncher(Device& device,
                                                              const BlockSchedule& schedule,
                                                              const Variant& variant,
                                                              int cluster_size) {
-  TileSchedule tiles = CutIntoTiles(schedule, problem.mask, variant.shape.rows() * cluster_size);
-  // In 8 bits, each tile of keys has its own sum already.
-  problem.quantized ? StartAtPages(tiles.spans) : CutLongSpans(tiles);
+  TileSchedule tiles = CutFor(problem, schedule, variant.shape.rows() * cluster_size);
   ASSIGN_OR_RETURN(cuda::LaunchPlan plan,
                    cuda::LaunchPlan::Create(device, problem, std::move(tiles),
                                             int64_t{variant.shape.state_floats()} * cluster_size));

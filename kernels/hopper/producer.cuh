@@ -27,16 +27,17 @@ class Producer {
   }
 
  private:
-  // The next work is claimed this many keys before the end. Any sooner would spoil the balance.
-  static constexpr int kLead = 3 * kShape.keys;
+  // The next work is claimed this many tiles before the end. Any sooner would spoil the balance.
+  static constexpr int kLead = 3;
 
   // K runs one tile ahead of V, which is the order in which the 16-bit loop frees them.
   __device__ void Feed(KeyWork work) {
     KeySegment& span = work.span;
     bool asked = false;
     const auto load_k = [&] {
-      LoadK(span, work.query_position, work.kv_head, work.spans_left <= 0);
-      if (asked || work.spans_left > 0 || span.length > kLead) return;
+      LoadK(work);
+      const int spans_ahead = IsSparse<kShape>(step_) ? kLead - 1 : 0;  // Each is about a tile.
+      if (asked || work.spans_left > spans_ahead || span.length > kLead * kShape.keys) return;
       if (Lane() == 0) shared_.keys_wanted.Arrive();
       asked = true;
     };
@@ -44,29 +45,34 @@ class Producer {
     for (bool more = true; more;) {
       const KeySegment previous = span;
       span = {span.row + kShape.keys, span.length - kShape.keys, span.position + kShape.keys};
-      if (span.length <= 0 && work.spans_left-- > 0) span = step_.spans[work.next_span++];
+      if (span.length <= 0 && work.spans_left-- > 0) {
+        span = SpanAt<kShape>(step_, work.next_span++, work.hidden);
+      }
       more = span.length > 0;
       if (more) load_k();
       LoadV(previous.row, work.kv_head, previous.length);
     }
   }
 
-  // Loads the first tile of `span`.
-  __device__ void LoadK(const KeySegment& span, int query_position, int head, bool last_span) {
+  // Loads the first tile of the work's span.
+  __device__ void LoadK(const KeyWork& work) {
+    const KeySegment& span = work.span;
+    const int hidden = kShape.takes_block_mask() ? work.hidden : 0;
     const int slot = k_stage_.slot;
     shared_.k_empty[slot].Wait(k_stage_.lap ^ 1);
     k_stage_.Advance();
     if (Lane() == 0) {
-      const cuda::ScoreTile tile = {.query_position = query_position,
+      const cuda::ScoreTile tile = {.query_position = work.query_position,
                                     .rows = kShape.rows(),
                                     .key_position = span.position,
                                     .keys = min(span.length, kShape.keys)};
-      shared_.key_tiles[slot] = {span.position, static_cast<uint16_t>(tile.keys),
-                                 last_span && span.length <= kShape.keys,
-                                 tile.IsWhole(step_.scoring.mask, kShape.keys)};
+      shared_.key_tiles[slot] = {span.position, static_cast<uint8_t>(tile.keys),
+                                 static_cast<uint8_t>(hidden),
+                                 work.spans_left <= 0 && span.length <= kShape.keys,
+                                 hidden == 0 && tile.IsWhole(step_.scoring.mask, kShape.keys)};
       const Extra scales = {shared_.run_scales[slot], format().scales_offset(),
                             4 * sizeof(RunScales)};
-      LoadForCluster<kShape.keys>(shared_.k[slot], arguments_.k, span.row, head, scales,
+      LoadForCluster<kShape.keys>(shared_.k[slot], arguments_.k, span.row, work.kv_head, scales,
                                   shared_.k_full[slot]);
     }
     __syncwarp();

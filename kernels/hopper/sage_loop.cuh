@@ -142,7 +142,7 @@ class SageLoop : public Consumer<SageLoop<kShape, kAdjusted>, kShape, kAdjusted>
       }
       const cuda::ScoreTile tile = describe();
       if (near) affine = cuda::Adjust<cuda::KeysInPage>(scoring, tile, products);
-      cuda::ApplyMask<cuda::KeysInPage>(scoring.mask, tile, products);
+      Base::template ApplyMasks<cuda::KeysInPage>(tile, keys.hidden, products);
       weights.FromFloats(products, affine.factor, run.log2_boost);
     }
     weights.Pack(weights_);

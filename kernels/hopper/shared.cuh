@@ -20,9 +20,20 @@ struct KeyWork {
   int kv_head;  // -1: there is no more work.
   int query_position;
   KeySegment span;
-  int next_span;
+  int hidden;          // As a KeptSpan's.
+  uint32_t next_span;  // For StepArguments::SpanAt.
   int spans_left;
 };
+
+template <TileShape kShape>
+__device__ inline bool IsSparse(const cuda::StepArguments& step) {
+  return kShape.takes_block_mask() && step.kept_spans != nullptr;
+}
+
+template <TileShape kShape>
+__device__ inline KeySegment SpanAt(const cuda::StepArguments& step, uint32_t index, int& hidden) {
+  return kShape.takes_block_mask() ? step.SpanAt(index, hidden) : step.spans[index];
+}
 
 __device__ inline int ConsumerWarp() { return static_cast<int>(threadIdx.x - kWarpgroup) / 32; }
 
@@ -32,9 +43,10 @@ __device__ inline int ThreadQuery(int half) { return WarpQuery() + Lane() / 4 + 
 
 struct alignas(8) KeyTile {
   int position;
-  uint16_t keys;
-  bool last;   // Of this work.
-  bool whole;  // It is full, and all of the block's queries see all of it.
+  uint8_t keys;
+  uint8_t hidden;  // As a KeptSpan's.
+  bool last;       // Of this work.
+  bool whole;      // It is full, and all of the block's queries see all of it.
 };
 
 // A place in a circular buffer, and the parity of the lap.

@@ -22,6 +22,8 @@ struct TileShape {
   constexpr int rows() const { return 64 * consumers; }
   constexpr int v_rows() const { return quantized ? v_head_size : keys; }  // That TMA loads.
   constexpr int warps() const { return 4 * consumers; }
+  // Tiles are then kSparseTile rows high. In 8 bits a third consumer can stand by.
+  constexpr bool takes_block_mask() const { return rows() == kSparseTile || quantized; }
   // Each row's accumulator, reference and sum.
   constexpr int state_floats() const { return rows() * (v_head_size + 2); }
   // A warp's part of the state must start where TMA's swizzle pattern does.

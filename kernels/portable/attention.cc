@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/cuda/launch_plan.h"
 #include "kernels/cuda/runtime.h"
+#include "kernels/cuda/span_lister.h"
 #include "kernels/portable/variant.h"
 
 namespace ringattn::kernels::portable {
@@ -21,13 +22,16 @@ Variant ChooseVariant(const AttentionProblem& problem) {
 
 class PortableKernel final : public BlockKernel {
  public:
-  PortableKernel(Device& device, const Variant& variant, cuda::LaunchPlan plan)
-      : device_(device), variant_(variant), plan_(std::move(plan)) {}
+  PortableKernel(Device& device, const Variant& variant, cuda::LaunchPlan plan,
+                 cuda::SpanLister lister)
+      : device_(device), variant_(variant), plan_(std::move(plan)), lister_(std::move(lister)) {}
 
   absl::Status Run(int step, const Operands& operands) override {
     cuda::StepArguments arguments = plan_.Arguments(step, operands);
     const unsigned blocks = arguments.tile_count * arguments.heads;
     if (blocks == 0) return absl::OkStatus();
+    RETURN_IF_ERROR(lister_.List(device_, step, arguments));
+    lister_.Attach(arguments);
     void* parameters[] = {&arguments};
     return cuda::ToStatus(cudaLaunchKernel(variant_.kernel, blocks, kThreads, parameters,
                                            variant_.shared_bytes, cuda::Activate(device_)),
@@ -38,6 +42,7 @@ class PortableKernel final : public BlockKernel {
   Device& device_;
   const Variant variant_;
   const cuda::LaunchPlan plan_;
+  const cuda::SpanLister lister_;
 };
 
 }  // namespace
@@ -48,15 +53,18 @@ absl::StatusOr<std::unique_ptr<BlockKernel>> PrepareAttention(Device& device,
   const Variant variant = ChooseVariant(problem);
   RETURN_IF_CUDA_ERROR(cudaFuncSetAttribute(
       variant.kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, variant.shared_bytes));
-  TileSchedule tiles = CutIntoTiles(schedule, problem.mask, variant.tile_rows);
+  TileSchedule tiles = problem.block_mask.size > 0
+                           ? CutAtBlocks(schedule, problem, variant.tile_rows, kSparseTile)
+                           : CutIntoTiles(schedule, problem.mask, variant.tile_rows);
   if (std::ssize(tiles.tiles) * problem.heads > INT32_MAX) {
     return absl::ResourceExhaustedError(absl::StrCat(
         tiles.tiles.size(), " tiles of ", problem.heads, " heads are too many for one job"));
   }
+  ASSIGN_OR_RETURN(cuda::SpanLister lister, cuda::SpanLister::Create(device, problem, tiles));
   ASSIGN_OR_RETURN(
       cuda::LaunchPlan plan,
       cuda::LaunchPlan::Create(device, problem, std::move(tiles), variant.floats_per_state));
-  return std::make_unique<PortableKernel>(device, variant, std::move(plan));
+  return std::make_unique<PortableKernel>(device, variant, std::move(plan), std::move(lister));
 }
 
 }  // namespace ringattn::kernels::portable

@@ -53,29 +53,31 @@ __device__ inline void LoadTile(uint32_t to, const ConstRows& tensor, int head, 
   }
 }
 
-// Walks a tile's spans, kKeys keys at a time.
+// Walks an item's spans, kKeys keys at a time.
 template <int kKeys>
 class KeyCursor {
  public:
-  __device__ KeyCursor(const KeySegment* spans, const Tile& tile)
-      : next_(tile.first_span), end_(tile.first_span + tile.span_count) {
-    Advance(spans);
+  __device__ KeyCursor(const cuda::StepArguments& step, const cuda::KeptItem& item)
+      : next_(item.first), end_(item.first + item.count) {
+    Advance(step);
   }
 
   __device__ bool done() const { return rest_.length <= 0; }
   __device__ int row() const { return rest_.row; }
   __device__ int position() const { return rest_.position; }
   __device__ int keys() const { return min(rest_.length, kKeys); }
+  __device__ int hidden() const { return hidden_; }
 
-  __device__ void Advance(const KeySegment* spans) {
+  __device__ void Advance(const cuda::StepArguments& step) {
     rest_ = {rest_.row + kKeys, rest_.length - kKeys, rest_.position + kKeys};
-    if (done() && next_ < end_) rest_ = spans[next_++];
+    if (done() && next_ < end_) rest_ = step.SpanAt(next_++, hidden_);
   }
 
  private:
   KeySegment rest_;  // Of the current span.
-  int next_;
-  int end_;
+  int hidden_ = 0;
+  uint32_t next_;
+  uint32_t end_;
 };
 
 // One warp's rows, with their running state in registers.
@@ -112,7 +114,8 @@ class WarpRows {
   }
 
   // Turns Q.K into softmax weights, and rescales the state to match them.
-  __device__ void Weigh(const cuda::Scoring& scoring, cuda::ScoreTile tile, Scores& scores) {
+  __device__ void Weigh(const cuda::Scoring& scoring, cuda::ScoreTile tile, int hidden,
+                        Scores& scores) {
     cuda::Affine affine[S::kStrips];
     float decay[S::kStrips][2];
     // Three loops keep the branches of the first and the last out of the exponentials.
@@ -120,6 +123,7 @@ class WarpRows {
     for (int strip = 0; strip < S::kStrips; ++strip) {
       tile.thread_row = ThreadRow(strip);
       affine[strip] = cuda::Score<S::kAdjusted>(scoring, tile, scores[strip]);
+      cuda::ApplyBlockMask(hidden, FirstRow() / cuda::KeptSpan::kSide, tile, scores[strip]);
     }
 #pragma unroll
     for (int strip = 0; strip < S::kStrips; ++strip) {
@@ -208,19 +212,26 @@ class WarpRows {
   cuda::Softmax softmax_[S::kStrips];
 };
 
+// Neighbouring blocks share a head, and so find its keys in the L2 cache.
+__device__ inline cuda::KeptItem ItemOfBlock(const cuda::StepArguments& step) {
+  if (step.kept_items != nullptr) return step.kept_items[blockIdx.x];
+  const int tile = blockIdx.x % step.tile_count;
+  return step.WholeItem(tile, blockIdx.x / step.tile_count);
+}
+
 template <typename S>
 __device__ inline void AttendTile(const cuda::StepArguments& step, uint32_t shared) {
-  // Neighbouring blocks share a head, and so find its keys in the L2 cache.
-  const int head = blockIdx.x / step.tile_count;
+  const cuda::KeptItem item = ItemOfBlock(step);
+  const int head = item.head;
   const int kv_head = step.KvHead(head);
-  const Tile& tile = step.tiles[blockIdx.x % step.tile_count];
+  const Tile& tile = step.tiles[item.tile];
   const QuerySegment& queries = tile.queries;
   const int query_position = queries.position;
   const auto state = [&] {
     return step.states + (int64_t{tile.slot} * step.heads + head) * S::kFloatsPerState;
   };
 
-  KeyCursor<S::kKeys> cursor(step.spans, tile);
+  KeyCursor<S::kKeys> cursor(step, item);
   const auto load = [&](int offset, const ConstRows& tensor, int size) {
     LoadTile<S, S::kKeys>(shared + offset, tensor, kv_head, size, cursor.row(), cursor.keys());
   };
@@ -244,10 +255,11 @@ __device__ inline void AttendTile(const cuda::StepArguments& step, uint32_t shar
     load(S::kValuesAt, step.operands.v, step.v_head_size);
     rows.Multiply(shared, scores);
 
-    cursor.Advance(step.spans);
+    const int hidden = cursor.hidden();
+    cursor.Advance(step);
     AwaitCopies();
     if (!cursor.done()) load(S::kKeysAt, step.operands.k, step.head_size);
-    rows.Weigh(step.scoring, where, scores);
+    rows.Weigh(step.scoring, where, hidden, scores);
     rows.Accumulate(shared, scores);
   }
 

@@ -76,11 +76,15 @@ __device__ float Score(const Work& work, int position, float product) {
   const cuda::Scoring& scoring = work.step.scoring;
   const int offset = position - (work.queries.position + Row());
   if (offset < -scoring.mask.left || offset > scoring.mask.right) return -INFINITY;
+  const int64_t head = work.step.first_head + HeadOf(work);
+  if (const BlockMaskShape& mask = work.step.block_mask; mask.size > 0) {
+    const int64_t row = mask.RowOf(head, work.queries.index + Row());
+    if (work.step.operands.block_mask[row + position / mask.size] == 0) return -INFINITY;
+  }
 
   float score = product * scoring.scale;
   if (scoring.softcap > 0) score = scoring.softcap * tanhf(score / scoring.softcap);
 
-  const int64_t head = work.step.first_head + HeadOf(work);
   const auto* table = static_cast<const float*>(scoring.table);
   if (scoring.bias == BiasKind::kAlibi) return score - table[head] * abs(offset);
   if (scoring.bias == BiasKind::kByOffset) {
