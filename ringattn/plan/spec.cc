@@ -199,23 +199,21 @@ std::string_view Name(TransportKind kind) {
 namespace internal {
 
 absl::StatusOr<ValidSpec> ValidSpec::From(AttentionSpec spec) {
-  RETURN_IF_ERROR(Validate(spec));
-  if (spec.kv_heads == 0) spec.kv_heads = spec.heads;
-  if (spec.v_head_size == 0) spec.v_head_size = spec.head_size;
-  if (spec.kv_lengths.empty()) spec.kv_lengths = spec.lengths;
-  ValidSpec valid(std::move(spec));
-  if (const std::optional<BlockMask>& mask = valid->block_mask; mask && mask->kept) {
-    valid.kept_blocks_ =
-        std::make_shared<const KeptBlocks>(valid, KeptBlocks::Pack(*mask->kept, mask->key_blocks));
-  }
-  return valid;
+  return From(std::move(spec), nullptr);
 }
 
 absl::StatusOr<ValidSpec> ValidSpec::From(AttentionSpec spec,
                                           std::shared_ptr<const KeptBlocks> kept) {
-  if (kept != nullptr && spec.block_mask) spec.block_mask->kept = nullptr;
-  ASSIGN_OR_RETURN(ValidSpec valid, From(std::move(spec)));
-  if (kept != nullptr) valid.kept_blocks_ = std::move(kept);
+  RETURN_IF_ERROR(Validate(spec));
+  if (spec.kv_heads == 0) spec.kv_heads = spec.heads;
+  if (spec.v_head_size == 0) spec.v_head_size = spec.head_size;
+  if (spec.kv_lengths.empty()) spec.kv_lengths = spec.lengths;
+  absl::StatusOr<ValidSpec> valid = ValidSpec(std::move(spec));
+  if (const std::optional<BlockMask>& mask = valid->spec_.block_mask; !kept && mask && mask->kept) {
+    std::string bits = KeptBlocks::Pack(*mask->kept, mask->key_blocks);
+    kept = std::make_shared<const KeptBlocks>(*valid, std::move(bits));
+  }
+  valid->kept_blocks_ = std::move(kept);
   return valid;
 }
 
