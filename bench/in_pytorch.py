@@ -8,9 +8,11 @@ from collections.abc import Callable, Mapping
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
 import ringattn.torch as rt
+from ringattn import masks
 
 Call = Callable[[], torch.Tensor]
 
@@ -88,6 +90,60 @@ def attention(rounds: int) -> None:
             print(f"{name}: {host_microseconds(call):.0f} us of the host's time for each call")
 
 
+def random_blocks(heads: int, blocks: int, density: float) -> torch.Tensor:
+    places = torch.rand(heads, blocks, blocks, device="cuda").argsort(-1)
+    return places < round(density * blocks)
+
+
+def to_flex(mask: torch.Tensor) -> BlockMask:
+    """As full blocks, on which FlexAttention is fastest."""
+    counts = mask.sum(-1, dtype=torch.int32)[None]
+    order = mask.int().argsort(dim=-1, descending=True, stable=True).int()[None]
+    return BlockMask.from_kv_blocks(
+        torch.zeros_like(counts), torch.zeros_like(order), counts, order
+    )
+
+
+def sparse(rounds: int) -> None:
+    """Our time includes listing the mask's blocks. FlexAttention's lists are made beforehand."""
+    heads, video = 8, (74, 32, 32)
+    tokens = video[0] * video[1] * video[2]
+    qkv = [torch.randn(1, tokens, heads, 128, device="cuda").bfloat16() for _ in range(3)]
+    by_head = [x.transpose(1, 2).contiguous() for x in qkv]
+    window = torch.from_numpy(masks.window_3d(video, (8, 8, 8), tile=(2, 8, 8))).cuda()
+    cases = [
+        ("random", random_blocks(heads, tokens // 128, 0.1), 1.4),
+        ("random", random_blocks(heads, tokens // 128, 0.3), 1.5),
+        ("3D window", window, None),
+    ]
+    flex = torch.compile(flex_attention, dynamic=False)
+    print(
+        "| Mask | Density | ms | TFLOP/s | Flex, ms | Lead | Target | 8 bits, ms | Lead | Error |"
+    )
+    for name, mask, target in cases:
+        ours = functools.partial(rt.attention, *qkv, block_mask=mask)
+        lists = to_flex(mask.expand(heads, -1, -1))
+        calls: dict[str, Call] = {
+            "ours": ours,
+            "flex": functools.partial(flex, *by_head, block_mask=lists),
+            "sage": functools.partial(ours, sage=True),
+        }
+        want = calls["flex"]().transpose(1, 2)
+        if not error(ours(), want) < 5e-3:
+            raise SystemExit(f"the results differ under the {name} mask")
+        sage_error = error(calls["sage"](), want)
+        times = take_turns(calls, rounds)
+        ms = {who: statistics.median(own) for who, own in times.items()}
+        density = float(mask.float().mean())
+        tflops = density * 4 * tokens**2 * heads * 128 / ms["ours"] / 1e9
+        print(
+            f"| {name} | {density:.3f} | {ms['ours']:.2f} | {tflops:.0f} | {ms['flex']:.2f} "
+            f"| {lead(times['flex'], times['ours'])} | {target} | {ms['sage']:.2f} "
+            f"| {lead(times['flex'], times['sage'])} | {sage_error:.1e} |",
+            flush=True,
+        )
+
+
 def wan(rounds: int) -> None:
     import diffusers
     from diffusers.models.attention_dispatch import AttentionBackendName
@@ -139,13 +195,14 @@ def wan(rounds: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["attention", "wan"])
+    parts = {"attention": attention, "sparse": sparse, "wan": wan}
+    parser.add_argument("part", choices=parts)
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     torch.manual_seed(0)
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
     with torch.no_grad():
-        (attention if options.part == "attention" else wan)(options.rounds)
+        parts[options.part](options.rounds)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "base/status_macros.h"
 #include "ringattn/binding/tensors.h"
+#include "ringattn/plan/problem.h"
 #include "ringattn/rank.h"
 
 #ifdef RINGATTN_CUDA
@@ -32,6 +33,8 @@ struct RingattnPlan {
 
 namespace ringattn::binding {
 namespace {
+
+constexpr int64_t kWorkspaceAlignment = 256;  // As a LentMemory needs.
 
 thread_local std::string last_error;
 
@@ -128,6 +131,14 @@ AttentionSpec ToSpec(const RingattnJob& job) {
       .causal = job.causal != 0};
   if (job.window_left >= 0) spec.window = {job.window_left, job.window_right};
   if (job.sage != 0) spec.sage.emplace();
+  if (const RingattnBlockMask& mask = job.block_mask; mask.block_size != 0) {
+    spec.block_mask = {count(mask.block_size), count(mask.heads), mask.query_blocks,
+                       mask.key_blocks};
+    if (mask.kept != nullptr) {
+      spec.block_mask->kept = std::make_shared<const std::vector<uint8_t>>(
+          mask.kept, mask.kept + mask.heads * mask.query_blocks * mask.key_blocks);
+    }
+  }
   return spec;
 }
 
@@ -152,6 +163,7 @@ absl::Status Prepare(const RingattnJob& job, RingattnPlan& plan) {
   rank.device().CarveWorkspaceFrom(&plan.workspace);
   const absl::Cleanup stop_carving = [&] { rank.device().CarveWorkspaceFrom(nullptr); };
   ASSIGN_OR_RETURN(plan.job, rank.Prepare(plan.spec, options));
+  if (plan.spec.block_mask) plan.spec.block_mask->kept = nullptr;
   // The tables are on their way in the device's own queue, and passes will run in others.
   return rank.device().Synchronize();
 }
@@ -254,8 +266,8 @@ int ringattn_prepare(RingattnRank* rank, const RingattnJob* job, RingattnPrepare
 }
 
 int ringattn_run(RingattnPlan* plan, const DLTensor* q, const DLTensor* k, const DLTensor* v,
-                 const DLTensor* out, const DLTensor* lse, const DLTensor* workspace,
-                 void* stream) {
+                 const DLTensor* out, const DLTensor* lse, const DLTensor* block_mask,
+                 const DLTensor* workspace, void* stream) {
   return binding::Report([&]() -> absl::Status {
     const ringattn::AttentionSpec& spec = plan->spec;
     const ringattn::kernels::DeviceInfo& device = plan->owner.rank->device().info();
@@ -278,8 +290,15 @@ int ringattn_run(RingattnPlan* plan, const DLTensor* q, const DLTensor* k, const
       if (rows.stride > spec.heads) return absl::InvalidArgumentError("lse has gaps between rows");
       tensors.lse = static_cast<float*>(rows.data);
     }
+    if (block_mask != nullptr) {
+      const int64_t bytes = ringattn::internal::ShapeOf(spec.block_mask).bytes();
+      ASSIGN_OR_RETURN(const std::byte* kept,
+                       binding::ToBytes("block_mask", block_mask, bytes, 1, device));
+      tensors.block_mask = reinterpret_cast<const uint8_t*>(kept);
+    }
     ASSIGN_OR_RETURN(plan->workspace.data,
-                     binding::ToWorkspace(workspace, plan->workspace.bytes, device));
+                     binding::ToBytes("the workspace", workspace, plan->workspace.bytes,
+                                      binding::kWorkspaceAlignment, device));
     return binding::RunOn(stream, *plan, tensors);
   });
 }

@@ -34,6 +34,14 @@ struct RingattnTokens {
   int64_t range_count;
 };
 
+struct RingattnBlockMask {
+  int64_t block_size;  // 0 without a mask.
+  int64_t heads;
+  int64_t query_blocks;
+  int64_t key_blocks;
+  const uint8_t* kept;  // On the host. Null if the values come with each pass.
+};
+
 struct RingattnJob {
   int64_t dtype;  // As DType and Strategy count.
   int64_t strategy;
@@ -50,6 +58,7 @@ struct RingattnJob {
   int64_t sequences;
   RingattnTokens queries;
   RingattnTokens keys;  // Those that no rank holds are masked.
+  RingattnBlockMask block_mask;
 };
 
 // Its strings last as long as the plan.
@@ -80,10 +89,12 @@ void ringattn_close(RingattnRank* rank);
 int ringattn_prepare(RingattnRank* rank, const RingattnJob* job, RingattnPrepared* prepared);
 
 // Collective. Queues one pass on `stream`. Tensors are [rows, heads, size] or [batch, rows, heads,
-// size], and `lse` lacks the size. `lse` may be null, and so may a workspace of 0 bytes. A plan
-// keeps no state, so its passes may run on several streams at once, and in CUDA graphs.
+// size], and `lse` lacks the size. `lse` may be null, and so may a workspace of 0 bytes.
+// `block_mask` is flat, and null unless the job has a mask without its values. A plan keeps no
+// state, so its passes may run on several streams at once, and in CUDA graphs.
 int ringattn_run(RingattnPlan* plan, const DLTensor* q, const DLTensor* k, const DLTensor* v,
-                 const DLTensor* out, const DLTensor* lse, const DLTensor* workspace, void* stream);
+                 const DLTensor* out, const DLTensor* lse, const DLTensor* block_mask,
+                 const DLTensor* workspace, void* stream);
 
 // Once its passes have ended.
 void ringattn_release(RingattnPlan* plan);

@@ -49,14 +49,14 @@ absl::StatusOr<Rows> ToRows(const char* name, const DLTensor* tensor, const RowS
       " evenly spaced rows of ", shape.heads, " heads in ", std::string(Name(shape.dtype))));
 }
 
-absl::StatusOr<std::byte*> ToWorkspace(const DLTensor* tensor, int64_t bytes,
-                                       const kernels::DeviceInfo& device) {
+absl::StatusOr<std::byte*> ToBytes(const char* name, const DLTensor* tensor, int64_t bytes,
+                                   int64_t alignment, const kernels::DeviceInfo& device) {
   if (bytes == 0) return nullptr;
-  ASSIGN_OR_RETURN(void* data, DataOf("the workspace", tensor, device));
+  ASSIGN_OR_RETURN(void* data, DataOf(name, tensor, device));
   size_t room = tensor->ndim == 1 ? tensor->shape[0] * tensor->dtype.bits / 8 : 0;
-  if (std::align(kWorkspaceAlignment, bytes, data, room) == nullptr) {
+  if (std::align(alignment, bytes, data, room) == nullptr) {
     return absl::InvalidArgumentError(
-        absl::StrCat("the workspace has ", room, " bytes, but needs ", bytes, " aligned ones"));
+        absl::StrCat(name, " has ", room, " bytes, but needs ", bytes, " aligned ones"));
   }
   return static_cast<std::byte*>(data);
 }

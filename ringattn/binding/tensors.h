@@ -21,9 +21,8 @@ struct RowShape {
 absl::StatusOr<Rows> ToRows(const char* name, const DLTensor* tensor, const RowShape& shape,
                             const kernels::DeviceInfo& device);
 
-// The first address in `tensor` that is aligned as a LentMemory must be, with `bytes` after it.
-inline constexpr int64_t kWorkspaceAlignment = 256;
-absl::StatusOr<std::byte*> ToWorkspace(const DLTensor* tensor, int64_t bytes,
-                                       const kernels::DeviceInfo& device);
+// The first address in a flat `tensor` that is a multiple of `alignment`, with `bytes` after it.
+absl::StatusOr<std::byte*> ToBytes(const char* name, const DLTensor* tensor, int64_t bytes,
+                                   int64_t alignment, const kernels::DeviceInfo& device);
 
 }  // namespace ringattn::binding

@@ -17,7 +17,18 @@ def random_qkv(device, batch, queries, keys, heads=6, kv_heads=None, size=64, dt
     return [torch.randn(batch, *s, size).to(device, dtype or dtype_on(device)) for s in shapes]
 
 
-def attention(q, k, v, causal=False, scale=None, window=None, softcap=None, key_mask=None):
+def attention(
+    q,
+    k,
+    v,
+    causal=False,
+    scale=None,
+    window=None,
+    softcap=None,
+    key_mask=None,
+    block_mask=None,
+    block_size=128,
+):
     q, k, v = (x.double().cpu() for x in (q, k, v))
     k, v = (x.repeat_interleave(q.shape[2] // k.shape[2], 2) for x in (k, v))
     scores = torch.einsum("bqhd,bkhd->bhqk", q, k) * (scale or q.shape[3] ** -0.5)
@@ -28,6 +39,9 @@ def attention(q, k, v, causal=False, scale=None, window=None, softcap=None, key_
     seen = (r >= -left) & (r <= (0 if causal else right))
     if key_mask is not None:
         seen = seen & key_mask.cpu()[:, None, None]
+    if block_mask is not None:
+        rows, columns = (torch.arange(x.shape[1]) // block_size for x in (q, k))
+        seen = seen & block_mask.cpu().bool()[:, rows][:, :, columns]
     scores = scores.masked_fill(~seen, -torch.inf)
     out = torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1).nan_to_num(), v)
     return out, scores.logsumexp(-1).transpose(1, 2)

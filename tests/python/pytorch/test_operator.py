@@ -141,7 +141,7 @@ def test_old_plans_are_dropped(device):
         (lambda q: {"causal": "no"}, "causal is a str"),
         (lambda q: {"strategy": "tree"}, "strategy is 'tree'"),
         (lambda q: {"layout": "striped"}, "layout is 'striped'"),
-        (lambda q: {"block_mask": q}, "block_mask is a Tensor"),
+        (lambda q: {"block_mask": q}, r"block_mask is \[2, 8, 6, 64\] of float32"),
         (lambda q: {"key_mask": torch.ones(2, 8)}, "key_mask is .* of torch.float32"),
         (lambda q: {"group": -100}, "group is -100"),
     ],

@@ -2,13 +2,16 @@
 
 from typing import TYPE_CHECKING, Any, NoReturn
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.autograd import forward_ad
+from torch.nn.attention.flex_attention import BlockMask
 
 from .._errors import InvalidInputError
+from . import _block_mask
 from ._call import UNBOUNDED, Options, describe
-from ._ring import alone, ring_of
+from ._ring import Tensors, alone, ring_of
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -20,7 +23,8 @@ _library.define(
     "attention(Tensor q, Tensor k, Tensor v, Tensor? cu_seqlens_q=None, Tensor? cu_seqlens_k=None, "
     "Tensor? key_mask=None, bool causal=False, float? scale=None, SymInt[]? window=None, "
     'float? softcap=None, bool sage=False, str? group=None, str strategy="auto", '
-    'str layout="contiguous", bool return_lse=False) -> (Tensor, Tensor)',
+    'str layout="contiguous", bool return_lse=False, Tensor? block_mask=None, '
+    f"int block_size={_block_mask.DEFAULT_BLOCK_SIZE}) -> (Tensor, Tensor)",
     tags=torch.Tag.pt2_compliant_tag,
 )
 
@@ -79,17 +83,24 @@ def _run(
     strategy: str = "auto",
     layout: str = "contiguous",
     return_lse: bool = False,
+    block_mask: torch.Tensor | None = None,
+    block_size: int = _block_mask.DEFAULT_BLOCK_SIZE,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     ring = None if group is None else ring_of(dist.distributed_c10d._resolve_process_group(group))
     try:
         if problem := gradient_problem(q=q, k=k, v=v):
             raise InvalidInputError(problem)
         sides = None if window is None else tuple(window)
-        options = Options(causal, scale, sides, softcap, sage, strategy, layout)
+        blocks = None
+        if block_mask is not None:
+            blocks, block_mask = _block_mask.read(
+                block_mask, block_size, q.device, ring is not None
+            )
+        options = Options(causal, scale, sides, softcap, sage, strategy, layout, blocks)
         call = describe((q, k, v), cu_seqlens_q, cu_seqlens_k, key_mask, options)
         out, lse = _outputs(q, v, return_lse)
-        tensors = (_readable(q), _readable(k), _readable(v), out, lse if return_lse else None)
-        (ring or alone).run(call, tensors)
+        q, k, v = _readable(q), _readable(k), _readable(v)
+        (ring or alone).run(call, Tensors(q, k, v, out, lse if return_lse else None, block_mask))
     except Exception as error:
         if ring is not None:
             ring.peers.tell(error)
@@ -101,7 +112,7 @@ def _fake(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: Any
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """It checks nothing, so that bad input reaches `_run`, which tells the other ranks."""
-    return _outputs(q, v, len(rest) == 12 and rest[-1])  # Trailing defaults are left out.
+    return _outputs(q, v, len(rest) > 11 and rest[11])  # Trailing defaults are left out.
 
 
 _library.impl("attention", _run, "CompositeExplicitAutograd")
@@ -153,7 +164,11 @@ _TYPES: dict[str, tuple[tuple[type, ...], str]] = {
     "window": ((tuple, list, _NONE), "(left, right) or None"),
     "softcap": _NUMBER,
     "sage": _FLAG,
-    "block_mask": ((_NONE,), "None, as no kernel takes a block mask"),
+    "block_mask": (
+        (torch.Tensor, np.ndarray, BlockMask, _NONE),
+        "a tensor, an array, a BlockMask or None",
+    ),
+    "block_size": ((int, _NONE), "64, 128 or None"),
     "key_mask": ((torch.Tensor, _NONE), "a tensor or None"),
     "strategy": ((str,), "a string"),
     "layout": ((str,), "a string"),
@@ -170,6 +185,9 @@ def _attend(tensors: dict[str, Any], group: "ProcessGroup | None", **given: Any)
         problem = gradient_problem(q=q, k=k, v=v)
     if problem is not None:
         refuse(problem, group)
+    blocks = _block_mask.to_tensor(given["block_mask"], given["block_size"])
+    if isinstance(blocks, str):
+        refuse(blocks, group)
     kind = "cuda" if q.is_cuda else "cpu"
     if torch.is_autocast_enabled(kind):
         q, k, v = (x.to(torch.get_autocast_dtype(kind)) for x in (q, k, v))
@@ -180,7 +198,7 @@ def _attend(tensors: dict[str, Any], group: "ProcessGroup | None", **given: Any)
         *(q, k, v, tensors.get("cu_seqlens_q"), tensors.get("cu_seqlens_k"), given.get("key_mask")),
         *(given["causal"], given["scale"], window, given["softcap"], given["sage"]),
         None if group is None else group.group_name,
-        *(given["strategy"], given["layout"], given["return_lse"]),
+        *(given["strategy"], given["layout"], given["return_lse"], *blocks),
     )
     return (out, lse) if given["return_lse"] else out
 
@@ -195,7 +213,8 @@ def attention(
     window: Window | None = None,
     softcap: float | None = None,
     sage: bool = False,
-    block_mask: None = None,
+    block_mask: torch.Tensor | np.ndarray | BlockMask | None = None,
+    block_size: int | None = None,
     key_mask: torch.Tensor | None = None,
     group: "ProcessGroup | None" = None,
     strategy: str = "auto",
@@ -205,8 +224,10 @@ def attention(
     """Attention over tensors of [batch, tokens, heads, size], on a GPU or the CPU.
 
     `causal` and `window` line the last query up with the last key. `key_mask` is [batch, keys],
-    and True where a key is seen. With `group`, each rank passes its own tokens, as `layout` says,
-    and gets their rows back. With `return_lse` it returns `(out, lse)`.
+    and True where a key is seen. `block_mask` is [heads or 1, query blocks, key blocks], and True
+    where a square of `block_size` (128) is seen. With `group`, each rank passes its own tokens, as
+    `layout` says, and the whole block mask, and gets its tokens' rows back. With `return_lse` it
+    returns `(out, lse)`.
     """
     return _attend(
         {"q": q, "k": k, "v": v},
@@ -217,6 +238,7 @@ def attention(
         softcap=softcap,
         sage=sage,
         block_mask=block_mask,
+        block_size=block_size,
         key_mask=key_mask,
         strategy=strategy,
         layout=layout,
@@ -236,7 +258,8 @@ def varlen_attention(
     window: Window | None = None,
     softcap: float | None = None,
     sage: bool = False,
-    block_mask: None = None,
+    block_mask: torch.Tensor | np.ndarray | BlockMask | None = None,
+    block_size: int | None = None,
     group: "ProcessGroup | None" = None,
     strategy: str = "auto",
     layout: str = "contiguous",
@@ -257,6 +280,7 @@ def varlen_attention(
         softcap=softcap,
         sage=sage,
         block_mask=block_mask,
+        block_size=block_size,
         strategy=strategy,
         layout=layout,
         return_lse=return_lse,

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from .._errors import InvalidInputError
-from ._job import DTYPES, LAYOUTS, STRATEGIES, Part, Run, Shape
+from ._job import DTYPES, LAYOUTS, STRATEGIES, MaskShape, Part, Run, Shape
 from ._peers import Message
 
 UNBOUNDED = 1 << 62  # A side of a window.
@@ -23,6 +23,7 @@ class Options(NamedTuple):
     sage: bool
     strategy: str
     layout: str
+    block_mask: MaskShape | None
 
 
 class Call(NamedTuple):
@@ -115,7 +116,7 @@ def _runs(seen: np.ndarray) -> list[Run]:
 
 
 def _masked_part(mask: np.ndarray, options: Options) -> Part:
-    if options.causal or options.window is not None:
+    if options.causal or options.window is not None or options.block_mask is not None:
         return Part(mask.size, [mask.shape[1]] * len(mask), [_runs(row) for row in mask])
     # Positions do not matter, so the keys that are left can close up.
     return Part(int(mask.sum()), mask.sum(axis=1).tolist())

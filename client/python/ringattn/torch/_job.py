@@ -15,6 +15,13 @@ LAYOUTS = ("contiguous", "zigzag")
 Run = tuple[int, int]  # A start and a length.
 
 
+class MaskShape(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+    block_size: int
+    digest: str | None  # Of its values, if the plan holds them.
+
+
 class Shape(NamedTuple):
     """What all ranks must give alike."""
 
@@ -33,6 +40,7 @@ class Shape(NamedTuple):
     sage: bool
     strategy: str
     layout: str
+    block_mask: MaskShape | None
 
 
 class Part(NamedTuple):

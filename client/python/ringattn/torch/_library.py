@@ -45,6 +45,10 @@ class _Tokens(ctypes.Structure):
     _fields_ = (("lengths", POINTER(c_int64)), ("ranges", POINTER(c_int64)), ("count", c_int64))
 
 
+class _BlockMask(ctypes.Structure):
+    _fields_ = (*_integers("block_size heads query_blocks key_blocks"), ("kept", c_void_p))
+
+
 class _Job(ctypes.Structure):
     _fields_ = (
         *_integers("dtype strategy heads kv_heads head_size v_head_size causal sage left right"),
@@ -53,6 +57,7 @@ class _Job(ctypes.Structure):
         ("sequences", c_int64),
         ("queries", _Tokens),
         ("keys", _Tokens),
+        ("block_mask", _BlockMask),
     )
 
 
@@ -83,7 +88,7 @@ def _load() -> ctypes.CDLL:
     library.ringattn_error.restype = c_char_p
     library.ringattn_allocated_bytes.restype = c_int64
     library.ringattn_all_gather.argtypes = [c_void_p, c_char_p, c_int64, c_char_p]
-    library.ringattn_run.argtypes = [c_void_p] * 8
+    library.ringattn_run.argtypes = [c_void_p] * 9
     return library
 
 
@@ -110,7 +115,7 @@ class Plan:
         self.sage_obstacle: str = prepared.sage_obstacle.decode()
 
     def run(self, tensors: Sequence[torch.Tensor | None], stream: int | None) -> None:
-        """Takes q, k, v, out, lse and the workspace."""
+        """Takes q, k, v, out, lse, the block mask and the workspace."""
         capsules = [None if tensor is None else to_dlpack(tensor) for tensor in tensors]
         pointers = [capsule and _capsule_pointer(capsule, b"dltensor") for capsule in capsules]
         _check(_load().ringattn_run(self._handle, *pointers, stream))
@@ -166,7 +171,8 @@ class Rank:
         _check(_load().ringattn_all_gather(self._handle, own, len(own), everyone))
         return everyone.raw
 
-    def prepare(self, job: Job) -> Plan:
+    def prepare(self, job: Job, kept: torch.Tensor | None) -> Plan:
+        """`kept` has the bytes of the job's block mask, on the CPU, if the plan is to hold them."""
         shape = job.shape
         given = _Job(
             *(DTYPES.index(shape.dtype), STRATEGIES.index(shape.strategy)),
@@ -176,6 +182,9 @@ class Rank:
             shape.softcap or 0,
             *(len(job.queries.lengths), _to_c(job.queries), _to_c(job.keys)),
         )
+        if (mask := shape.block_mask) is not None:
+            values = None if kept is None else kept.data_ptr()
+            given.block_mask = _BlockMask(mask.block_size, *mask.shape, values)
         prepared = _Prepared()
         _check(_load().ringattn_prepare(self._handle, byref(given), byref(prepared)))
         return Plan(prepared)

@@ -10,12 +10,13 @@ import warnings
 import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
 
 from .._errors import InvalidInputError
+from . import _block_mask
 from ._call import Call
 from ._job import Job, Part, join
 from ._library import Plan, Rank
@@ -24,7 +25,17 @@ from ._peers import Peers
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-Tensors = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None]
+
+class Tensors(NamedTuple):
+    """With rows that the library can read."""
+
+    q: torch.Tensor
+    k: torch.Tensor
+    v: torch.Tensor
+    out: torch.Tensor
+    lse: torch.Tensor | None
+    block_mask: torch.Tensor | None  # Flat bytes: on the CPU if the plan holds them, else by q.
+
 
 _MOST_PLANS = 128
 _log = logging.getLogger("ringattn.torch")
@@ -35,6 +46,7 @@ class _Entry:
     rank: Rank
     plan: Plan
     seen_rows: slice | torch.Tensor | None  # Of k and v, under a key mask.
+    holds_block_mask: bool
     captured: bool = False  # A CUDA graph may replay it at any time.
 
 
@@ -69,18 +81,16 @@ class Ring:
         self._lock = threading.Lock()
 
     def run(self, call: Call, tensors: Tensors) -> None:
-        """Takes q, k, v, out and lse, with rows that the library can read."""
-        device = tensors[0].device
-        with self._lock, _current(device):
-            self._launch(self._find(call, device), *tensors)
+        with self._lock, _current(tensors.q.device):
+            self._launch(self._find(call, tensors), tensors)
 
-    def _find(self, call: Call, device: torch.device) -> _Entry:
-        key = call.message.header
+    def _find(self, call: Call, tensors: Tensors) -> _Entry:
+        key, device = call.message.header, tensors.q.device
         entry = self._recall(key)
         if entry is None:
             if device not in self.ranks:
                 self.ranks[device] = Rank(device)
-            entry = self._prepare(self.ranks[device], call, [call.queries], [call.keys])
+            entry = self._prepare(call, tensors, [call.queries], [call.keys])
             self._remember(key, entry)
         return entry
 
@@ -90,13 +100,19 @@ class Ring:
             self._entries.move_to_end(key)
         return entry
 
-    def _prepare(self, rank: Rank, call: Call, queries: list[Part], keys: list[Part]) -> _Entry:
-        layout = call.shape.layout
+    def _prepare(
+        self, call: Call, tensors: Tensors, queries: list[Part], keys: list[Part]
+    ) -> _Entry:
+        rank, layout = self.ranks[tensors.q.device], call.shape.layout
         job = Job(
             call.shape, join(queries, layout, "cu_seqlens_q"), join(keys, layout, "cu_seqlens_k")
         )
         seen_rows = _seen_rows(call, rank.device)
-        plan = rank.prepare(job)
+        kept = None
+        if (mask := call.shape.block_mask) is not None:
+            _block_mask.check(mask, job)
+            kept = None if mask.digest is None else tensors.block_mask
+        plan = rank.prepare(job, kept)
         _log.debug(
             "%d queries of %d heads on %d ranks: %s, with a workspace of %d bytes",
             *(sum(job.queries.lengths), job.shape.heads, len(queries)),
@@ -106,7 +122,7 @@ class Ring:
             warnings.warn(
                 f"sage is set, but attention is exact: {plan.sage_obstacle}", stacklevel=1
             )
-        return _Entry(rank, plan, seen_rows)
+        return _Entry(rank, plan, seen_rows, kept is not None)
 
     def _remember(self, key: bytes, entry: _Entry) -> None:
         """Dropping a plan waits for its GPU, so the older half goes at once."""
@@ -124,15 +140,10 @@ class Ring:
             with _current(entry.rank.device):
                 entry.plan.release()
 
-    def _launch(
-        self,
-        entry: _Entry,
-        q: torch.Tensor,
-        k: torch.Tensor,
-        v: torch.Tensor,
-        out: torch.Tensor,
-        lse: torch.Tensor | None,
-    ) -> None:
+    def _launch(self, entry: _Entry, tensors: Tensors) -> None:
+        q, k, v, out, lse, block_mask = tensors
+        if entry.holds_block_mask:
+            block_mask = None
         if entry.seen_rows is not None:
             k, v = _select(k, entry.seen_rows), _select(v, entry.seen_rows)
         workspace = stream = None
@@ -141,7 +152,7 @@ class Ring:
         if q.is_cuda:
             stream = torch._C._cuda_getCurrentRawStream(q.device.index)
             entry.captured = entry.captured or torch.cuda.is_current_stream_capturing()
-        entry.plan.run((q, k, v, out, lse, workspace), stream)
+        entry.plan.run((q, k, v, out, lse, block_mask, workspace), stream)
 
 
 class GroupRing(Ring):
@@ -154,11 +165,10 @@ class GroupRing(Ring):
         self._measured: set[torch.device] = set()
 
     def run(self, call: Call, tensors: Tensors) -> None:
-        device = tensors[0].device
-        with self._lock, _current(device):
-            entry = self._find(call, device)
+        with self._lock, _current(tensors.q.device):
+            entry = self._find(call, tensors)
             with self.peers.all_or_nothing():
-                self._launch(entry, *tensors)
+                self._launch(entry, tensors)
 
     def _check_gpu(self, device: torch.device) -> None:
         if torch.cuda.is_current_stream_capturing():
@@ -171,7 +181,8 @@ class GroupRing(Ring):
             with self.peers.all_or_nothing():
                 self.ranks[device].check()
 
-    def _find(self, call: Call, device: torch.device) -> _Entry:
+    def _find(self, call: Call, tensors: Tensors) -> _Entry:
+        device = tensors.q.device
         if device.type == "cuda":
             self._check_gpu(device)
         headers = self.peers.headers(call.message)
@@ -188,7 +199,7 @@ class GroupRing(Ring):
         with contextlib.ExitStack() as undo:
             with self.peers.together("planning"):
                 queries, keys = ([Part(*own[side]) for own in parts] for side in (0, 1))
-                entry = self._prepare(self.ranks[device], call, queries, keys)
+                entry = self._prepare(call, tensors, queries, keys)
                 undo.callback(entry.plan.release)
                 # A trial, so that a shape that is too large fails while all can still recover.
                 torch.empty(entry.plan.workspace_bytes, dtype=torch.uint8, device=device)
