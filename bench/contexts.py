@@ -1,4 +1,7 @@
-"""Times a short query against a resident context as it grows, and counts the bytes that move."""
+"""Times a short query against a resident context as it grows, and counts the bytes that move.
+
+With --prefix, it times questions after a model's shared prefix instead.
+"""
 
 import argparse
 import statistics
@@ -21,6 +24,11 @@ SAMPLED_ROWS = slice(None, None, 18)
 TOLERANCE = 3e-3
 # NVIDIA's figures for the SXM cards: dense bf16 operations, and bytes of memory, a second.
 PEAKS = {"H100 80GB HBM3": (989e12, 3.35e12), "H200": (989e12, 4.8e12)}
+
+MODEL = Path(__file__).parent / "shapes/qwen3-0.6b"
+QUESTIONS, QUESTION_TOKENS = 32, 64
+# The most that the questions may cost, beside the prefix alone.
+TARGETS = {"computed": 1.5, "found": 0.4}
 
 
 def loopback_bytes() -> int:
@@ -130,6 +138,34 @@ def run(client: ringattn.Client, tokens: int, calls: int) -> None:
         raise SystemExit(f"a result is wrong: its error is above {TOLERANCE}")
 
 
+def time_prefix(client: ringattn.Client, tokens: int, rounds: int) -> None:
+    """Each round has a new prefix. Times are whole calls, and the first round is left out."""
+    generator, vocabulary = np.random.default_rng(0), client.model().vocab_size
+    samples: dict[str, list[float]] = {name: [] for name in ("alone", *TARGETS)}
+    for _ in range(rounds + 1):
+        prefix = generator.integers(vocabulary, size=tokens).tolist()
+        for name, times in samples.items():
+            questions = generator.integers(vocabulary, size=(QUESTIONS, QUESTION_TOKENS)).tolist()
+            start = time.perf_counter()
+            if name == "alone":
+                client.encode([prefix], pooling="last")
+            elif client.encode(questions, prefix=prefix, pooling="last").report.prefix != name:
+                raise SystemExit(f"the prefix was not {name}")
+            times.append((time.perf_counter() - start) * 1e3)
+    ms = {name: statistics.median(times[1:]) for name, times in samples.items()}
+    print(
+        f"{tokens:,} tokens alone on {client.status().ranks[0].device_name}: {ms['alone']:.1f} ms"
+    )
+    for name, target in TARGETS.items():
+        print(
+            f"{QUESTIONS} questions of {QUESTION_TOKENS} tokens, prefix {name}: {ms[name]:.1f} ms "
+            f"({min(samples[name][1:]):.1f} to {max(samples[name][1:]):.1f}), "
+            f"{ms[name] / ms['alone']:.2f} times as long (target: under {target})"
+        )
+    if any(ms[name] >= target * ms["alone"] for name, target in TARGETS.items()):
+        raise SystemExit("a target was missed")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=1 << 20, help="and first a sixteenth of it")
@@ -137,13 +173,22 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--appends-only", action="store_true")
+    parser.add_argument("--prefix", type=int, metavar="TOKENS", help="such as 32768")
+    parser.add_argument("--model", default=MODEL, help="for --prefix. Its weights are random")
     options = parser.parse_args()
     if options.tokens < BLOCKS or options.calls < 1:
         parser.error(f"--tokens must be at least {BLOCKS}, and --calls at least 1")
+    model: dict[str, Any] = {}
+    if options.prefix:
+        limit = options.prefix + QUESTION_TOKENS
+        model = {"model": options.model, "random_weights": True, "max_tokens": limit}
     with (
-        ringattn.LocalService(ranks=options.ranks, device=options.device) as service,
+        ringattn.LocalService(ranks=options.ranks, device=options.device, **model) as service,
         service.client() as client,
     ):
+        if options.prefix:
+            time_prefix(client, options.prefix, options.calls)
+            return
         compare_appends(client, options.tokens // BLOCKS)
         if not options.appends_only:
             run(client, options.tokens, options.calls)

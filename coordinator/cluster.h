@@ -12,6 +12,7 @@
 #include "coordinator/scheduling/backlog.h"
 #include "coordinator/scheduling/batcher.h"
 #include "coordinator/scheduling/contexts.h"
+#include "coordinator/scheduling/prefixes.h"
 #include "coordinator/scheduling/scheduler.h"
 #include "coordinator/scheduling/turns.h"
 #include "coordinator/server/metrics.h"
@@ -63,6 +64,7 @@ struct Cluster {
   Backlog backlog{options.queue_timeout};
   std::atomic<int64_t> ids = 0;
   Quota request_bytes{options.queue_bytes, "--queue-memory"};
+  Prefixes prefixes;
   Contexts contexts{options.contexts};  // Last, as its contexts use the rest.
 };
 

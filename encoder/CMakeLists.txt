@@ -1,6 +1,6 @@
 ringattn_library(ringattn_encoder
   SOURCES architecture.cc encoder.cc invariance.cc layers.cc pass.cc pooling.cc positions.cc
-          readout.cc rotary.cc
+          prefix.cc readout.cc rotary.cc
           checkpoint/adapter.cc checkpoint/description.cc checkpoint/fingerprint.cc
           checkpoint/json.cc checkpoint/quantization.cc checkpoint/safetensors.cc
           checkpoint/sentence_files.cc

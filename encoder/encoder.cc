@@ -89,6 +89,10 @@ absl::StatusOr<ModelInfo> Summarize(const kernels::DeviceInfo& device, const Des
   for (const AttentionKind& kind : architecture.kinds) {
     info.layer_kinds.push_back({kind.attention});
     info.layer_kinds.back().attention.dtype = info.dtype;
+    if (const int64_t from = kind.rotary ? kind.rotary->dynamic_from : INT64_MAX;
+        from < INT64_MAX) {
+      info.rescaled_from = info.rescaled_from > 0 ? std::min(info.rescaled_from, from) : from;
+    }
   }
   for (const LayerSpec& layer : architecture.layers) {
     ++info.layer_kinds[layer.kind].layers;

@@ -4,6 +4,7 @@
 
 #include "base/status_macros.h"
 #include "encoder/positions.h"
+#include "encoder/prefix.h"
 #include "kernels/arithmetic.h"
 #include "ringattn/pacer.h"
 
@@ -45,8 +46,13 @@ absl::Status Layers::Embed(std::span<const int32_t> ids) {
 }
 
 absl::Status Layers::Run(int layer) {
-  RETURN_IF_ERROR(Attend(architecture_.layers[layer]));
   const bool last = layer + 1 == depth();
+  if (options_.fills != nullptr) {
+    const AttentionTensors tensors = TensorsOf(layer);
+    RETURN_IF_ERROR(options_.fills->Keep(layer, tensors.k, tensors.v));
+    if (last) return absl::OkStatus();
+  }
+  RETURN_IF_ERROR(Attend(layer));
   return ForEachChunk([&](const Chunk& chunk) {
     ASSIGN_OR_RETURN(const Input x, FeedForward(layer, chunk));
     return last ? absl::OkStatus() : ProjectQkv(layer + 1, chunk, x);
@@ -87,17 +93,29 @@ absl::Status Layers::ProjectQkv(int layer, const Chunk& chunk, Input in) {
   return Multiply(args, in);
 }
 
-// The only step of a layer that communicates. A rank with no tokens takes part too.
-absl::Status Layers::Attend(const LayerSpec& spec) {
+AttentionTensors Layers::TensorsOf(int layer) const {
+  const LayerSpec& spec = architecture_.layers[layer];
   const AttentionSpec& attention = architecture_.kinds[spec.kind].attention;
   const auto from_head = [&](int64_t head) {
     const int64_t offset = rows_ == 0 ? 0 : head * attention.head_size * SizeOf(dtype_);
     return ConstRows{At(kQkv) + offset, spec.qkv.outputs()};
   };
-  return kinds_[spec.kind].executor->Run({.q = from_head(0),
-                                          .k = from_head(attention.heads),
-                                          .v = from_head(attention.heads + attention.kv_heads),
-                                          .out = {At(kAttended)}});
+  return {.q = from_head(0),
+          .k = from_head(attention.heads),
+          .v = from_head(attention.heads + attention.kv_heads),
+          .out = {At(kAttended)}};
+}
+
+// The only step of a layer that communicates. A rank with no tokens takes part too.
+absl::Status Layers::Attend(int layer) {
+  const Kind& kind = kinds_[architecture_.layers[layer].kind];
+  return kind.follower ? kind.follower->Run(TensorsOf(layer), options_.follows->Read(layer))
+                       : kind.executor->Run(TensorsOf(layer));
+}
+
+KernelKind Layers::kernel() const {
+  const Kind& kind = kinds_.front();
+  return kind.follower ? kind.follower->kernel() : kind.executor->kernel();
 }
 
 // All of a layer that follows attention. Gives the next layer's input.
@@ -179,14 +197,8 @@ absl::StatusOr<Layers::Input> Layers::NormStream(const NormSpec& spec, const Aff
 }
 
 absl::Status Layers::UploadTokens(std::span<const int32_t> ids) {
-  std::vector<int32_t> positions;
-  if (architecture_.padding_id) {
-    ASSIGN_OR_RETURN(positions,
-                     PositionsPastPadding(device_, group_, options_.lengths, options_.layout, ids,
-                                          *architecture_.padding_id));
-  } else {
-    positions = PositionsOf(shard_);
-  }
+  ASSIGN_OR_RETURN(const std::vector<int32_t> positions,
+                   PositionsOf(device_, group_, options_, shard_, ids, architecture_.padding_id));
   // The three lie side by side, and one upload takes less time than three.
   const auto index_of = [this](Tensor tensor) { return offsets_[tensor] / sizeof(int32_t); };
   std::vector<int32_t> all(index_of(kTypes) + options_.token_types.size());
@@ -297,7 +309,7 @@ Layers::Layers(const Network& network, const internal::Group& group, const PassO
       options_(options),
       shard_(shard),
       rows_(internal::CountRows(shard)),
-      longest_(std::ranges::max(options.lengths)),
+      longest_(options.first_position + std::ranges::max(options.lengths)),
       flops_per_row_(2.0 * network.info.layer_weights / network.info.layers),
       row_bytes_(RowBytes(architecture_, network.info)) {}
 
@@ -321,10 +333,23 @@ absl::Status Layers::Reserve() {
     ASSIGN_OR_RETURN(const auto spec, internal::ValidSpec::From(std::move(attention)));
     Kind& kind = kinds_.emplace_back();
     ASSIGN_OR_RETURN(kind.angles, device_.Allocate(rows_ * AngleBytesPerRow(described)));
-    ASSIGN_OR_RETURN(kind.executor,
+    RETURN_IF_ERROR(PrepareAttention(spec, static_cast<int>(kinds_.size()) - 1));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Layers::PrepareAttention(const internal::ValidSpec& spec, int kind) {
+  if (options_.follows == nullptr) {
+    ASSIGN_OR_RETURN(kinds_[kind].executor,
                      internal::Executor::Create(device_, group_, spec, options_.layout,
                                                 {.kernel = options_.kernel, .strided = true}));
+    return absl::OkStatus();
   }
+  internal::ContextPlan plan = PlanFollowers(
+      spec, options_.first_position, options_.follows->kept(kind), group_.size(), group_.rank);
+  ASSIGN_OR_RETURN(kinds_[kind].follower,
+                   internal::ContextExecutor::Create(device_, group_, spec, std::move(plan),
+                                                     {.kernel = options_.kernel}));
   return absl::OkStatus();
 }
 

@@ -10,6 +10,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "encoder/network.h"
+#include "ringattn/context_executor.h"
 #include "ringattn/executor.h"
 
 namespace ringattn::encoder {
@@ -38,7 +39,7 @@ class Layers {
   // How many of the layers the options call for.
   int depth() const;
 
-  KernelKind kernel() const { return kinds_.front().executor->kernel(); }
+  KernelKind kernel() const;
   double flops_per_layer() const;  // At most.
 
   // The hidden state after the latest layer, from `row` on.
@@ -76,7 +77,8 @@ class Layers {
 
   struct Kind {
     std::unique_ptr<internal::Executor> executor;
-    kernels::Buffer angles;  // Empty without rotary positions.
+    std::unique_ptr<internal::ContextExecutor> follower;  // In its place, after a prefix.
+    kernels::Buffer angles;                               // Empty without rotary positions.
   };
 
   // Each tensor's bytes a row, from which the memory is both counted and allocated.
@@ -87,7 +89,9 @@ class Layers {
   absl::Status ForEachChunk(absl::FunctionRef<absl::Status(const Chunk&)> run);
   absl::Status UploadTokens(std::span<const int32_t> ids);
   absl::Status FillAngles(const RotarySpec& rotary, float* angles);
-  absl::Status Attend(const LayerSpec& spec);
+  absl::Status PrepareAttention(const internal::ValidSpec& spec, int kind);
+  AttentionTensors TensorsOf(int layer) const;
+  absl::Status Attend(int layer);
   absl::StatusOr<Input> FeedForward(int layer, const Chunk& chunk);
   absl::Status ProjectQkv(int layer, const Chunk& chunk, Input in);
   absl::StatusOr<Input> Expand(int layer, const Chunk& chunk, Input in);
@@ -113,7 +117,7 @@ class Layers {
   const PassOptions& options_;
   const std::span<const TokenRange> shard_;
   const int64_t rows_;
-  const int64_t longest_;       // Of the sequences.
+  const int64_t longest_;       // Of the sequences, with any prefix.
   const double flops_per_row_;  // Of one layer's matrices.
   const std::array<int64_t, kTensors> row_bytes_;
 

@@ -13,6 +13,7 @@
 #include "encoder/logprobs.h"
 #include "encoder/pooling.h"
 #include "encoder/positions.h"
+#include "encoder/prefix.h"
 
 namespace ringattn::encoder {
 namespace {
@@ -98,6 +99,13 @@ class LayerPass final : public Pass {
       ASSIGN_OR_RETURN(spans_, SpansOf(options_));
       ASSIGN_OR_RETURN(pooler_,
                        Pooler::Create(device_, *network_.ops, info_.width, spans_, shard_));
+    }
+    if (options_.fills != nullptr) {
+      RETURN_IF_ERROR(
+          options_.fills->Reserve(network_, shard_, options_.lengths.front(), layers_.depth()));
+    }
+    if (options_.follows != nullptr && options_.follows->layers() < layers_.depth()) {
+      return absl::InvalidArgumentError("the pass goes deeper than its prefix");
     }
     return layers_.Reserve();
   }

@@ -5,30 +5,20 @@
 #include <numeric>
 
 #include "base/status_macros.h"
+#include "encoder/prefix.h"
 
 namespace ringattn::encoder {
+namespace {
 
-std::span<const TokenRange> RangesOf(std::span<const TokenRange> shard, int64_t sequence) {
-  return {std::ranges::lower_bound(shard, sequence, {}, &TokenRange::sequence),
-          std::ranges::upper_bound(shard, sequence, {}, &TokenRange::sequence)};
-}
-
-std::vector<int32_t> PositionsOf(std::span<const TokenRange> shard) {
-  std::vector<int32_t> positions(internal::CountRows(shard));
-  for (const TokenRange& range : shard) {
-    const auto first = positions.begin() + range.row;
-    std::iota(first, first + range.length, static_cast<int32_t>(range.position));
-  }
-  return positions;
-}
-
-absl::StatusOr<std::vector<int32_t>> PositionsPastPadding(
-    kernels::Device& device, const internal::Group& group, std::span<const int64_t> lengths,
-    const internal::Layout& layout, std::span<const int32_t> ids, int32_t padding_id) {
+absl::StatusOr<std::vector<int32_t>> PositionsPastPadding(kernels::Device& device,
+                                                          const internal::Group& group,
+                                                          const PassOptions& options,
+                                                          std::span<const int32_t> ids,
+                                                          int32_t padding_id) {
   std::vector<std::vector<TokenRange>> shards;
   size_t most_ranges = 0;
   for (int rank = 0; rank < group.size(); ++rank) {
-    shards.push_back(internal::ShardOf(lengths, layout, rank));
+    shards.push_back(internal::ShardOf(options.lengths, options.layout, rank));
     most_ranges = std::max(most_ranges, shards.back().size());
   }
   const std::vector<TokenRange>& own = shards[group.rank];
@@ -44,6 +34,7 @@ absl::StatusOr<std::vector<int32_t>> PositionsPastPadding(
     const size_t bytes = most_ranges * sizeof(int32_t);
     std::memcpy(padding.data(), gathered.data() + rank * bytes, bytes);
     for (size_t i = 0; i < shards[rank].size(); ++i) {
+      if (options.fills != nullptr) options.fills->padding += padding[i];
       const TokenRange& theirs = shards[rank][i];
       for (const TokenRange& range : RangesOf(own, theirs.sequence)) {
         if (theirs.position < range.position) skipped[&range - own.data()] += padding[i];
@@ -51,12 +42,36 @@ absl::StatusOr<std::vector<int32_t>> PositionsPastPadding(
     }
   }
 
+  const int64_t before = options.first_position - (options.follows ? options.follows->padding : 0);
   std::vector<int32_t> positions(ids.size());
   for (size_t i = 0; i < own.size(); ++i) {
-    int64_t next = padding_id + 1 + own[i].position - skipped[i];
+    int64_t next = padding_id + 1 + before + own[i].position - skipped[i];
     for (int64_t row = own[i].row; row < own[i].row + own[i].length; ++row) {
       positions[row] = ids[row] == padding_id ? padding_id : next++;
     }
+  }
+  return positions;
+}
+
+}  // namespace
+
+std::span<const TokenRange> RangesOf(std::span<const TokenRange> shard, int64_t sequence) {
+  return {std::ranges::lower_bound(shard, sequence, {}, &TokenRange::sequence),
+          std::ranges::upper_bound(shard, sequence, {}, &TokenRange::sequence)};
+}
+
+absl::StatusOr<std::vector<int32_t>> PositionsOf(kernels::Device& device,
+                                                 const internal::Group& group,
+                                                 const PassOptions& options,
+                                                 std::span<const TokenRange> shard,
+                                                 std::span<const int32_t> ids,
+                                                 std::optional<int32_t> padding_id) {
+  if (padding_id) return PositionsPastPadding(device, group, options, ids, *padding_id);
+  std::vector<int32_t> positions(ids.size());
+  for (const TokenRange& range : shard) {
+    const auto first = positions.begin() + range.row;
+    std::iota(first, first + range.length,
+              static_cast<int32_t>(options.first_position + range.position));
   }
   return positions;
 }

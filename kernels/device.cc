@@ -34,6 +34,8 @@ absl::StatusOr<Buffer> Device::Allocate(int64_t bytes) {
   absl::StatusOr<Buffer> charge = Charge(bytes);
   if (!charge.ok()) return charge;
   absl::StatusOr<void*> data = AllocateRaw(bytes);
+  // Other processes may have taken memory that the budget counts on.
+  while (absl::IsResourceExhausted(data.status()) && evict_ && evict_()) data = AllocateRaw(bytes);
   if (!data.ok()) return data.status();
   return Buffer(*data, bytes,
                 [this, held = std::make_shared<Buffer>(*std::move(charge))](void* memory) {

@@ -8,22 +8,19 @@
 #include "ringattn/paced_kernel.h"
 
 namespace ringattn::internal {
-namespace {
 
-// Between dense tensors, filling each head up with zeros.
 absl::Status CopyPadded(kernels::Device& device, DType dtype, int64_t rows, int64_t heads,
-                        const void* from, int size, void* to, int padded_size) {
+                        ConstRows from, int size, void* to, int padded_size) {
   if (rows == 0) return absl::OkStatus();
+  if (from.stride == 0) from.stride = heads * size;
   return device.CopyHeads({.dtype = dtype,
                            .rows = rows,
                            .heads = static_cast<int>(heads),
-                           .from = {from, heads * size},
+                           .from = from,
                            .from_size = size,
                            .to = {to, heads * padded_size},
                            .to_size = padded_size});
 }
-
-}  // namespace
 
 absl::StatusOr<KeyStore> KeyStore::Create(kernels::Device& device, const ValidSpec& spec, int ranks,
                                           int rank) {
@@ -44,9 +41,9 @@ absl::Status KeyStore::Write(RowRun rows, const void* k, const void* v) {
   if (format_.QkBytes(rows.end(), heads) > k_.size()) {
     return absl::InternalError("the tokens do not fit their context");
   }
-  RETURN_IF_ERROR(CopyPadded(device_, spec_->dtype, rows.length, heads, k, spec_->head_size,
+  RETURN_IF_ERROR(CopyPadded(device_, spec_->dtype, rows.length, heads, {k}, spec_->head_size,
                              k_.data() + format_.QkBytes(rows.row, heads), format_.qk_size));
-  return CopyPadded(device_, spec_->dtype, rows.length, heads, v, spec_->v_head_size,
+  return CopyPadded(device_, spec_->dtype, rows.length, heads, {v}, spec_->v_head_size,
                     v_.data() + format_.VBytes(rows.row, heads), format_.v_size);
 }
 
@@ -58,62 +55,68 @@ kernels::Operands KeyStore::Read(int64_t tokens) const {
 }
 
 absl::StatusOr<std::unique_ptr<ContextExecutor>> ContextExecutor::Create(
-    kernels::Device& device, Group group, const ValidSpec& spec, const KeyStore& store,
+    kernels::Device& device, Group group, const ValidSpec& spec, ContextPlan plan,
     const ContextOptions& options) {
-  const int rank = group.rank;
   const int ranks = group.size();
   Pacer* const pacer = group.pacer;
   const HeadFormat format(spec, device.info().kind);
   const kernels::BlockSchedule schedule = SplitKeys(
-      spec, store.paging(), rank,
+      spec, plan,
       options.processors > 0 ? options.processors : std::max(device.info().processors, 1));
-  kernels::AttentionProblem problem = MakeProblem(spec, format, {0, spec->heads});
-  problem.f32_out = true;
-  ASSIGN_OR_RETURN(const KernelKind kind,
+  const kernels::AttentionProblem problem = MakePartialProblem(spec, format);
+  ASSIGN_OR_RETURN(KernelKind kind,
                    kernels::ChooseKernel(device, problem, schedule, options.kernel));
-  const int splits = static_cast<int>(schedule.queries.size());
-  const ContextWorkspace space = DescribeContextWorkspace(spec, format, ranks, splits);
+  if (plan.brought) {
+    ASSIGN_OR_RETURN(kind, kernels::ChooseKernel(device, problem, *plan.brought, kind));
+  }
+  const int splits = static_cast<int>(schedule.queries.size() / plan.segments.size());
+  const ContextWorkspace space = DescribeContextWorkspace(spec, format, plan, splits);
 
   // One rank alone is not bound by the size of a transport's fixed inbox.
   ASSIGN_OR_RETURN(Exchange exchange,
                    Exchange::Create(device, ranks > 1 ? std::move(group) : Group(),
                                     space.inbox_bytes, int64_t{2} * ranks));
   std::unique_ptr<ContextExecutor> executor(
-      new ContextExecutor(device, spec, store, rank, kind, splits, space, std::move(exchange)));
-  if (spec->lengths[0] == 0) return executor;
+      new ContextExecutor(device, spec, std::move(plan), kind, splits, space, std::move(exchange)));
+  if (executor->plan_.query_rows() == 0) return executor;
   ASSIGN_OR_RETURN(executor->scratch_, device.Allocate(space.scratch_bytes));
   ASSIGN_OR_RETURN(executor->kernel_,
                    PreparePacedAttention(device, pacer, kind, problem, schedule));
+  if (const auto& brought = executor->plan_.brought) {
+    ASSIGN_OR_RETURN(executor->brought_kernel_,
+                     PreparePacedAttention(device, pacer, kind, problem, *brought));
+  }
   return executor;
 }
 
-ContextExecutor::ContextExecutor(kernels::Device& device, const ValidSpec& spec,
-                                 const KeyStore& store, int rank, KernelKind kind, int splits,
-                                 const ContextWorkspace& space, Exchange exchange)
+ContextExecutor::ContextExecutor(kernels::Device& device, const ValidSpec& spec, ContextPlan plan,
+                                 KernelKind kind, int splits, const ContextWorkspace& space,
+                                 Exchange exchange)
     : device_(device),
       spec_(spec),
       format_(spec, device.info().kind),
-      store_(store),
-      ranks_(store.paging().ranks()),
-      rank_(rank),
+      plan_(std::move(plan)),
       kind_(kind),
       splits_(splits),
       space_(space),
       exchange_(std::move(exchange)) {}
 
-absl::Status ContextExecutor::Run(const AttentionTensors& tensors) {
+absl::Status ContextExecutor::Run(const AttentionTensors& tensors,
+                                  const kernels::Operands& resident) {
   if (kernel_ == nullptr) return absl::OkStatus();
-  absl::Status status = RunStages(tensors);
+  absl::Status status = RunStages(tensors, resident);
   if (!status.ok()) exchange_.Abandon();
   return status;
 }
 
 // Partial results stay in fp32 through both merges, so the output is rounded once.
-absl::Status ContextExecutor::RunStages(const AttentionTensors& tensors) {
-  RETURN_IF_ERROR(GatherQueries(tensors.q.data));
-  RETURN_IF_ERROR(AttendToOwnKeys(tensors.dense_bias));
-  kernels::PartialResults partials = {.parts = splits_,
-                                      .rows = spec_->lengths[0],
+absl::Status ContextExecutor::RunStages(const AttentionTensors& tensors,
+                                        const kernels::Operands& resident) {
+  RETURN_IF_ERROR(GatherQueries(tensors.q));
+  RETURN_IF_ERROR(AttendToResidentKeys(resident, tensors.dense_bias));
+  if (plan_.brought) RETURN_IF_ERROR(AttendToBroughtKeys(tensors));
+  kernels::PartialResults partials = {.parts = splits_ + (plan_.brought ? 1 : 0),
+                                      .rows = plan_.query_rows(),
                                       .heads = spec_->heads,
                                       .part_out = Scratch(space_.of_splits.out),
                                       .part_lse = Scratch(space_.of_splits.lse),
@@ -136,7 +139,7 @@ absl::Status ContextExecutor::RunStages(const AttentionTensors& tensors) {
   return partials.rows > 0 ? device_.Merge(partials) : absl::OkStatus();
 }
 
-absl::Status ContextExecutor::GatherQueries(const void* own) {
+absl::Status ContextExecutor::GatherQueries(ConstRows own) {
   const auto bytes = [&](int64_t rows) { return format_.QkBytes(rows, spec_->heads); };
   const RowRun rows = QueriesOf(rank_);
   const int64_t offset = space_.queries + bytes(rows.row);
@@ -151,11 +154,12 @@ absl::Status ContextExecutor::GatherQueries(const void* own) {
   return Trade();
 }
 
-absl::Status ContextExecutor::AttendToOwnKeys(const void* dense_bias) {
+absl::Status ContextExecutor::AttendToResidentKeys(const kernels::Operands& resident,
+                                                   const void* dense_bias) {
   const std::byte* queries = exchange_.inbox(space_.queries);
   if (splits_ > 1) {
     std::byte* copies = scratch_.data() + space_.query_copies;
-    const int64_t bytes = format_.QkBytes(spec_->lengths[0], spec_->heads);
+    const int64_t bytes = format_.QkBytes(plan_.query_rows(), spec_->heads);
     RETURN_IF_ERROR(device_.Copy(copies, queries, bytes));
     for (int made = 1; made < splits_; made *= 2) {
       RETURN_IF_ERROR(
@@ -163,13 +167,33 @@ absl::Status ContextExecutor::AttendToOwnKeys(const void* dense_bias) {
     }
     queries = copies;
   }
-  const int64_t heads = spec_->heads;
-  kernels::Operands operands = store_.Read(spec_->kv_lengths[0]);
-  operands.q = {queries, heads * format_.qk_size};
-  operands.out = {Scratch(space_.of_splits.out), heads * format_.v_size};
-  operands.lse = Scratch(space_.of_splits.lse);
+  kernels::Operands operands = Complete(resident, queries, 0);
   operands.dense_bias = dense_bias;
   return kernel_->Run(0, operands);
+}
+
+absl::Status ContextExecutor::AttendToBroughtKeys(const AttentionTensors& tensors) {
+  const int64_t rows = QueriesOf(rank_).length;
+  const int64_t heads = spec_->kv_heads;
+  std::byte* k = scratch_.data() + space_.brought_k;
+  std::byte* v = scratch_.data() + space_.brought_v;
+  RETURN_IF_ERROR(CopyPadded(device_, spec_->dtype, rows, heads, tensors.k, spec_->head_size, k,
+                             format_.qk_size));
+  RETURN_IF_ERROR(CopyPadded(device_, spec_->dtype, rows, heads, tensors.v, spec_->v_head_size, v,
+                             format_.v_size));
+  const kernels::Operands keys = {
+      .k = {k, heads * format_.qk_size}, .v = {v, heads * format_.v_size}, .key_rows = rows};
+  return brought_kernel_->Run(0, Complete(keys, exchange_.inbox(space_.queries), splits_));
+}
+
+kernels::Operands ContextExecutor::Complete(kernels::Operands keys, const std::byte* queries,
+                                            int first) const {
+  const int64_t heads = spec_->heads;
+  const int64_t before = first * plan_.query_rows() * heads;
+  keys.q = {queries, heads * format_.qk_size};
+  keys.out = {Scratch(space_.of_splits.out) + before * format_.v_size, heads * format_.v_size};
+  keys.lse = Scratch(space_.of_splits.lse) + before;
+  return keys;
 }
 
 // Each rank gets [ranks, its queries, ...] of both tensors.

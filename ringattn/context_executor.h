@@ -1,4 +1,4 @@
-// One rank's part of a resident context, and of attention against it, on a CPU or a GPU.
+// One rank's part of a resident context, and of attention against resident keys, on a CPU or a GPU.
 #pragma once
 
 #include <cstdint>
@@ -10,6 +10,10 @@
 #include "ringattn/plan/context_plan.h"
 
 namespace ringattn::internal {
+
+// Queues a copy of [rows, heads, size] into a dense tensor, filling each head up with zeros.
+absl::Status CopyPadded(kernels::Device& device, DType dtype, int64_t rows, int64_t heads,
+                        ConstRows from, int size, void* to, int padded_size);
 
 // The rank's pages of K and V, as kernels read them. It does not know how many are in use.
 class KeyStore {
@@ -53,45 +57,50 @@ struct ContextOptions {
 
 class ContextExecutor {
  public:
-  // As Executor::Create. `store` outlives the executor, and holds all the keys of `spec`.
+  // As Executor::Create.
   static absl::StatusOr<std::unique_ptr<ContextExecutor>> Create(kernels::Device& device,
                                                                  Group group, const ValidSpec& spec,
-                                                                 const KeyStore& store,
+                                                                 ContextPlan plan,
                                                                  const ContextOptions& options);
 
-  // As Executor::Run, on dense tensors of the rank's queries (QueriesOn). It ignores K and V.
-  absl::Status Run(const AttentionTensors& tensors);
+  // As Executor::Run, on the rank's queries and any K and V that they bring. The results are dense.
+  // `resident` has the K and V of the plan's keys.
+  absl::Status Run(const AttentionTensors& tensors, const kernels::Operands& resident);
 
   KernelKind kernel() const { return kind_; }
 
  private:
-  ContextExecutor(kernels::Device& device, const ValidSpec& spec, const KeyStore& store, int rank,
-                  KernelKind kind, int splits, const ContextWorkspace& space, Exchange exchange);
+  ContextExecutor(kernels::Device& device, const ValidSpec& spec, ContextPlan plan, KernelKind kind,
+                  int splits, const ContextWorkspace& space, Exchange exchange);
 
-  absl::Status RunStages(const AttentionTensors& tensors);
-  absl::Status GatherQueries(const void* own);
-  absl::Status AttendToOwnKeys(const void* dense_bias);
+  absl::Status RunStages(const AttentionTensors& tensors, const kernels::Operands& resident);
+  absl::Status GatherQueries(ConstRows own);
+  absl::Status AttendToResidentKeys(const kernels::Operands& resident, const void* dense_bias);
+  absl::Status AttendToBroughtKeys(const AttentionTensors& tensors);
   absl::Status ReturnPartials();
   absl::Status Trade();
 
+  // `keys`, with these queries, and with the partial results from part `first` on.
+  kernels::Operands Complete(kernels::Operands keys, const std::byte* queries, int first) const;
   float* Scratch(int64_t offset) const {
     return reinterpret_cast<float*>(scratch_.data() + offset);
   }
   float* Inbox(int64_t offset) const { return reinterpret_cast<float*>(exchange_.inbox(offset)); }
-  RowRun QueriesOf(int rank) const { return QueriesOn(spec_, ranks_, rank); }
+  RowRun QueriesOf(int rank) const { return plan_.queries[rank]; }
 
   kernels::Device& device_;
   const ValidSpec spec_;
   const HeadFormat format_;
-  const KeyStore& store_;
-  const int ranks_;
-  const int rank_;
+  const ContextPlan plan_;
+  const int ranks_ = plan_.ranks();
+  const int rank_ = plan_.rank;
   const KernelKind kind_;
   const int splits_;
   const ContextWorkspace space_;
   Exchange exchange_;
   kernels::Buffer scratch_;
   std::unique_ptr<kernels::BlockKernel> kernel_;  // Null with no query.
+  std::unique_ptr<kernels::BlockKernel> brought_kernel_;
 };
 
 }  // namespace ringattn::internal

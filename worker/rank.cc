@@ -51,6 +51,7 @@ void Describe(const encoder::ModelInfo& info, const std::string& name,
     *described.mutable_attention() = daemon::ToProto(kind.attention);
     described.set_layers(kind.layers);
   }
+  served.set_rescaled_from(info.rescaled_from);
   served.set_fixed_bytes(info.fixed_bytes);
   served.set_bytes_per_token(info.bytes_per_token);
   served.set_bytes_per_sequence(info.bytes_per_sequence);
@@ -63,6 +64,7 @@ absl::StatusOr<std::unique_ptr<Rank>> Rank::Open(const Options& options) {
   rank->options = options;
   RETURN_IF_ERROR(rank->thread.Run([&]() -> absl::Status {
     ASSIGN_OR_RETURN(rank->device, kernels::OpenDevice(options.device));
+    rank->device->set_evictor(std::bind_front(&PrefixCache::Evict, &rank->prefixes));
     if (options.model_folder.empty()) return absl::OkStatus();
     ASSIGN_OR_RETURN(rank->model,
                      encoder::Model::Load(*rank->device, options.model_folder, options.model));

@@ -13,6 +13,7 @@
 #include "ringattn/internal/cluster.pb.h"
 #include "worker/device_thread.h"
 #include "worker/options.h"
+#include "worker/prefix_cache.h"
 #include "worker/routes/data_port.h"
 
 namespace ringattn::worker {
@@ -36,6 +37,7 @@ struct Rank {
   int failed_connections = 0;             // In a row, and with no peer to blame.
   // By id. Only for the device's thread.
   std::map<std::string, std::shared_ptr<internal::KeyStore>> contexts;
+  PrefixCache prefixes;
 };
 
 }  // namespace ringattn::worker

@@ -74,6 +74,7 @@ class Session final : public CoordinatorLink {
     heart.join();
     epoch_.reset();
     tasks_.reset();
+    while (rank_.prefixes.Evict()) continue;  // The next coordinator may never have heard of them.
     const grpc::Status status = stream_->Finish();
     return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
   }

@@ -10,9 +10,8 @@
 #include "daemon/wire.h"
 
 namespace ringattn::coordinator {
-namespace {
 
-internal::Task TaskOf(const EncodeBatch& batch, std::span<const TokenRange> shard) {
+internal::Task EncodeTaskOf(const EncodeBatch& batch, std::span<const TokenRange> shard) {
   internal::Task task;
   internal::EncodeTask& encode = *task.mutable_encode();
   encode.set_model_fingerprint(batch.model->description().fingerprint());
@@ -51,10 +50,12 @@ internal::Task TaskOf(const EncodeBatch& batch, std::span<const TokenRange> shar
   return task;
 }
 
+namespace {
+
 absl::StatusOr<v1::Report> RunOnce(const EncodeBatch& batch, const Job& job, Attempt& attempt) {
   for (int rank = 0; rank < attempt.size(); ++rank) {
     RETURN_IF_ERROR(attempt.Assign(
-        rank, TaskOf(batch, internal::ShardOf(job.spec->lengths, attempt.layout(), rank))));
+        rank, EncodeTaskOf(batch, internal::ShardOf(job.spec->lengths, attempt.layout(), rank))));
   }
   RETURN_IF_ERROR(attempt.Compute(batch.progress));
   RETURN_IF_ERROR(batch.collect(attempt));

@@ -21,6 +21,9 @@ struct EncodeBatch {
 
 absl::StatusOr<v1::Report> RunBatch(const Caller& caller, const EncodeBatch& batch);
 
+// The task of the rank that has `shard` of the batch.
+internal::Task EncodeTaskOf(const EncodeBatch& batch, std::span<const TokenRange> shard);
+
 // Reads the next vectors, and gives `take` them in messages. They are numbered from `first` to
 // `end`.
 absl::Status ReadVectors(Attempt& attempt, int64_t first, int64_t end, int width,

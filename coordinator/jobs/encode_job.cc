@@ -8,11 +8,13 @@
 #include "base/status_macros.h"
 #include "coordinator/jobs/batch_runner.h"
 #include "coordinator/jobs/jobs.h"
+#include "coordinator/jobs/prefixed_batch.h"
 #include "coordinator/jobs/report.h"
 #include "coordinator/jobs/row_owners.h"
 #include "coordinator/jobs/short_encode.h"
 #include "coordinator/requests/encode_request.h"
 #include "daemon/wire.h"
+#include "ringattn/plan/context_plan.h"
 
 namespace ringattn::coordinator {
 namespace {
@@ -26,12 +28,43 @@ void ShiftLogprobs(std::span<char> rows, size_t row_bytes,
   }
 }
 
+std::string CopyKey(const std::string& key, size_t copy) { return absl::StrCat(copy, " ", key); }
+
+// Takes the rows of each sequence's lead tokens out of a batch's, which come a piece at a time.
+class LeadCutter {
+ public:
+  // `lengths` count the `lead` tokens too.
+  LeadCutter(std::span<const int64_t> lengths, int lead) : lengths_(lengths), lead_(lead) {}
+
+  void Cut(std::string& rows, size_t row_bytes) {
+    if (lead_ == 0) return;
+    std::string own;
+    for (size_t first = 0; first < rows.size(); first += row_bytes) {
+      if (row_ >= lead_) own.append(rows, first, row_bytes);
+      if (++row_ < lengths_.front()) continue;
+      row_ = 0;
+      lengths_ = lengths_.subspan(1);
+    }
+    rows = std::move(own);
+  }
+
+ private:
+  std::span<const int64_t> lengths_;  // From the current sequence on.
+  const int lead_;
+  int64_t row_ = 0;  // In that sequence.
+};
+
 // Runs a request's batches, several at a time.
 class LongEncode {
  public:
   LongEncode(const Caller& caller, std::shared_ptr<const internal::ServedModel> model,
-             const v1::EncodeRequest& request, const Writer<v1::EncodeResponse>& write)
-      : caller_(caller), model_(std::move(model)), request_(request), write_(write) {
+             const v1::EncodeRequest& request, const std::string& prefix_key,
+             const Writer<v1::EncodeResponse>& write)
+      : caller_(caller),
+        model_(std::move(model)),
+        request_(request),
+        prefix_key_(prefix_key),
+        write_(write) {
     for (const v1::Sequence& sequence : request.sequences()) {
       first_vectors_.push_back(first_vectors_.back() + CountVectors(sequence));
     }
@@ -40,9 +73,14 @@ class LongEncode {
   absl::StatusOr<v1::Report> Run(const std::vector<int64_t>& lengths, DeviceKind device) {
     const int ranks = caller_.cluster.membership.expected_ranks();
     const int cp_size = request_.execution().cp_size();
-    const int group = std::max(cp_size, 1);
+    // Batches run on their prefix's ranks. If it needs only some, each such group gets a copy.
+    const int useful = MostUsefulRanks({.tokens = request_.prefix_ids_size()}, device, ranks);
+    const int group = cp_size > 0 ? cp_size : useful;
+    const int groups = ranks / group;
     tokens_ = std::reduce(lengths.begin(), lengths.end());
-    const int64_t batch_tokens = group * BatchTokensPerRank(tokens_, device, ranks);
+    // After a prefix, every rank of a group holds all the batch's queries.
+    const int64_t batch_tokens = has_prefix() ? BatchTokensPerRank(tokens_, device, groups)
+                                              : group * BatchTokensPerRank(tokens_, device, ranks);
     // How a text is sharded depends on those before it in its batch.
     const bool alone = group > 1 && model_->description().batch_invariant();
     const std::vector<Batch> batches = CutIntoBatches(lengths, alone ? 1 : batch_tokens);
@@ -50,7 +88,7 @@ class LongEncode {
     std::atomic<size_t> next = 0;
     const auto run_batches = [&] {
       for (size_t index = next++; index < batches.size() && Wanted().ok(); index = next++) {
-        const absl::Status status = RunOwnBatch(batches[index]);
+        const absl::Status status = RunOwnBatch(batches[index], index % groups);
         const absl::MutexLock lock(&mutex_);
         status_.Update(status);
       }
@@ -72,6 +110,8 @@ class LongEncode {
   }
 
  private:
+  bool has_prefix() const { return !request_.prefix_ids().empty(); }
+
   absl::Status Wanted() {
     RETURN_IF_ERROR(caller_.cancelled());
     const absl::MutexLock lock(&mutex_);
@@ -91,7 +131,8 @@ class LongEncode {
     return write_(response);
   }
 
-  absl::Status RunOwnBatch(const Batch& batch) {
+  // `copy` says which copy of a prefix the batch uses.
+  absl::Status RunOwnBatch(const Batch& batch, size_t copy) {
     const int64_t size = std::reduce(batch.lengths.begin(), batch.lengths.end());
     int64_t counted = 0;
     const auto progress = [&](int done, int layers) {
@@ -103,11 +144,14 @@ class LongEncode {
     };
     const std::span sequences(request_.sequences().data() + batch.first_sequence,
                               batch.lengths.size());
+    const Caller caller = caller_.Until([this] { return Wanted(); });
+    const EncodeBatch whole = {model_,   request_, sequences, /*short_calls=*/false,
+                               progress, collect};
     absl::StatusOr<v1::Report> report =
-        RunBatch(caller_.Until([this] { return Wanted(); }),
-                 {model_, request_, sequences, /*short_calls=*/false, progress, collect});
+        has_prefix() ? RunPrefixedBatch(caller, whole, CopyKey(prefix_key_, copy))
+                     : RunBatch(caller, whole);
     if (absl::IsResourceExhausted(report.status()) && counted == 0 && batch.lengths.size() > 1) {
-      return RunInParts(batch, size / 2);
+      return RunInParts(batch, size / 2, copy);
     }
     if (absl::IsOutOfRange(report.status())) {  // Not finite.
       if (batch.lengths.size() == 1) {
@@ -115,7 +159,7 @@ class LongEncode {
             absl::StrCat("sequence ", batch.first_sequence, ": ", report.status().message()));
       }
       RETURN_IF_ERROR(AddProgress(-counted));
-      return RunInParts(batch, size / 2);
+      return RunInParts(batch, size / 2, copy);
     }
     RETURN_IF_ERROR(report.status());
     const absl::MutexLock lock(&mutex_);
@@ -124,11 +168,11 @@ class LongEncode {
   }
 
   // For a batch that no rank has room for, or to find the sequence that spoils one.
-  absl::Status RunInParts(const Batch& batch, int64_t part_tokens) {
+  absl::Status RunInParts(const Batch& batch, int64_t part_tokens, size_t copy) {
     for (Batch& part : CutIntoBatches(batch.lengths, part_tokens)) {
       part.first_sequence += batch.first_sequence;
       part.first_token += batch.first_token;
-      RETURN_IF_ERROR(RunOwnBatch(part));
+      RETURN_IF_ERROR(RunOwnBatch(part, copy));
     }
     return absl::OkStatus();
   }
@@ -150,13 +194,19 @@ class LongEncode {
     hidden.set_width(width);
     std::string& data = *hidden.mutable_data();
     std::array<char, sizeof(float)> carried = {};
-    for (OwnerCursor owners(RowOwners(batch.lengths, 0, attempt.layout()), row_bytes);
-         !owners.done();) {
+    const int lead = CountLeadTokens(request_);
+    std::vector<int64_t> lengths = batch.lengths;
+    for (int64_t& length : lengths) length += lead;
+    LeadCutter leads(lengths, lead);
+    const internal::Layout layout =
+        has_prefix() ? internal::FollowerLayout(lengths, attempt.size()) : attempt.layout();
+    for (OwnerCursor owners(RowOwners(lengths, 0, layout), row_bytes); !owners.done();) {
       const coordinator::Run run = owners.Take(limit - std::ssize(data));
       data.resize(data.size() + run.count);
       RETURN_IF_ERROR(attempt.Read(run.rank, std::span(data).last(run.count)));
       if (std::ssize(data) < limit && !owners.done()) continue;
       if (request_.pooling() == v1::POOLING_LOGPROBS) ShiftLogprobs(data, row_bytes, carried);
+      leads.Cut(data, row_bytes);
       RETURN_IF_ERROR(Write(response));
       hidden.set_first_token(hidden.first_token() + std::ssize(data) / row_bytes);
       data.clear();
@@ -167,6 +217,7 @@ class LongEncode {
   const Caller& caller_;
   const std::shared_ptr<const internal::ServedModel> model_;
   const v1::EncodeRequest& request_;
+  const std::string& prefix_key_;
   const Writer<v1::EncodeResponse>& write_;
   std::vector<int64_t> first_vectors_ = {0};  // Of each sequence, and then their number.
   int64_t tokens_ = 0;
@@ -187,12 +238,20 @@ absl::StatusOr<v1::Report> RunEncode(const Caller& caller, const v1::EncodeReque
   ASSIGN_OR_RETURN(const auto model, membership.model());
   ASSIGN_OR_RETURN(const std::vector<int64_t> lengths,
                    ParseEncode(request, model->description(), membership.expected_ranks()));
+  RETURN_IF_ERROR(CheckPrefix(request, lengths, *model));
+  const int64_t prefix = request.prefix_ids_size();
+  const std::string key = prefix > 0 ? PrefixKey(caller, model->description(), request) : "";
   const int64_t tokens = std::reduce(lengths.begin(), lengths.end());
   // A vector takes as much room in a result as a token does on a rank.
   const int64_t size = std::max(tokens, CountVectors(request) * CountStates(request));
   const bool is_short = size <= SharedBatchTokens(membership.device()) / 2 &&
-                        request.execution().cp_size() == 0 && !WantsTokenRows(request);
-  const double flops = EncodeFlops(*model, lengths, ExtentOf(request, model->description()));
+                        request.execution().cp_size() == 0 && !WantsTokenRows(request) &&
+                        prefix == 0;
+  const Extent extent = ExtentOf(request, model->description());
+  double flops = EncodeFlops(*model, lengths, extent, prefix);
+  if (prefix > 0 && !caller.cluster.prefixes.Expects(CopyKey(key, 0))) {
+    flops += PrefixFlops(*model, prefix, extent);
+  }
   ASSIGN_OR_RETURN(
       const Lease accepted,
       caller.cluster.backlog.Accept(
@@ -201,7 +260,7 @@ absl::StatusOr<v1::Report> RunEncode(const Caller& caller, const v1::EncodeReque
   if (is_short) report = RunShortEncode(caller, model, request, size, write);
   // With no room even for a short call alone, it may still run in parts.
   if (!is_short || (absl::IsResourceExhausted(report.status()) && lengths.size() > 1)) {
-    report = LongEncode(caller, model, request, write).Run(lengths, membership.device());
+    report = LongEncode(caller, model, request, key, write).Run(lengths, membership.device());
   }
   if (!report.ok()) return report;
   caller.cluster.metrics.CountTokens("Encode", tokens);

@@ -4,6 +4,7 @@
 #include <set>
 #include <string>
 
+#include "coordinator/requests/encode_request.h"
 #include "daemon/wire.h"
 #include "kernels/capabilities.h"
 #include "ringattn/plan/context_plan.h"
@@ -51,6 +52,19 @@ void ReportWeights(const v1::Model& model, v1::Report& report) {
   }
 }
 
+// The strategy and the precision are those of the prefix's own pass, whenever that ran.
+void ReportPrefix(const Job& job, const Placement& placement, v1::Report& report) {
+  const Followers& inputs = *job.followers;
+  report.set_prefix(inputs.found ? "found" : "computed");
+  const auto spec = LayerSpec(job.model->layer_kinds(0), inputs.lengths);
+  report.set_exchanged_bytes(
+      (inputs.found ? 0 : report.exchanged_bytes()) +
+      (spec.ok() ? internal::ContextExchangedBytes(*spec, placement.ranks) : 0));
+  if (placement.precision.spec()->sage) {
+    report.add_notes("sage: the prefix runs in 8 bits, and the attention of its inputs is exact");
+  }
+}
+
 }  // namespace
 
 v1::Report ReportOf(const Job& job, const Reservation& reservation,
@@ -71,6 +85,7 @@ v1::Report ReportOf(const Job& job, const Reservation& reservation,
     report.set_exchanged_bytes(
         internal::ExchangedBytes(placement.precision.spec(), placement.layout));
   }
+  if (job.followers) ReportPrefix(job, placement, report);
   return report;
 }
 
@@ -89,6 +104,7 @@ v1::Report MergeReports(std::span<const v1::Report> reports) {
       merged.set_precision("sage");
       notes.insert("precision: some batches were exact");
     }
+    if (report.prefix() == "computed") merged.set_prefix(report.prefix());
     sum.set_queue_ms(sum.queue_ms() + report.timings().queue_ms());
     sum.set_upload_ms(sum.upload_ms() + report.timings().upload_ms());
     sum.set_compute_ms(sum.compute_ms() + report.timings().compute_ms());

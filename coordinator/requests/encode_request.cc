@@ -17,6 +17,21 @@ int FullWidth(const v1::EncodeRequest& request, const v1::Model& model) {
   return request.pooling() == v1::POOLING_AUTO ? model.embedding_width() : model.width();
 }
 
+using Ids = google::protobuf::RepeatedField<int32_t>;
+
+// The place of the first that is outside the vocabulary, or -1.
+int FindUnknownId(const Ids& ids, const v1::Model& model) {
+  const auto found = std::ranges::find_if(
+      ids, [size = model.vocab_size()](int32_t id) { return id < 0 || id >= size; });
+  return found == ids.end() ? -1 : static_cast<int>(found - ids.begin());
+}
+
+absl::Status UnknownId(const std::string& field, const Ids& ids, int position,
+                       const v1::Model& model) {
+  return Invalid(field, "[", position, "] is ", ids[position], ", but the vocabulary has ",
+                 model.vocab_size(), " token ids");
+}
+
 absl::Status CheckTokenTypes(const v1::Sequence& sequence, size_t index, const v1::Model& model) {
   const int count = sequence.token_types_size();
   if (count != 0 && count != sequence.ids_size()) {
@@ -136,12 +151,8 @@ absl::StatusOr<std::vector<int64_t>> ParseEncode(const v1::EncodeRequest& reques
       return Invalid("sequences[", index, "] has ", sequence.ids_size(),
                      " tokens, but the model's limit is ", model.max_tokens());
     }
-    for (int position = 0; position < sequence.ids_size(); ++position) {
-      const int32_t id = sequence.ids(position);
-      if (id < 0 || id >= model.vocab_size()) {
-        return Invalid("sequences[", index, "].ids[", position, "] is ", id,
-                       ", but the vocabulary has ", model.vocab_size(), " token ids");
-      }
+    if (const int position = FindUnknownId(sequence.ids(), model); position >= 0) {
+      return UnknownId(absl::StrCat("sequences[", index, "].ids"), sequence.ids(), position, model);
     }
     RETURN_IF_ERROR(CheckTokenTypes(sequence, index, model));
     lengths.push_back(sequence.ids_size());
@@ -150,6 +161,33 @@ absl::StatusOr<std::vector<int64_t>> ParseEncode(const v1::EncodeRequest& reques
   RETURN_IF_ERROR(CheckRange("the number of tokens in sequences", total, 1, kMaxEncodeTokens));
   RETURN_IF_ERROR(CheckOutputs(request, model));
   return lengths;
+}
+
+absl::Status CheckPrefix(const v1::EncodeRequest& request, std::span<const int64_t> lengths,
+                         const internal::ServedModel& model) {
+  const Ids& ids = request.prefix_ids();
+  const v1::Model& sizes = model.description();
+  if (ids.empty()) return absl::OkStatus();
+  const auto causal = [](const internal::LayerKind& kind) { return kind.attention().causal(); };
+  if (!std::ranges::all_of(model.layer_kinds(), causal)) {
+    return Invalid("a prefix needs a causal model, but this one attends both ways, so the ",
+                   "prefix's states would depend on each input. Put it before each as a prompt");
+  }
+  if (sizes.batch_invariant()) return Invalid("--batch-invariant cannot be combined with a prefix");
+  RETURN_IF_ERROR(CheckRange("the number of prefix_ids", ids.size(), 1, kMaxEncodeTokens));
+  if (const int position = FindUnknownId(ids, sizes); position >= 0) {
+    return UnknownId("prefix_ids", ids, position, sizes);
+  }
+  const auto longest = std::ranges::max_element(lengths);
+  const int64_t tokens = ids.size() + *longest;
+  const auto too_long = [&](const auto&... limit) {
+    return Invalid("the prefix has ", ids.size(), " tokens, and ", tokens, " with sequences[",
+                   longest - lengths.begin(), "], but ", limit...);
+  };
+  if (tokens > sizes.max_tokens()) return too_long("the model's limit is ", sizes.max_tokens());
+  if (model.rescaled_from() == 0 || tokens <= model.rescaled_from()) return absl::OkStatus();
+  return too_long("beyond ", model.rescaled_from(), " the model's dynamic rotary scaling depends ",
+                  "on each input's length, so inputs cannot share a prefix");
 }
 
 absl::StatusOr<internal::ValidSpec> LayerSpec(const internal::LayerKind& kind,

@@ -16,6 +16,10 @@ namespace ringattn::coordinator {
 absl::StatusOr<std::vector<int64_t>> ParseEncode(const v1::EncodeRequest& request,
                                                  const v1::Model& model, int ranks);
 
+// For a request that has passed ParseEncode with these `lengths`: whether it can have its prefix.
+absl::Status CheckPrefix(const v1::EncodeRequest& request, std::span<const int64_t> lengths,
+                         const internal::ServedModel& model);
+
 // The attention of some of a model's layers.
 absl::StatusOr<internal::ValidSpec> LayerSpec(const internal::LayerKind& kind,
                                               std::vector<int64_t> lengths,

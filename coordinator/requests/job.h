@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "ringattn/internal/cluster.pb.h"
@@ -26,6 +27,8 @@ struct Followers {
   // If the job's ranks hold the prefix already: how it lies there, and how many layers it has.
   std::optional<internal::Layout> found;
   int found_layers = 0;
+  // Otherwise the ranks of the other prefixes, once for each, so that a new one can go elsewhere.
+  std::multiset<int> taken_ranks;
 };
 
 struct Job {

@@ -43,16 +43,22 @@ double AttentionFlops(const internal::ValidSpec& spec) {
 }
 
 double EncodeFlops(const internal::ServedModel& model, std::span<const int64_t> lengths,
-                   const Extent& extent) {
+                   const Extent& extent, int64_t prefix) {
+  std::vector<int64_t> keys(lengths.begin(), lengths.end());
+  for (int64_t& count : keys) count += prefix;
   const auto tokens = static_cast<double>(std::reduce(lengths.begin(), lengths.end()));
   double flops = model.flops_per_token() * tokens;
   for (const internal::LayerKind& kind : model.layer_kinds()) {
     const absl::StatusOr<internal::ValidSpec> spec = LayerSpec(kind, {1});
-    if (spec.ok()) flops += kind.layers() * FlopsOver(*spec, lengths, lengths);
+    if (spec.ok()) flops += kind.layers() * FlopsOver(*spec, lengths, keys);
   }
   if (extent.layers > 0) flops *= 1.0 * extent.layers / model.layers();
   const v1::Model& sizes = model.description();
   return flops + (extent.logprobs ? 2 * tokens * sizes.width() * sizes.vocab_size() : 0);
+}
+
+double PrefixFlops(const internal::ServedModel& model, int64_t tokens, const Extent& extent) {
+  return EncodeFlops(model, {&tokens, 1}, {.layers = extent.layers});
 }
 
 Cost CostOf(const Job& job) {
@@ -60,9 +66,14 @@ Cost CostOf(const Job& job) {
   if (job.model == nullptr) {
     return {AttentionFlops(job.spec), std::reduce(lengths.begin(), lengths.end())};
   }
+  const int layers = job.extent.layers > 0 ? job.extent.layers : job.model->layers();
   // Short sequences gain more from batches side by side than from a ring, so the longest counts.
-  return {EncodeFlops(*job.model, lengths, job.extent), std::ranges::max(lengths),
-          job.extent.layers > 0 ? job.extent.layers : job.model->layers()};
+  const int64_t longest = std::ranges::max(lengths);
+  if (!job.followers) return {EncodeFlops(*job.model, lengths, job.extent), longest, layers};
+  const Followers& inputs = *job.followers;
+  return {EncodeFlops(*job.model, inputs.lengths, job.extent, inputs.position) +
+              (inputs.found ? 0 : PrefixFlops(*job.model, longest, job.extent)),
+          std::max(longest, std::ranges::max(inputs.lengths)), layers};
 }
 
 int MostUsefulRanks(const Cost& cost, DeviceKind device, int live) {

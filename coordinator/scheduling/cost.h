@@ -17,9 +17,12 @@ struct Cost {
 
 Cost CostOf(const Job& job);
 
-// Of the model over sequences of these lengths.
+// Of the model over sequences of these lengths, each after a `prefix` of so many tokens.
 double EncodeFlops(const internal::ServedModel& model, std::span<const int64_t> lengths,
-                   const Extent& extent = {});
+                   const Extent& extent = {}, int64_t prefix = 0);
+
+// Of computing a prefix for such a pass.
+double PrefixFlops(const internal::ServedModel& model, int64_t tokens, const Extent& extent);
 
 // Of one pass.
 double AttentionFlops(const internal::ValidSpec& spec);

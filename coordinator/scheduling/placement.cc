@@ -39,6 +39,9 @@ absl::Status ChooseMesh(const Job& job, const Epoch& epoch, int64_t budget, Plac
   const Strategy strategy = daemon::FromProto(job.execution.strategy());
   const int ranks = placement.ranks;
   if (job.has_context()) return Measure(job, epoch, internal::QueryLayout(ranks), placement);
+  if (job.followers && job.followers->found) {
+    return Measure(job, epoch, *job.followers->found, placement);
+  }
   if (strategy == Strategy::kAuto && ranks > 1 && !IsBatchInvariant(job) &&
       CanEstimate(epoch.hardware, spec->dtype, ranks)) {
     for (const internal::Estimate& estimate :

@@ -1,6 +1,7 @@
 #include "coordinator/scheduling/scheduler.h"
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -193,8 +194,10 @@ std::vector<int> Scheduler::FindRoom(const Waiter& waiter, bool needs_slot) cons
   });
   if (std::ssize(ranks) < waiter.placement->ranks) return {};
   if (!job.cp_group.empty()) return ranks;
-  std::ranges::stable_sort(
-      ranks, {}, [&](int rank) { return std::pair(loads.at(rank).jobs, loads.at(rank).bytes); });
+  std::ranges::stable_sort(ranks, {}, [&](int rank) {
+    const size_t prefixes = job.followers ? job.followers->taken_ranks.count(rank) : 0;
+    return std::tuple(loads.at(rank).jobs, prefixes, loads.at(rank).bytes);
+  });
   return ChooseMembers(ranks, waiter.placement->ranks, epoch_->hosts);
 }
 

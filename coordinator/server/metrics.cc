@@ -73,6 +73,8 @@ struct Metrics::Families {
       Counters(registry, "ringattn_calls_total", "Finished and refused calls, by gRPC code.");
   prometheus::Family<prometheus::Counter>& tokens =
       Counters(registry, "ringattn_tokens_total", "Of calls that succeeded.");
+  prometheus::Family<prometheus::Counter>& prefixes =
+      Counters(registry, "ringattn_prefixes_total", "Calls that found or computed their prefix.");
   prometheus::Counter& interruptions =
       Counters(registry, "ringattn_interrupted_jobs_total", "Attempts that lost their ranks.")
           .Add({});
@@ -90,6 +92,9 @@ void Metrics::CountCall(const char* method, const absl::StatusOr<v1::Report>& ou
   const std::string code = absl::StatusCodeToString(outcome.status().code());
   families_->calls.Add({{"method", method}, {"code", code}}).Increment();
   if (!outcome.ok()) return;
+  if (!outcome->prefix().empty()) {
+    families_->prefixes.Add({{"outcome", outcome->prefix()}}).Increment();
+  }
   const std::vector<double> bounds = {0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5,
                                       1,     2.5,    5,     10,   25,    50,   100, 250,  1000};
   const v1::Timings& timings = outcome->timings();

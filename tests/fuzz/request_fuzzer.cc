@@ -148,8 +148,10 @@ void CheckContextCall(const v1::ContextHeader& header) {
   if (const auto job = ParseContextAttend(header, shape, kTokens); Taken(job.status())) {
     Require(fits(job->spec) && job->spec->kv_lengths[0] == kTokens, "queries meet the context");
     for (const DeviceKind device : {DeviceKind::kCpu, DeviceKind::kCuda}) {
-      Require(internal::ContextExecutorBytes(job->spec, {kMaxTokens, kRanks}, 0, device) >= 0,
-              "a workspace is not negative");
+      Require(
+          internal::ContextExecutorBytes(
+              job->spec, internal::PlanContext(job->spec, {kMaxTokens, kRanks}, 0), device) >= 0,
+          "a workspace is not negative");
     }
   }
 }

@@ -297,11 +297,12 @@ absl::Status RunContextRank(kernels::Device& device, const internal::Group& grou
   RETURN_IF_ERROR(Append(device, spec, inputs, store, group.rank, tokens / 3, tokens));
 
   const int64_t before = device.allocated_bytes();
+  const internal::ContextPlan plan = PlanContext(spec, store.paging(), group.rank);
   ASSIGN_OR_RETURN(const auto executor,
-                   internal::ContextExecutor::Create(device, group, spec, store,
+                   internal::ContextExecutor::Create(device, group, spec, plan,
                                                      {kernel, job.context_processors.value_or(0)}));
   EXPECT_LE(device.allocated_bytes() - before,
-            ContextExecutorBytes(spec, store.paging(), group.rank, device.info().kind));
+            ContextExecutorBytes(spec, plan, device.info().kind));
 
   const auto rows = ShardOf(spec->lengths, internal::QueryLayout(job.ranks), group.rank);
   const int64_t heads = spec->heads;
@@ -314,7 +315,8 @@ absl::Status RunContextRank(kernels::Device& device, const internal::Group& grou
     return executor->Run({.q = {q.data()},
                           .out = {out.data()},
                           .lse = static_cast<float*>(lse.data()),
-                          .dense_bias = bias.data()});
+                          .dense_bias = bias.data()},
+                         store.Read(tokens));
   });
 }
 

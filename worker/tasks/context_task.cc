@@ -89,7 +89,8 @@ class QueryTask final : public CallTask {
   absl::Status Prepare() override {
     ASSIGN_OR_RETURN(const internal::ValidSpec spec, CompleteSpec());
     ASSIGN_OR_RETURN(executor_, internal::ContextExecutor::Create(
-                                    device_, context_.group, spec, *store_,
+                                    device_, context_.group, spec,
+                                    PlanContext(spec, store_->paging(), context_.group.rank),
                                     {.kernel = daemon::FromProto(context_.task.kernel())}));
     return absl::OkStatus();
   }
@@ -98,7 +99,7 @@ class QueryTask final : public CallTask {
     ASSIGN_OR_RETURN(const auto begin, device_.CreateEvent());
     ASSIGN_OR_RETURN(const auto end, device_.CreateEvent());
     RETURN_IF_ERROR(begin->Record());
-    RETURN_IF_ERROR(executor_->Run(tensors()));
+    RETURN_IF_ERROR(executor_->Run(tensors(), store_->Read(spec_.kv_lengths[0])));
     RETURN_IF_ERROR(end->Record());
     RETURN_IF_ERROR(internal::Drain(device_, context_.group));
     ASSIGN_OR_RETURN(const double ms, end->MillisecondsSince(*begin));

@@ -5,6 +5,8 @@
 
 #include "base/status_macros.h"
 #include "daemon/wire.h"
+#include "encoder/prefix.h"
+#include "ringattn/plan/context_plan.h"
 #include "worker/tasks/task.h"
 
 namespace ringattn::worker {
@@ -20,6 +22,7 @@ class EncodeTask final : public Task {
     if (encode_.model_fingerprint() != context_.rank.model->info().fingerprint) {
       return absl::FailedPreconditionError("the service's model has changed during the call");
     }
+    if (encode_.has_prefix()) RETURN_IF_ERROR(PreparePrefix());
     ASSIGN_OR_RETURN(
         pass_, context_.rank.model->Start(context_.group, options_,
                                           std::span(encode_.ids().data(), encode_.ids().size())));
@@ -31,6 +34,7 @@ class EncodeTask final : public Task {
 
   absl::Status Compute(int layers, internal::Computed& computed) override {
     for (; layers > 0 && layers_left_ > 0; --layers, --layers_left_) {
+      if (prefix_pass_ != nullptr) RETURN_IF_ERROR(AdvancePrefix());
       RETURN_IF_ERROR(pass_->Advance());
     }
     computed.set_kernel(daemon::ToProto(pass_->kernel()));
@@ -40,6 +44,7 @@ class EncodeTask final : public Task {
     // ended.
     if (!absl::IsOutOfRange(pooled.status())) RETURN_IF_ERROR(pooled.status());
     RETURN_IF_ERROR(internal::Drain(*context_.rank.device, context_.group));
+    if (prefix_pass_ != nullptr) context_.rank.prefixes.Add(encode_.prefix().id(), prefix_);
     if (context_.group.rank == 0) {
       ASSIGN_OR_RETURN(vectors_, std::move(pooled));
     }
@@ -63,12 +68,49 @@ class EncodeTask final : public Task {
   }
 
  private:
+  // Finds the prefix, or starts its pass. The options are then those of the inputs that follow it.
+  absl::Status PreparePrefix() {
+    const internal::PrefixTask& task = encode_.prefix();
+    if (task.compute()) {
+      const auto filled = std::make_shared<encoder::Prefix>();
+      prefix_ = filled;
+      encoder::PassOptions whole = {.lengths = options_.lengths,
+                                    .layout = options_.layout,
+                                    .pooling = encoder::Pooling::kNone,
+                                    .kernel = options_.kernel,
+                                    .sage = options_.sage,
+                                    .fills = filled.get()};
+      if (!options_.layers.empty()) whole.layers = {std::max(std::ranges::max(options_.layers), 1)};
+      ASSIGN_OR_RETURN(prefix_pass_,
+                       context_.rank.model->Start(context_.group, whole,
+                                                  std::span(task.ids().data(), task.ids().size())));
+    } else {
+      prefix_ = context_.rank.prefixes.Find(task.id());
+      if (prefix_ == nullptr) return absl::NotFoundError("the prefix has been evicted");
+    }
+    options_.lengths.assign(task.input_lengths().begin(), task.input_lengths().end());
+    options_.layout = internal::FollowerLayout(options_.lengths, context_.group.size());
+    options_.sage.reset();
+    options_.follows = prefix_.get();
+    options_.first_position = task.input_position();
+    return absl::OkStatus();
+  }
+
+  absl::Status AdvancePrefix() {
+    RETURN_IF_ERROR(prefix_pass_->Advance());
+    if (layers_left_ < layers_ || context_.group.size() == 1) return absl::OkStatus();
+    // The inputs' ids go up next. Unlike the wait inside that copy, this one can be aborted.
+    return internal::Drain(*context_.rank.device, context_.group);
+  }
+
   bool hidden() const { return !options_.pools(); }
   int width() const { return pass_->row_width(); }
 
   const TaskContext context_;
   const internal::EncodeTask& encode_;
-  const encoder::PassOptions options_;
+  encoder::PassOptions options_;
+  std::shared_ptr<const encoder::Prefix> prefix_;
+  std::unique_ptr<encoder::Pass> prefix_pass_;  // If the task computes the prefix.
   std::unique_ptr<encoder::Pass> pass_;
   int layers_ = 0;
   int layers_left_ = 0;

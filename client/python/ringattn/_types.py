@@ -94,6 +94,11 @@ class EncodeOptions(TypedDict, total=False):
     """Goes before each text. By default the checkpoint's default prompt, if it has one."""
     prompt_name: str | None
     """Use this one of the checkpoint's prompts."""
+    prefix: str | Sequence[int] | None
+    """A text or token ids that each input follows. Results cover the input's own tokens alone.
+
+    The model must be causal. The service computes the prefix once, and keeps it for later calls.
+    """
     truncate: bool
     """Cut an input at the model's limit, and do not refuse it."""
     return_tokens: bool
@@ -130,6 +135,7 @@ class ScoreOptions(TypedDict, total=False):
     prompt: str | None
     """Goes before each text, and is scored with it. There is none by default."""
     prompt_name: str | None
+    prefix: str | Sequence[int] | None
     truncate: bool
     return_tokens: bool
     labels: Sequence[str] | None
@@ -191,6 +197,8 @@ class Report:
     """How the tensors of `attend` travelled. Empty for other jobs."""
     weights: str = ""
     """What a model's matrices were multiplied in: "f32", "f16", "bf16" or "fp8"."""
+    prefix: str = ""
+    """Of a call with a prefix: "found" if the ranks still held it, or else "computed"."""
 
 
 @dataclass(frozen=True, kw_only=True)

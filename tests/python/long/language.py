@@ -46,3 +46,28 @@ def states(model, sequences):
         inputs = (torch.tensor([ids], device=model.device) for ids in sequences)
         outputs = [model(input_ids=ids, output_hidden_states=True) for ids in inputs]
     return [torch.cat(each.hidden_states).float().cpu().numpy() for each in outputs]
+
+
+def after_prefix(model, prefix, sequences, layers, head=True):
+    """What each sequence's own tokens get, when it follows `prefix`."""
+    wholes = [prefix + ids for ids in sequences]
+    rows = [np.hstack(each[layers])[len(prefix) :] for each in states(model, wholes)]
+    results = {
+        "hidden states": np.concatenate(rows),
+        "means": np.stack([each.mean(0) for each in rows]),
+    }
+    if head:
+        scores = [logprobs(model, [ids])[len(prefix) :] for ids in wholes]
+        results["log-probabilities"] = np.concatenate(scores)
+    return results
+
+
+def ours_after_prefix(client, prefix, sequences, layers, head=True, **options):
+    options["prefix"] = prefix
+    results = {
+        "hidden states": client.encode(sequences, pooling="none", layers=layers, **options).values,
+        "means": client.encode(sequences, pooling="mean", layers=layers, **options).values,
+    }
+    if head:
+        results["log-probabilities"] = client.score(sequences, **options).logprobs
+    return results

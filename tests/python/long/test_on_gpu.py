@@ -1,4 +1,4 @@
-"""Experts, inner layers and log-probabilities on ranks that share a GPU, against transformers.
+"""Experts, layers, log-probabilities and prefixes on ranks that share a GPU, against transformers.
 
 `-m slow` runs the same on the CPU.
 """
@@ -28,10 +28,10 @@ pytestmark = pytest.mark.parametrize(
 
 
 @contextlib.contextmanager
-def connect(folder, device, dtype, ranks):
+def connect(folder, device, dtype, ranks, **more):
     with (
         ringattn.LocalService(
-            model=folder, device=device, dtype=dtype, ranks=ranks, restart=False
+            model=folder, device=device, dtype=dtype, ranks=ranks, restart=False, **more
         ) as service,
         service.client() as client,
     ):
@@ -108,3 +108,63 @@ def test_bf16_is_within_twice_their_error(name, ranks, device, tmp_path):
     }
     print(f"\n{name} in bf16 on {ranks} ranks, ours and transformers': {errors}", flush=True)
     assert all(own <= 2 * other for own, other in errors.values())
+
+
+def prepare_prefix(name, folder):
+    """The prefix is long enough for its keys to be split."""
+    language.save(MODELS[name], folder)
+    return families.random_ids(1200, 800, 1, 64, 37, vocabulary=MODELS[name]["vocab_size"])
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "transport"),
+    [("mixtral", 1, "auto"), ("mixtral", 3, "auto"), ("gemma3", 3, "nccl")],
+)
+def test_a_prefix_in_bf16_is_within_twice_their_error(name, ranks, transport, device, tmp_path):
+    prefix, *sequences = prepare_prefix(name, tmp_path)
+    exact, rounded = (
+        language.after_prefix(load(tmp_path, each), prefix, sequences, LAYERS)
+        for each in ("float32", "bfloat16")
+    )
+    transport = transport if device == "cuda" else "auto"
+    with connect(tmp_path, device, "bf16", ranks, transport=transport) as client:
+        for kernel in ["auto", "portable", "unfused", "cudnn"] if ranks == 1 else ["auto"]:
+            execution = ringattn.Execution(cp_size=ranks, strategy="ring", kernel=kernel)
+            got, again = (
+                language.ours_after_prefix(client, prefix, sequences, LAYERS, execution=execution)
+                for _ in range(2)
+            )
+            np.testing.assert_equal(again, got)
+            errors = {
+                what: [families.relative_error(each[what], exact[what]) for each in (got, rounded)]
+                for what in exact
+            }
+            print(f"\n{name} after a prefix, {ranks} ranks, {kernel}: {errors}", flush=True)
+            assert all(own <= 2 * other for own, other in errors.values())
+
+
+def test_a_prefix_in_fp32(device, tmp_path):
+    prefix, *sequences = prepare_prefix("gemma3", tmp_path)
+    want = language.after_prefix(load(tmp_path, "float32"), prefix, sequences, LAYERS)
+    with connect(tmp_path, device, "f32", 1) as client:
+        got = language.ours_after_prefix(client, prefix, sequences, LAYERS)
+    errors = {what: families.relative_error(got[what], want[what]) for what in want}
+    print(f"\ngemma3 after a prefix in f32 on {device}: {errors}", flush=True)
+    assert max(errors.values()) <= 1e-4
+
+
+def test_a_prefix_adds_nothing_to_the_error_of_8_bits(device, tmp_path):
+    language.save(families.FAMILIES["qwen3"] | {"intermediate_size": 256}, tmp_path)
+    prefix, ids = families.random_ids(1200, 200)
+    want = language.states(load(tmp_path, "float32"), [prefix + ids])[0][-1, len(prefix) :]
+    options = {"pooling": "none", "execution": ringattn.Execution(sage="auto")}
+    with connect(tmp_path, device, "bf16", 1, quantize="fp8") as client:
+        whole = client.encode([prefix + ids], **options)
+        own = client.encode([ids], prefix=prefix, **options)
+    errors = [families.relative_error(each.values[-len(ids) :], want) for each in (own, whole)]
+    print(f"\nafter a prefix, and whole: {errors} in {own.report}", flush=True)
+    assert (own.report.precision, own.report.weights) == (
+        whole.report.precision,
+        whole.report.weights,
+    )
+    assert errors[0] <= 1.1 * errors[1]

@@ -96,6 +96,7 @@ def describe(report: Report) -> str:
     exchange = f" ({report.strategy} over {report.transport})" if report.cp_size > 1 else ""
     bits = describe_precision(report.precision)
     bits += ", FP8 weights" if report.weights == "fp8" else ""
+    bits += f", prefix {report.prefix}" if report.prefix else ""
     return f"{counted(report.cp_size, 'rank')}{exchange}, {report.kernel} kernel{bits}"
 
 

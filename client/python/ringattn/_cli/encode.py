@@ -15,7 +15,7 @@ from .._files.corpus import read_ids
 from .._files.output import check_output
 from .._types import EncodeOptions, Pooling
 from . import console, options
-from .inputs import Reading, Skipped, Texts, counting, started, with_ids
+from .inputs import Prefix, Reading, Skipped, Texts, counting, started, with_ids
 
 _NAMES = {"none": "hidden", "logits": "logits", "scores": "scores", "logprobs": "logprobs"}
 
@@ -72,6 +72,7 @@ def encode(
         ),
     ] = None,
     reading: Reading,
+    shared: Prefix,
     execution: options.Execution,
     timeout: options.Timeout = None,
     service: options.ModelService,
@@ -87,7 +88,7 @@ def encode(
         execution=execution.read(),
         timeout=timeout,
     )
-    _run(given, spans_field, output, run, settings, service)
+    _run(given, spans_field, output, run, shared, settings, service)
 
 
 def score(
@@ -104,6 +105,7 @@ def score(
     ] = None,
     run: Run,
     reading: Reading,
+    shared: Prefix,
     execution: options.Execution,
     timeout: options.Timeout = None,
     service: options.ModelService,
@@ -113,7 +115,7 @@ def score(
     Results come in this order: the files, each --text, the records of --corpus, then --ids.
     """
     settings = reading.options(pooling="logprobs", execution=execution.read(), timeout=timeout)
-    _run(given, None, output, run, settings, service)
+    _run(given, None, output, run, shared, settings, service)
 
 
 def _run(
@@ -121,6 +123,7 @@ def _run(
     spans_field: str | None,
     output: Path | None,
     run: Run,
+    shared: Prefix,
     settings: EncodeOptions,
     service: options.ModelService,
 ) -> None:
@@ -138,7 +141,10 @@ def _run(
         )
     _check_flags(output, naming.kind_of(output) if output else None, run, given.id_field)
     for path in [output, sidecar_path(output), progress_path(output)] if output else []:
-        check_output(path, [*given.paths, *ids])
+        check_output(path, [*given.paths, *ids, *shared.paths])
+    if Path("-") in shared.paths and Path("-") in [*given.paths, *ids]:
+        raise InvalidInputError("standard input cannot hold both the prefix and the inputs")
+    settings["prefix"] = shared.read(given.encoding)
     on_unread = skipped.add_unread if run.skip_bad else None
     id_files = (read_ids(path, on_unread) for path in ids)
     inputs = itertools.chain(given.read(spans_field, on_unread), *id_files)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Unpack, cast
 from typer import Argument, Option
 
 from .._errors import InvalidInputError
-from .._files.corpus import Format, OnBad, corpus_format, format_of, read_corpus
+from .._files.corpus import Format, OnBad, corpus_format, format_of, read_corpus, read_id_array
 from .._files.fasta import starts_as_fasta
 from .._files.text import read_text
 from .._types import EncodeOptions, Item, OnProgress
@@ -115,6 +115,31 @@ class Texts:
         }
         for path in self.corpora or ():
             yield from read_corpus(path, self.field, spans_field, self.encoding, **details)
+
+
+@dataclasses.dataclass
+class Prefix:
+    prefix: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="A text that each input follows. It is computed only once."),
+    ] = None
+    prefix_ids: Annotated[
+        Path | None, Option(metavar="FILE.json", help="The same, as a JSON array of token ids.")
+    ] = None
+
+    @property
+    def paths(self) -> list[Path]:
+        return [path for path in (self.prefix, self.prefix_ids) if path]
+
+    def read(self, encoding: str | None) -> str | list[int] | None:
+        if self.prefix and self.prefix_ids:
+            raise InvalidInputError("give --prefix or --prefix-ids, and not both")
+        if self.prefix is None:
+            return read_id_array(self.prefix_ids) if self.prefix_ids else None
+        first, *others = itertools.islice(Texts([self.prefix], encoding=encoding).read(), 2)
+        if others:
+            raise InvalidInputError(f"{self.prefix} has several records, and a prefix is one")
+        return cast(str, first.content)
 
 
 @dataclasses.dataclass

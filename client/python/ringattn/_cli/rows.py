@@ -33,6 +33,7 @@ def prepare(job: CorpusJob, items: Iterator[Item], finished: Iterable[Sizes] = (
 def deciding_flags(options: EncodeOptions, skip_bad: bool) -> dict[str, object]:
     """Those that a resumed run must repeat."""
     prompt, name = options.get("prompt"), options.get("prompt_name")
+    prefix = options.get("prefix")
     return {
         "--pooling": options.get("pooling"),
         "--dimensions": options.get("dimensions"),
@@ -41,6 +42,7 @@ def deciding_flags(options: EncodeOptions, skip_bad: bool) -> dict[str, object]:
         "--skip-bad": skip_bad,
         "--sage": str((options.get("execution") or Execution()).sage),
         "--prompt or --prompt-name": hashlib.sha256(ascii((prompt, name)).encode()).hexdigest(),
+        "--prefix or --prefix-ids": prefix and hashlib.sha256(ascii(prefix).encode()).hexdigest(),
     }
 
 

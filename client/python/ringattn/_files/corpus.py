@@ -12,7 +12,7 @@ from .._errors import InvalidInputError
 from .._types import Item, Spans
 from .fasta import read_fasta
 from .tables import Record, read_delimited, read_parquet
-from .text import is_whole, parse_json, read_lines
+from .text import is_whole, parse_json, read_json, read_lines
 
 Format = Literal["auto", "jsonl", "parquet", "csv", "tsv", "raw-tsv", "fasta"]
 OnBad = Callable[[InvalidInputError], None]
@@ -155,6 +155,14 @@ def _items(
 def read_ids(path: Path, on_bad: OnBad | None = None) -> Iterator[Item]:
     records = _read_json(path, None, _ARRAY_OF_ARRAYS)
     return _items(path, records, lambda place, record: Item(place, _ids(place, record)), on_bad)
+
+
+def read_id_array(path: Path) -> list[int]:
+    """One array, which may stand inside another, as a tokenizer's batch of one does."""
+    values = read_json(path)
+    if isinstance(values, list) and len(values) == 1 and isinstance(values[0], list):
+        values = values[0]
+    return _ids(str(path), values)
 
 
 def read_corpus(

@@ -12,6 +12,7 @@ from .tokenizer_files import Rules
 
 # A template that has one of these takes a message's content as a list of typed parts.
 _SIGNS_OF_PARTS = ("content[0]", ".type", "'type'", '"type"', "message.content[")
+MARKER = "\ue000"  # Of private use, so no template holds it.
 _OF_TOKENISING = ("padding", "restore_suffix", "return_tensors")
 
 # What Qwen3-Reranker was trained on. Its first release has this only in its model card.
@@ -64,6 +65,16 @@ class Chat:
             "so it cannot take a pair"
         )
 
+    def split(self) -> tuple[str, "Chat"]:
+        """What goes before a text, and a template with only what comes after it."""
+        parts = self.render([MARKER], "").split(MARKER)
+        if len(parts) != 2:
+            raise InvalidInputError(
+                f"the chat_template of {self._name} does not hold a text just once, "
+                "so it cannot take a prefix"
+            )
+        return parts[0], _Ending(parts[1])
+
     @functools.cached_property
     def _takes_pairs(self) -> bool:
         try:
@@ -91,3 +102,11 @@ class Chat:
         except Exception as error:  # A template may raise anything.
             raise InvalidInputError(f"the chat_template of {self._name} fails: {error}") from None
         return str(rendered[0])
+
+
+class _Ending(Chat):
+    def __init__(self, ending: str) -> None:
+        self._ending = ending
+
+    def render(self, texts: Sequence[str], prompt: str) -> str:
+        return prompt + texts[0] + self._ending

@@ -29,10 +29,11 @@ class CorpusJob:
     """Every input is tokenised and checked first, so that no bad one is found after hours."""
 
     def __init__(self, client: Client, options: EncodeOptions, on_bad: OnBad | None = None) -> None:
-        self._client, self._options, self._on_bad = client, options, on_bad
+        self._client, self._on_bad = client, on_bad
         self._tokenizer = client._current_tokenizer(Retry(client._channel, options.get("timeout")))
+        self._options = self._tokenizer.tokenize_prefix(options)
         self._part = self._new_part()
-        list(self._tokenizer.prepare([], options))  # A bad option is no input's fault.
+        list(self._tokenizer.prepare([], self._options))  # A bad option is no input's fault.
         self.model, self.width = self._tokenizer.model, self._part.width
         self.inputs = self.sequences = self.tokens = self.rows = self.cuts = 0
         """`inputs` counts the skipped ones too."""

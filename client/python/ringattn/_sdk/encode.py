@@ -140,6 +140,7 @@ def merge_reports(reports: Sequence[Report]) -> Report:
         ranks=list(dict.fromkeys(rank for report in reports for rank in report.ranks)),
         precision="sage" if mixed else reports[0].precision,
         notes=list(dict.fromkeys(notes)),
+        prefix="computed" if any(r.prefix == "computed" for r in reports) else reports[0].prefix,
         timings=Timings(**{name: sum(each[name] for each in timings) for name in timings[0]}),
     )
 
@@ -157,12 +158,14 @@ class EncodeJob:
         options: EncodeOptions,
     ) -> None:
         start = time.monotonic()
+        options = tokenizer.tokenize_prefix(options)
         pooling, dimensions = options.get("pooling", "auto"), options.get("dimensions")
         self._settings = build(
             pb.EncodeRequest,
             pooling=to_enum(pb.Pooling, pooling),
             dimensions=dimensions,
             layers=options.get("layers"),
+            prefix_ids=options.get("prefix"),
             execution=to_execution(options.get("execution")),
             model_fingerprint=tokenizer.model.fingerprint,
         )

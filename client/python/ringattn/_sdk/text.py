@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from .._errors import Error, InvalidInputError
 from ..v1 import ringattn_pb2 as pb
-from .chat import Chat
+from .chat import MARKER, Chat
 from .tokenizer_files import load_rules
 from .word_cache import LONGEST_TEXT, WordCache, goes_word_by_word
 
@@ -25,7 +25,6 @@ _WHOLE_CHARACTERS = 1 << 18
 _MOST_CHARACTERS = 1 << 20
 _MOST_CHARACTERS_A_TOKEN = 32
 _UNSETTLED_TOKENS = 256  # At the edge of such a part, which the rest might have changed.
-_MARKER = "\ue000"  # Of private use, so no template holds it.
 
 
 class SparseTextError(InvalidInputError):
@@ -66,6 +65,8 @@ class TextTokenizer:
             raise Error(f"the tokenizer.json of {model.name} is broken: {error}") from None
         self._chat = Chat.of(model, files, self.rules)
         self._by_words = self._chat is None and goes_word_by_word(self.backend)
+        self._left_out = 0  # How many of the special tokens that open a text.
+        self._last_prefix: dict[str, NDArray[np.uint32]] = {}  # Copies share it.
 
     def reversed(self) -> Self:
         """The same, but it cuts a long input at its other end."""
@@ -78,6 +79,29 @@ class TextTokenizer:
         other = copy.copy(self)
         other._chat = None
         return other
+
+    def after_prefix(self) -> Self:
+        """The same for single texts that follow a prefix, which has all that opens a sequence."""
+        other = copy.copy(self)
+        if self._chat is not None:
+            other._chat = self._chat.split()[1]
+            return other
+        opening, closing = self._special_ends
+        other._left_out, other._by_words = len(opening), False
+        vars(other)["_special_ends"] = [], closing
+        return other
+
+    def tokenize_prefix(self, text: str) -> NDArray[np.uint32]:
+        """With all that opens a sequence. One that is far past the limit comes only in part."""
+        text = self._part(text) if self._chat is None else self._chat.split()[0] + self._part(text)
+        key = f"{self.has_template} {text}"
+        if (ids := self._last_prefix.get(key)) is None:
+            ids = as_array(self._encode([[text]], False)[0].ids)
+            if self._chat is None:
+                ids = ids[: len(ids) - len(self._special_ends[1])]
+            self._last_prefix.clear()
+            self._last_prefix[key] = ids
+        return ids
 
     def tokenize(self, inputs: Sequence[Sequence[str]], prompt: str, offsets: bool) -> list[Tokens]:
         """Each input is one text or two. Nothing is cut at the limit yet."""
@@ -124,7 +148,7 @@ class TextTokenizer:
         """The leading tokens that sentence-transformers leaves out of pooling, if it is to."""
         if self._chat is not None or not prompt:
             return 0
-        ids = self.backend.encode(prompt).ids
+        ids = self.backend.encode(prompt).ids[self._left_out :]
         return len(ids) - (bool(ids) and ids[-1] in self.rules.special_ids + self._special_ends[1])
 
     def _suits_word_cache(self, batch: Sequence[Sequence[str]]) -> bool:
@@ -167,7 +191,7 @@ class TextTokenizer:
             return [prompt + parts[0], *parts[1:]], whole, len(prompt) - skipped if known else None
         rendered, start = self._chat.render(parts, prompt), None
         if offsets and len(texts) == 1:
-            before = self._chat.render([_MARKER], prompt).find(_MARKER)
+            before = self._chat.render([MARKER], prompt).find(MARKER)
             if before >= 0 and rendered.startswith(parts[0], before):
                 start = before - skipped
         return [rendered], whole, start
@@ -188,7 +212,10 @@ class TextTokenizer:
         encode = self.backend.encode_batch if offsets else self.backend.encode_batch_fast
         batch = [texts[0] if len(texts) == 1 else tuple(texts) for texts in inputs]
         with self._naming_faults():
-            return list(encode(batch, add_special_tokens=self._chat is None))
+            encodings = list(encode(batch, add_special_tokens=self._chat is None))
+        for encoding in encodings if self._left_out else ():
+            encoding.truncate(len(encoding) - self._left_out, direction="left")
+        return encodings
 
     @contextlib.contextmanager
     def _naming_faults(self) -> Iterator[None]:

@@ -133,6 +133,7 @@ class Tokenizer:
         self.model.ClearField("tokenizer_json")
         self.model.ClearField("tokenizer_files")
         self._lock = threading.Lock()
+        self._prefix_tokens = 0  # That each input follows.
 
     def serves(self, model: pb.Model) -> bool:
         """`model` is without its tokenizer."""
@@ -144,14 +145,47 @@ class Tokenizer:
         vars(other)["_loaded"] = self.text.reversed()
         return other
 
+    def tokenize_prefix(self, options: EncodeOptions) -> EncodeOptions:
+        """The same options, with any prefix as checked ids."""
+        prefix, limit = options.get("prefix"), self.model.max_tokens
+        if prefix is None:
+            return options
+        if isinstance(prefix, Pair):
+            raise InvalidInputError("the prefix is a pair, not a text or token ids")
+        if isinstance(prefix, Sized) and not len(prefix):
+            raise InvalidInputError("the prefix is empty")
+        if isinstance(prefix, str):
+            text = self._text_for(options)
+            try:
+                prefix = text.tokenize_prefix(_checked_text(prefix, "the prefix")).tolist()
+            except SparseTextError as error:
+                raise InvalidInputError(f"the prefix: {error}") from None
+        if isinstance(prefix, Sized) and len(prefix) >= limit:
+            raise InvalidInputError(
+                f"the prefix has at least {len(prefix)} tokens, and the model's limit is {limit} "
+                "for it and an input together. Shorten it, or raise the service's --max-tokens."
+            )
+        (prepared,) = self._prepare([Item("the prefix", prefix)], {})
+        return {**options, "prefix": prepared.ids.tolist()}
+
     def prepare(self, items: Sequence[Item], options: EncodeOptions) -> Iterator[Prepared]:
-        """A language model scores a text as it is, without a template or a default prompt."""
-        if options.get("pooling") != "logprobs":
+        """Any prefix has been through `tokenize_prefix`."""
+        prefix = options.get("prefix")
+        if options.get("pooling") != "logprobs" and not prefix:
             return self._prepare(items, options)
-        plain = copy.copy(self)
+        other = copy.copy(self)
+        other._prefix_tokens = len(prefix or ())
+        for item in items if prefix else ():
+            if isinstance(item.content, Pair):
+                raise InvalidInputError(f"{item.label} is a pair, which cannot follow a prefix")
         if has_vocabulary(self._files) and (options.get("truncate") or any(map(_texts, items))):
-            vars(plain)["_loaded"] = self.text.without_template()
-        return plain._prepare(items, options)
+            text = self._text_for(options)
+            vars(other)["_loaded"] = text.after_prefix() if prefix else text
+        return other._prepare(items, options)
+
+    def _text_for(self, options: EncodeOptions) -> TextTokenizer:
+        """A language model scores a text as it is, without a template or a default prompt."""
+        return self.text.without_template() if options.get("pooling") == "logprobs" else self.text
 
     def _prepare(self, items: Sequence[Item], options: EncodeOptions) -> Iterator[Prepared]:
         prompt = self.prompt(options)
@@ -268,20 +302,21 @@ class Tokenizer:
 
     def _is_too_long(self, item: Item, tokens: int, exact: bool, options: EncodeOptions) -> bool:
         """Refuses an input that is, unless it may be cut."""
-        limit = self.model.max_tokens
+        limit, before = self.model.max_tokens, self._prefix_tokens
         if not tokens:
             raise InvalidInputError(f"{item.label} has no tokens")
-        if tokens > limit and not options.get("truncate"):
+        if before + tokens > limit and not options.get("truncate"):
             raise TooLongError(
-                f"{item.label} has {'' if exact else 'at least '}{tokens} tokens, "
+                f"{item.label} has {'' if exact else 'at least '}{tokens} tokens"
+                f"{f' after the {before} of the prefix' if before else ''}, "
                 f"and the model's limit is {limit}.",
                 "Cut it with --truncate (in code, truncate), or raise the service's --max-tokens.",
             )
-        return tokens > limit
+        return before + tokens > limit
 
     def _cut(self, ids: list[int], texts: int, prompt: str) -> range:
         """The tokens to leave out, on the side that the checkpoint names."""
-        limit = self.model.max_tokens
+        limit = self.model.max_tokens - self._prefix_tokens
         if not has_vocabulary(self._files):
             return range(limit, len(ids))
         opening, closing = self.text.kept_ends(texts, prompt)
