@@ -39,12 +39,11 @@ int64_t QuantizerBytes(const AttentionProblem& problem, const QuantizerJob& job)
   const PageFormat format(problem.head_size, problem.v_head_size);
   const int64_t kv_heads = problem.kv_heads();
   const size_t query = problem.heads * (format.k_size + sizeof(QueryScale));
-  const size_t key_chunk = sizeof(TokenRun) + kv_heads * sizeof(KeySummary);
   const size_t sequence = 3 * sizeof(int32_t) + kv_heads * sizeof(Centres);
   return kAlignments + job.paged_rows() * kv_heads * format.bytes_per_key() +
          static_cast<int64_t>(job.query_rows() * query + job.kv_lengths.size() * sequence +
-                              CountChunks(job.queries) * sizeof(TokenRun) +
-                              CountChunks(job.keys) * key_chunk);
+                              (CountChunks(job.queries) + CountChunks(job.keys)) *
+                                  sizeof(TokenRun));
 }
 
 }  // namespace ringattn::kernels

@@ -1,10 +1,26 @@
-// Finds each sequence's centres. Every sum has a fixed order, so all ranks get the same bits.
+// Finds each sequence's centres, from a sample of each rank's keys. Any centre gives the same
+// attention, and a good one only makes rounding cost less. Every sum has a fixed order, so all
+// ranks get the same bits.
 #include <cmath>
 
-#include "kernels/sage/chunk.cuh"
+#include "kernels/sage/channels.cuh"
+#include "kernels/sage/launch.cuh"
 
 namespace ringattn::kernels::sage {
 namespace {
+
+constexpr int kSampledKeys = 128;
+constexpr int kRowThreads = kLargestQuantizedHead / kChannels;
+constexpr int kRowsAtOnce = kThreads / kRowThreads;
+
+// One key from each of kSampledKeys equal parts, at places with no period. The first key is among
+// them, since many models give it most of the weight.
+__device__ int SampledRow(unsigned index, unsigned rows) {
+  constexpr unsigned kGoldenRatio = 0x9E3779B9;
+  if (rows <= kSampledKeys) return static_cast<int>(index);
+  return static_cast<int>((uint64_t{index} * rows + __umulhi(index * kGoldenRatio, rows)) /
+                          kSampledKeys);
+}
 
 // One channel of a KeySummary.
 struct Tally {
@@ -40,84 +56,83 @@ struct Tally {
   }
 };
 
+// Both kernels have a block for each sequence and K/V head.
 template <typename T>
-__global__ void __launch_bounds__(kThreads)
-    SummarizeChunks(Source k_source, Source v_source, KeySummary* partial) {
-  constexpr int kRowsInFlight = 4;
+__global__ void __launch_bounds__(kThreads) Summarize(Arguments arguments, KeySummary* summaries) {
+  constexpr int kThreadRows = kSampledKeys / kRowsAtOnce;
   __shared__ KeySummary by_row[kRowsAtOnce];
-  const Chunk<T> k(k_source, blockIdx.x);
-  const Chunk<T> v(v_source, blockIdx.x);
-  BeginStage();
+  const Sequence sequence = arguments.sequences[blockIdx.x / arguments.k.heads];
+  const int head = static_cast<int>(blockIdx.x % arguments.k.heads);
+  const HeadRows<T> k(arguments.k, head, sequence.first_row, sequence.rows);
+  const HeadRows<T> v(arguments.v, head, sequence.first_row, sequence.rows);
+  const int first_sample = static_cast<int>(threadIdx.x) / kRowThreads;
+  const int first_channel = static_cast<int>(threadIdx.x) % kRowThreads * kChannels;
+  AwaitEarlierKernels();
+  LetNextKernelStart();
 
-  Tally tallies[kChannels];
-  for (int first = ThreadRow(); first < k.range.length; first += kRowsInFlight * kRowsAtOnce) {
-    uint4 keys[kRowsInFlight];
-    uint4 values[kRowsInFlight];
+  Channels<T> keys[kThreadRows];
+  Channels<T> values[kThreadRows];
 #pragma unroll
-    for (int i = 0; i < kRowsInFlight; ++i) {
-      keys[i] = k.Load(first + i * kRowsAtOnce);
-      values[i] = v.Load(first + i * kRowsAtOnce);
-    }
-#pragma unroll
-    for (int i = 0; i < kRowsInFlight; ++i) {
-      if (first + i * kRowsAtOnce >= k.range.length) continue;
-#pragma unroll
-      for (int c = 0; c < kChannels; ++c) {
-        const float value = v.Channel(values[i], c);
-        tallies[c].Add({k.Channel(keys[i], c), value, value, value});
-      }
-    }
+  for (int i = 0; i < kThreadRows; ++i) {
+    const int row = SampledRow(first_sample + i * kRowsAtOnce, sequence.rows);
+    keys[i] = k.Load(row, first_channel);
+    values[i] = v.Load(row, first_channel);
   }
 #pragma unroll
-  for (int c = 0; c < kChannels; ++c) tallies[c].Store(by_row[ThreadRow()], FirstChannel() + c);
+  for (int c = 0; c < kChannels; ++c) {
+    Tally tally;
+#pragma unroll
+    for (int i = 0; i < kThreadRows; ++i) {
+      if (first_sample + i * kRowsAtOnce >= sequence.rows) continue;
+      tally.Add({keys[i][c], values[i][c], values[i][c], values[i][c]});
+    }
+    tally.Store(by_row[first_sample], first_channel + c);
+  }
   __syncthreads();
   if (const int channel = static_cast<int>(threadIdx.x); channel < kLargestQuantizedHead) {
-    Tally::Of(by_row, kRowsAtOnce, 1, channel).Store(partial[blockIdx.x], channel);
+    Tally tally = Tally::Of(by_row, kRowsAtOnce, 1, channel);
+    const float keys_per_sample = fmaxf(static_cast<float>(sequence.rows) / kSampledKeys, 1);
+    tally.k_sum *= keys_per_sample;
+    tally.v_sum *= keys_per_sample;
+    tally.Store(summaries[blockIdx.x], channel);
   }
 }
 
-// These two have a block for each sequence and head, and a thread for each channel.
-__global__ void JoinChunks(const KeySummary* partial, Sequences sequences, KeySummary* summaries) {
-  const Sequence sequence = sequences.list[blockIdx.x / sequences.kv_heads];
+// A thread takes a channel.
+template <typename T>
+__global__ void FindCentres(Arguments arguments, const KeySummary* summaries, int ranks) {
+  LetNextKernelStart();
+  const auto length =
+      static_cast<float>(arguments.sequences[blockIdx.x / arguments.k.heads].length);
   const int channel = static_cast<int>(threadIdx.x);
-  BeginStage();
-  const int64_t first =
-      int64_t{sequence.first_chunk} * sequences.kv_heads + blockIdx.x % sequences.kv_heads;
-  Tally::Of(partial + first, sequence.chunk_count, sequences.kv_heads, channel)
-      .Store(summaries[blockIdx.x], channel);
-}
-
-__global__ void FindCentres(const KeySummary* summaries, int ranks, Sequences sequences,
-                            Centres* centres) {
-  const auto length = static_cast<float>(sequences.list[blockIdx.x / sequences.kv_heads].length);
-  const int channel = static_cast<int>(threadIdx.x);
-  BeginStage();
+  AwaitEarlierKernels();
   const Tally tally = Tally::Of(summaries + blockIdx.x, ranks, gridDim.x, channel);
   // E4M3's error is in proportion to a value. So V's centre goes only as far towards the mean as
-  // makes no value larger: a key that takes most of the weight often has values near 0.
+  // makes no sampled value larger: a key that takes most of the weight often has values near 0.
   const float v = fminf(fmaxf(tally.v_sum / length, 2 * fminf(tally.v_highest, 0)),
                         2 * fmaxf(tally.v_lowest, 0));
-  // With no keys, or a key that is not finite, there is no centre.
-  const auto finite = [](float centre) { return isfinite(centre) ? centre : 0; };
-  centres[blockIdx.x].k[channel] = finite(tally.k_sum / length);
-  centres[blockIdx.x].v[channel] = finite(v);
+  // With no keys, or a key that is not finite, there is no centre. T must hold half of one exactly.
+  const auto usable = [](float centre) { return isfinite(centre) ? 2 * float{T(centre / 2)} : 0; };
+  arguments.centres[blockIdx.x].k[channel] = usable(tally.k_sum / length);
+  arguments.centres[blockIdx.x].v[channel] = usable(v);
+}
+
+int64_t CountCentres(const Arguments& arguments) {
+  return int64_t{arguments.sequence_count} * arguments.k.heads;
 }
 
 }  // namespace
 
-cudaError_t LaunchSummarize(const Source& k, const Source& v, const Sequences& sequences,
-                            KeySummary* partial, KeySummary* summaries, cudaStream_t stream) {
-  const cudaError_t error =
-      LaunchOver(SummarizeChunks<__half>, SummarizeChunks<__nv_bfloat16>, 1, stream, k, v, partial);
-  if (error != cudaSuccess) return error;
-  return Launch(JoinChunks, int64_t{sequences.count} * sequences.kv_heads, kLargestQuantizedHead,
-                stream, partial, sequences, summaries);
+cudaError_t LaunchSummarize(const Arguments& arguments, KeySummary* summaries,
+                            cudaStream_t stream) {
+  return Launch(Summarize<__half>, Summarize<__nv_bfloat16>, CountCentres(arguments), kThreads,
+                stream, arguments, summaries);
 }
 
-cudaError_t LaunchFindCentres(const KeySummary* summaries, int ranks, const Sequences& sequences,
-                              Centres* centres, cudaStream_t stream) {
-  return Launch(FindCentres, int64_t{sequences.count} * sequences.kv_heads, kLargestQuantizedHead,
-                stream, summaries, ranks, sequences, centres);
+cudaError_t LaunchFindCentres(const Arguments& arguments, const KeySummary* summaries, int ranks,
+                              cudaStream_t stream) {
+  return Launch(FindCentres<__half>, FindCentres<__nv_bfloat16>, CountCentres(arguments),
+                kLargestQuantizedHead, stream, arguments, summaries, ranks);
 }
 
 }  // namespace ringattn::kernels::sage

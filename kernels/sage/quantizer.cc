@@ -6,15 +6,16 @@
 namespace ringattn::kernels::sage {
 namespace {
 
-std::vector<Sequence> ListSequences(const QuantizerJob& job, const std::vector<TokenRun>& chunks) {
+std::vector<Sequence> ListSequences(const QuantizerJob& job) {
   std::vector<Sequence> sequences;
   sequences.reserve(job.kv_lengths.size());
   for (const int64_t length : job.kv_lengths) {
     sequences.push_back({.length = static_cast<int32_t>(length)});
   }
-  for (int32_t i = 0; i < std::ssize(chunks); ++i) {
-    Sequence& sequence = sequences[chunks[i].sequence];
-    if (sequence.chunk_count++ == 0) sequence.first_chunk = i;
+  for (const TokenRun& run : job.keys) {
+    Sequence& sequence = sequences[run.sequence];
+    if (sequence.rows == 0) sequence.first_row = run.row;
+    sequence.rows += run.length;
   }
   return sequences;
 }
@@ -28,13 +29,11 @@ class GpuQuantizer final : public Quantizer {
         format_(problem.head_size, problem.v_head_size) {}
 
   absl::Status Prepare(const QuantizerJob& job) {
-    const std::vector<TokenRun> key_chunks = CutIntoChunks(job.keys);
     const int64_t queries = job.query_rows() * problem_.heads;
     const int64_t kv_heads = problem_.kv_heads();
     ASSIGN_OR_RETURN(query_chunks_, device_.AllocateFrom<TokenRun>(CutIntoChunks(job.queries)));
-    ASSIGN_OR_RETURN(key_chunks_, device_.AllocateFrom<TokenRun>(key_chunks));
-    ASSIGN_OR_RETURN(sequences_, device_.AllocateFrom<Sequence>(ListSequences(job, key_chunks)));
-    ASSIGN_OR_RETURN(partial_, Allocate<KeySummary>(std::ssize(key_chunks) * kv_heads));
+    ASSIGN_OR_RETURN(key_chunks_, device_.AllocateFrom<TokenRun>(CutIntoChunks(job.keys)));
+    ASSIGN_OR_RETURN(sequences_, device_.AllocateFrom<Sequence>(ListSequences(job)));
     ASSIGN_OR_RETURN(centres_, Allocate<Centres>(std::ssize(job.kv_lengths) * kv_heads));
     ASSIGN_OR_RETURN(q_, device_.AllocateWorkspace(queries * format_.k_size));
     ASSIGN_OR_RETURN(q_scales_, Allocate<QueryScale>(queries));
@@ -45,27 +44,18 @@ class GpuQuantizer final : public Quantizer {
   }
 
   absl::Status Summarize(const Operands& exact, KeySummary* summaries) override {
-    return cuda::ToStatus(
-        LaunchSummarize(K(exact), V(exact), sequences(), partial_.data<KeySummary>(), summaries,
-                        cuda::Activate(device_)),
-        "summarising K and V");
+    return cuda::ToStatus(LaunchSummarize(ArgumentsFor(exact), summaries, cuda::Activate(device_)),
+                          "summarising K and V");
   }
 
   absl::StatusOr<QuantizedOperands> Quantize(const Operands& exact, const KeySummary* summaries,
                                              int ranks) override {
     cudaStream_t stream = cuda::Activate(device_);
-    auto* centres = centres_.data<Centres>();
-    const auto scaling = [&](int block) {
-      return Scaling{centres, problem_.kv_heads(), block, format_};
-    };
-    const Source q = SourceOf(exact.q, problem_.heads, problem_.head_size, query_chunks_);
-    const QueryTarget target = {q_.data<int8_t>(), q_scales_.data<QueryScale>(),
-                                problem_.first_head, problem_.heads_per_kv_head};
-    RETURN_IF_CUDA_ERROR(LaunchFindCentres(summaries, ranks, sequences(), centres, stream));
-    RETURN_IF_CUDA_ERROR(LaunchQuantizeV(V(exact), scaling(blocks_.v), pages_.data(), stream));
-    RETURN_IF_CUDA_ERROR(LaunchQuantizeK(K(exact), scaling(blocks_.k), pages_.data(), stream));
-    RETURN_IF_CUDA_ERROR(LaunchQuantizeQ(q, scaling(blocks_.q), target, stream));
-    return QuantizedOperands{target.q, target.scales, pages_.data(), centres};
+    const Arguments arguments = ArgumentsFor(exact);
+    RETURN_IF_CUDA_ERROR(LaunchFindCentres(arguments, summaries, ranks, stream));
+    RETURN_IF_CUDA_ERROR(LaunchQuantize(arguments, stream));
+    return QuantizedOperands{arguments.q_out, arguments.q_scales, arguments.pages,
+                             arguments.centres};
   }
 
  private:
@@ -78,24 +68,31 @@ class GpuQuantizer final : public Quantizer {
     return static_cast<int>(buffer.size() / sizeof(T));
   }
 
-  Source SourceOf(ConstRows rows, int heads, int size, const Buffer& chunks) const {
-    return {problem_.dtype, rows, heads, size, chunks.data<TokenRun>(), Count<TokenRun>(chunks)};
-  }
-  Source K(const Operands& exact) const {
-    return SourceOf(exact.k, problem_.kv_heads(), problem_.head_size, key_chunks_);
-  }
-  Source V(const Operands& exact) const {
-    return SourceOf(exact.v, problem_.kv_heads(), problem_.v_head_size, key_chunks_);
-  }
-  Sequences sequences() const {
-    return {sequences_.data<Sequence>(), Count<Sequence>(sequences_), problem_.kv_heads()};
+  Arguments ArgumentsFor(const Operands& exact) const {
+    const auto source = [](ConstRows rows, int heads, int size, int block, const Buffer& chunks) {
+      return Source{rows, heads, size, block, chunks.data<TokenRun>(), Count<TokenRun>(chunks)};
+    };
+    const int kv_heads = problem_.kv_heads();
+    return {.dtype = problem_.dtype,
+            .q = source(exact.q, problem_.heads, problem_.head_size, blocks_.q, query_chunks_),
+            .k = source(exact.k, kv_heads, problem_.head_size, blocks_.k, key_chunks_),
+            .v = source(exact.v, kv_heads, problem_.v_head_size, blocks_.v, key_chunks_),
+            .first_head = problem_.first_head,
+            .heads_per_kv_head = problem_.heads_per_kv_head,
+            .sequences = sequences_.data<Sequence>(),
+            .sequence_count = Count<Sequence>(sequences_),
+            .format = format_,
+            .centres = centres_.data<Centres>(),
+            .q_out = q_.data<int8_t>(),
+            .q_scales = q_scales_.data<QueryScale>(),
+            .pages = pages_.data()};
   }
 
   Device& device_;
   const AttentionProblem problem_;
   const ScaleBlocks blocks_;
   const PageFormat format_;
-  Buffer query_chunks_, key_chunks_, sequences_, partial_, centres_, q_, q_scales_, pages_;
+  Buffer query_chunks_, key_chunks_, sequences_, centres_, q_, q_scales_, pages_;
 };
 
 }  // namespace

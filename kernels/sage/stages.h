@@ -12,52 +12,40 @@ namespace ringattn::kernels::sage {
 
 // A 16-bit tensor, in chunks. All pointers here are to device memory.
 struct Source {
-  DType dtype;
   ConstRows rows;
   int heads;
   int size;
+  int block;  // The rows that share a scale.
   const TokenRun* chunks;
   int chunk_count;
+
+  constexpr int64_t head_chunks() const { return int64_t{chunk_count} * heads; }
 };
 
 struct Sequence {
-  int32_t first_chunk;  // Of this rank's keys.
-  int32_t chunk_count;
+  int32_t first_row;  // Of this rank's keys, which lie together.
+  int32_t rows;
   int32_t length;  // Over all ranks.
 };
 
-struct Sequences {
-  const Sequence* list;
-  int count;
-  int kv_heads;
-};
-
-// How rows are scaled: less their centres, in blocks of `block` rows.
-struct Scaling {
-  const Centres* centres;
-  int kv_heads;
-  int block;
-  PageFormat format;
-};
-
-struct QueryTarget {
-  int8_t* q;
-  QueryScale* scales;
+struct Arguments {
+  DType dtype;
+  Source q, k, v;
   int first_head;
   int heads_per_kv_head;
+  const Sequence* sequences;
+  int sequence_count;
+  PageFormat format;
+  Centres* centres;
+  int8_t* q_out;
+  QueryScale* q_scales;
+  std::byte* pages;
 };
 
-// `partial` has room for a summary of each chunk and head.
-cudaError_t LaunchSummarize(const Source& k, const Source& v, const Sequences& sequences,
-                            KeySummary* partial, KeySummary* summaries, cudaStream_t stream);
-cudaError_t LaunchFindCentres(const KeySummary* summaries, int ranks, const Sequences& sequences,
-                              Centres* centres, cudaStream_t stream);
-
-cudaError_t LaunchQuantizeQ(const Source& q, const Scaling& scaling, const QueryTarget& target,
-                            cudaStream_t stream);
-cudaError_t LaunchQuantizeK(const Source& k, const Scaling& scaling, std::byte* pages,
-                            cudaStream_t stream);
-cudaError_t LaunchQuantizeV(const Source& v, const Scaling& scaling, std::byte* pages,
-                            cudaStream_t stream);
+// These three are queued in this order.
+cudaError_t LaunchSummarize(const Arguments& arguments, KeySummary* summaries, cudaStream_t stream);
+cudaError_t LaunchFindCentres(const Arguments& arguments, const KeySummary* summaries, int ranks,
+                              cudaStream_t stream);
+cudaError_t LaunchQuantize(const Arguments& arguments, cudaStream_t stream);
 
 }  // namespace ringattn::kernels::sage

@@ -82,8 +82,8 @@ class GpuQuantizer : public testing::TestWithParam<ScaleBlocks> {
  protected:
   void SetUp() override {
     SKIP_WITHOUT_GPU();
-    ASSERT_OK_AND_ASSIGN(const auto device, OpenDevice({.kind = DeviceKind::kCuda}));
-    if (KernelsFor(device->info())[0] != KernelKind::kHopper) GTEST_SKIP() << "it needs Hopper";
+    ASSERT_OK_AND_ASSIGN(device_, OpenDevice({.kind = DeviceKind::kCuda}));
+    if (KernelsFor(device_->info())[0] != KernelKind::kHopper) GTEST_SKIP() << "it needs Hopper";
     values_ = test::RandomValues(DType::kF32, int64_t{kRows} * kSize, 1);
     for (int row = 0; row < kRows; ++row) {
       // Neighbouring runs differ enough in size to get different boosts.
@@ -91,11 +91,12 @@ class GpuQuantizer : public testing::TestWithParam<ScaleBlocks> {
       At(row, 0) = At(row, 0) / 8 + 8;  // Far from 0.
       At(row, 1) += 0.5F;               // Of both signs.
     }
-    ASSERT_OK_AND_ASSIGN(got_, Quantize(*device, GetParam(), values_));
+    ASSERT_OK_AND_ASSIGN(got_, Quantize(*device_, GetParam(), values_));
   }
 
   float& At(int row, int channel) { return values_[row * kSize + channel]; }
 
+  std::unique_ptr<Device> device_;
   std::vector<float> values_;
   Quantized got_;
 };
@@ -157,6 +158,58 @@ TEST_P(GpuQuantizer, ValuesAreCentredOnlyWhereThatShrinksThemAll) {
     const float centred = values_[i] - got_.centres[0].v[i % kSize];
     ASSERT_NEAR(got_.Value(key, i % kSize), values_[i], std::abs(centred) / 16 + 1e-4) << i;
   }
+}
+
+TEST_P(GpuQuantizer, AFirstValueNearZeroKeepsItsPrecision) {
+  At(0, 0) = 0.01F;
+  ASSERT_OK_AND_ASSIGN(got_, Quantize(*device_, GetParam(), values_));
+  EXPECT_NEAR(got_.Value(0, 0), At(0, 0), At(0, 0) / 16);
+}
+
+// Some of these rows escape the sample, and lie further from the centre than fp16 can count.
+TEST_P(GpuQuantizer, TheLargestValuesOfBothSignsSurviveCentring) {
+  constexpr float kLarge = 60'000;
+  for (int odd_row = 300; odd_row < 305; ++odd_row) {
+    for (int row = 0; row < kRows; ++row) At(row, 0) = row == odd_row ? -kLarge : kLarge;
+    ASSERT_OK_AND_ASSIGN(got_, Quantize(*device_, GetParam(), values_));
+    EXPECT_NEAR(got_.Value(odd_row, 0), -kLarge, 2 * kLarge / 16);
+    EXPECT_NEAR(got_.Product(0, odd_row) / (kLarge * kLarge), -1, 0.02);
+  }
+}
+
+// Ranks weigh in by their keys, and neither a drift nor a period misleads the sample.
+TEST_P(GpuQuantizer, ASummaryEstimatesTheSumOfAllKeys) {
+  constexpr int kShort = 100;
+  constexpr int kLong = 8192;
+  constexpr int kChannels = 8;
+  std::vector<float> keys((kShort + kLong) * kChannels, 3);
+  for (int row = 0; row < kLong; ++row) {
+    keys[(kShort + row) * kChannels + 1] = static_cast<float>(row) / kLong;
+    keys[(kShort + row) * kChannels + 2] = static_cast<float>(row % 64) / 64;
+  }
+  std::vector<uint16_t> stored(keys.size());
+  FromFloat(DType::kF16, keys.data(), stored.data(), std::ssize(keys));
+  ASSERT_OK_AND_ASSIGN(const Buffer input, device_->AllocateFrom<uint16_t>(stored));
+  KeySummary got[2];
+  ASSERT_OK_AND_ASSIGN(const Buffer summaries, device_->Allocate(sizeof got));
+  const QuantizerJob job = {.blocks = GetParam(),
+                            .keys = {{0, 0, kShort, 0},
+                                     {1, kShort, kLong / 2, kPageKeys},
+                                     {1, kShort + kLong / 2, kLong / 2, kPageKeys + kLong / 2}},
+                            .kv_lengths = {kShort, kLong}};
+  ASSERT_OK_AND_ASSIGN(
+      const auto quantizer,
+      device_->PrepareQuantizer(
+          KernelKind::kHopper,
+          {.dtype = DType::kF16, .heads = 1, .head_size = kChannels, .v_head_size = kChannels},
+          job));
+  const ConstRows rows = {input.data(), kChannels};
+  ASSERT_OK(quantizer->Summarize({rows, rows, rows}, summaries.data<KeySummary>()));
+  ASSERT_OK(device_->Download(got, summaries.data(), sizeof got));
+  EXPECT_EQ(got[0].k_sum[0], 3 * kShort);
+  EXPECT_EQ(got[1].k_sum[0], 3 * kLong);
+  EXPECT_NEAR(got[1].k_sum[1] / kLong, 0.5, 0.02);
+  EXPECT_NEAR(got[1].v_sum[2] / kLong, 0.5, 0.02);
 }
 
 INSTANTIATE_TEST_SUITE_P(Blocks, GpuQuantizer,

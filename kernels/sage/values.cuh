@@ -1,12 +1,13 @@
 // Turns V into E4M3, transposed: the 8-bit tensor cores read both operands along the depth.
+#pragma once
+
 #include "kernels/sage/chunk.cuh"
 
 namespace ringattn::kernels::sage {
-namespace {
 
-constexpr int kRuns = kPageKeys / kRunKeys;
-constexpr int kPageWarps = kWarps * kPageKeys / kChunkRows;
-constexpr int kThreadKeys = 4;  // Of each run. Together they are 16 neighbouring columns.
+inline constexpr int kRuns = kPageKeys / kRunKeys;
+inline constexpr int kPageWarps = kWarps * kPageKeys / kChunkRows;
+inline constexpr int kThreadKeys = 4;  // Of each run. Together they are 16 neighbouring columns.
 static_assert(kRuns * kWarps == 32, "a lane for each warp's part of each run");
 
 // `a` becomes the lowest byte. Values beyond the largest become the largest.
@@ -32,11 +33,10 @@ struct Magnitudes {
   // For the whole block, from each thread's own.
   __device__ Magnitudes(const float (&own)[kRuns], int block) {
     __shared__ uint32_t parts[kWarps / kPageWarps][kRuns][kPageWarps];
-    const int warp = static_cast<int>(threadIdx.x / 32);
-    const int page = warp / kPageWarps;
+    const int page = Warp() / kPageWarps;
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
-      parts[page][run][warp % kPageWarps] = __reduce_max_sync(~0U, __float_as_uint(own[run]));
+      parts[page][run][Warp() % kPageWarps] = __reduce_max_sync(~0U, __float_as_uint(own[run]));
     }
     __syncthreads();
     const auto widen = [](float largest, int keys) {
@@ -60,58 +60,55 @@ struct Magnitudes {
   __device__ float Boost(int run) const { return static_cast<float>(1 << doublings[run]); }
 };
 
-// The rest of a last page is filled with zeros.
+// A warp takes 32 channels of a page.
 template <typename T>
-__global__ void __launch_bounds__(kThreads, 2)
-    QuantizeV(Source source, Scaling scaling, std::byte* pages) {
-  // Last chunk first: the summaries have left those in the cache.
-  const Chunk<T> chunk(source, gridDim.x - 1 - blockIdx.x);
-  BeginStage();
-  const int first_row = static_cast<int>(threadIdx.x) / (32 * kPageWarps) * kPageKeys;
-  const int first_key = ThreadRow() * kThreadKeys % kRunKeys;
+__device__ void QuantizeV(const Arguments& arguments, const Chunk& chunk) {
+  const HeadRows<T> rows = chunk.RowsOf<T>(arguments.v);
+  const int first_row = Warp() / kPageWarps * kPageKeys;
+  const int first_key = Quad() * kThreadKeys;
+  const int first_channel = Warp() % kPageWarps * kQuadChannels + InQuad() * kChannels;
   const auto row = [&](int run, int key) { return first_row + run * kRunKeys + first_key + key; };
-  uint4 loaded[kRuns][kThreadKeys];
+  Channels<T> held[kRuns][kThreadKeys];
 #pragma unroll
-  for (int i = 0; i < kRuns * kThreadKeys; ++i) {
-    loaded[i / kThreadKeys][i % kThreadKeys] = chunk.Load(row(i / kThreadKeys, i % kThreadKeys));
+  for (int run = 0; run < kRuns; ++run) {
+#pragma unroll
+    for (int key = 0; key < kThreadKeys; ++key) {
+      held[run][key] = rows.Load(row(run, key), first_channel);
+    }
   }
-  alignas(16) Channels centre;
-  LoadChannels(scaling.centres[int64_t{chunk.range.sequence} * source.heads + chunk.head].v,
-               centre);
-  const auto value = [&](int run, int key, int c) {
-    const float given = chunk.Channel(loaded[run][key], c);
-    return row(run, key) < chunk.range.length ? given - centre[c] : given;
-  };
+  AwaitEarlierKernels();
+  const auto shift =
+      Channels<T>::ShiftsTo(chunk.CentresOf(arguments, chunk.head).v + first_channel);
 
-  float own[kRuns] = {};
+  float own[kRuns];
 #pragma unroll
-  for (int i = 0; i < kRuns * kThreadKeys; ++i) {
-    const int run = i / kThreadKeys;
+  for (int run = 0; run < kRuns; ++run) {
+    auto most = Channels<T>().Get(0);
 #pragma unroll
-    for (int c = 0; c < kChannels; ++c)
-      own[run] = fmaxf(own[run], fabsf(value(run, i % kThreadKeys, c)));
-    // Working the values out again takes fewer registers than keeping them.
-    uint4& kept = loaded[run][i % kThreadKeys];
-    asm volatile("" : "+r"(kept.x), "+r"(kept.y), "+r"(kept.z), "+r"(kept.w));
+    for (int key = 0; key < kThreadKeys; ++key) {
+      held[run][key].HalveAndAdd(shift, row(run, key) < chunk.range.length);
+#pragma unroll
+      for (int i = 0; i < kChannels / 2; ++i) most = __hmax2(most, __habs2(held[run][key].Get(i)));
+    }
+    own[run] = __hmax(most.x, most.y);
   }
-  const Magnitudes largest(own, scaling.block);
+  const Magnitudes largest(own, arguments.v.block);
 
-  const PageFormat& format = scaling.format;
-  if (first_row >= chunk.range.length || FirstChannel() >= format.v_size) return;
-  const int64_t index = (chunk.range.paged_row + first_row) / kPageKeys;
-  std::byte* page = pages + (index * source.heads + chunk.head) * format.bytes();
+  const PageFormat& format = arguments.format;
+  if (!chunk.HasPage(first_row) || first_channel >= format.v_size) return;
+  std::byte* page = chunk.PageOf(arguments, first_row);
 #pragma unroll
   for (int c = 0; c < kChannels; ++c) {
     const auto pack = [&](int run) {
       const float factor = __fdividef(kLargestE4m3, largest.of_page) * largest.Boost(run);
-      return PackE4m3(value(run, 0, c) * factor, value(run, 1, c) * factor,
-                      value(run, 2, c) * factor, value(run, 3, c) * factor);
+      return PackE4m3(held[run][0][c] * factor, held[run][1][c] * factor, held[run][2][c] * factor,
+                      held[run][3][c] * factor);
     };
     std::byte* column = page + format.v_offset() + VColumnOf(first_key);
-    *reinterpret_cast<uint4*>(column + (FirstChannel() + c) * kPageKeys) = {pack(0), pack(1),
-                                                                            pack(2), pack(3)};
+    *reinterpret_cast<uint4*>(column + (first_channel + c) * kPageKeys) = {pack(0), pack(1),
+                                                                           pack(2), pack(3)};
   }
-  if (FirstChannel() != 0) return;
+  if (first_channel != 0) return;
   auto* boosts = reinterpret_cast<uint32_t*>(page + format.boosts_offset() + VColumnOf(first_key));
 #pragma unroll
   for (int run = 0; run < kRuns; ++run) {
@@ -119,16 +116,9 @@ __global__ void __launch_bounds__(kThreads, 2)
     boosts[run] = PackE4m3(boost, boost, boost, boost);
     if (first_key != 0) continue;
     RunScales& scales = reinterpret_cast<RunScales*>(page + format.scales_offset())[run];
-    scales.v = largest.of_page * (1 / kLargestE4m3);
+    scales.v = largest.of_page * (2 / kLargestE4m3);
     scales.log2_boost = static_cast<float>(largest.doublings[run]);
   }
-}
-
-}  // namespace
-
-cudaError_t LaunchQuantizeV(const Source& v, const Scaling& scaling, std::byte* pages,
-                            cudaStream_t stream) {
-  return LaunchOver(QuantizeV<__half>, QuantizeV<__nv_bfloat16>, 1, stream, v, scaling, pages);
 }
 
 }  // namespace ringattn::kernels::sage
