@@ -104,7 +104,9 @@ kernels::BlockSchedule ScheduleBrought(const std::vector<QuerySegment>& segments
   kernels::BlockSchedule schedule = {.queries = segments, .steps = {{}}};
   for (int32_t index = 0; index < std::ssize(segments); ++index) {
     const QuerySegment& queries = segments[index];
-    const auto own = std::ranges::equal_range(shard, queries.sequence, {}, &TokenRange::sequence);
+    const std::span own(
+        std::ranges::lower_bound(shard, queries.sequence, {}, &TokenRange::sequence),
+        std::ranges::upper_bound(shard, queries.sequence, {}, &TokenRange::sequence));
     std::vector<KeySegment> keys =
         Clip(AsKeys(own, position), &KeySegment::position, queries.position - mask.left,
              queries.position + queries.length);

@@ -136,6 +136,7 @@ def edit(name, old, new):
         (lambda fake: edit("in.jsonl", b"[9]}", b'[9]}\n{"text": [1]}'), [], "input has changed"),
         (lambda fake: setattr(fake, "model", 2), [], "the model is not"),
         (lambda fake: None, ["--pooling", "cls"], "--pooling has changed"),
+        (lambda fake: Path("p").write_text("[1]"), ["--prefix-ids", "p"], "-ids has changed"),
         (lambda fake: edit("o.npy.progress", b'"version": 1', b'"version": 2'), [], "version 2"),
         (lambda fake: edit("o.npy.progress", b'"rows": 10', b'"rows": 11'), [], "damaged"),
     ],

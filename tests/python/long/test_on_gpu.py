@@ -4,6 +4,8 @@
 """
 
 import contextlib
+import os
+import signal
 
 import checkpoints as tiny
 import numpy as np
@@ -29,9 +31,10 @@ pytestmark = pytest.mark.parametrize(
 
 @contextlib.contextmanager
 def connect(folder, device, dtype, ranks, **more):
+    more.setdefault("restart", False)
     with (
         ringattn.LocalService(
-            model=folder, device=device, dtype=dtype, ranks=ranks, restart=False, **more
+            model=folder, device=device, dtype=dtype, ranks=ranks, **more
         ) as service,
         service.client() as client,
     ):
@@ -168,3 +171,20 @@ def test_a_prefix_adds_nothing_to_the_error_of_8_bits(device, tmp_path):
         whole.report.weights,
     )
     assert errors[0] <= 1.1 * errors[1]
+
+
+def test_a_prefix_that_is_lost_with_a_rank_is_computed_again(device, tmp_path):
+    prefix, *sequences = prepare_prefix("gemma3", tmp_path)
+    with connect(tmp_path, device, "bf16", 2, restart=True) as client:
+        want = client.score(sequences, prefix=prefix, **tiny.on(2))
+        victims = [client.status().ranks[1].pid]
+
+        def kill(stage, done, total):
+            if victims and done:
+                os.kill(victims.pop(), signal.SIGKILL)
+
+        got = client.score(sequences * 100, prefix=prefix, on_progress=kill, **tiny.on(2))
+        again = client.score(sequences, prefix=prefix, **tiny.on(2))
+        assert "computed" in (got.report.prefix, again.report.prefix)
+        np.testing.assert_array_equal(again.logprobs, want.logprobs)
+        assert families.relative_error(got.logprobs, np.tile(want.logprobs, 100)) <= 1e-2
