@@ -45,6 +45,27 @@ void Flags::Integer(const std::string& name, int64_t min, int64_t max, int64_t* 
       });
 }
 
+void Flags::Bytes(const std::string& name, int64_t* target, const std::string& help) {
+  static constexpr std::pair<const char*, double> kUnits[] = {
+      {"", 1},         {"kb", 1e3},     {"mb", 1e6},     {"gb", 1e9},    {"tb", 1e12},
+      {"kib", 0x1p10}, {"mib", 0x1p20}, {"gib", 0x1p30}, {"tib", 0x1p40}};
+  Add(name, "BYTES", help, "from 1 to 2^50 bytes, as an integer or with a unit, such as 8GiB",
+      [=](const std::string& value) {
+        const size_t end = std::min(value.find_first_not_of("+0123456789. "), value.size());
+        const std::string unit = absl::AsciiStrToLower(value.substr(end));
+        const auto* found =
+            std::ranges::find(kUnits, unit, [](const auto& one) { return one.first; });
+        double bytes = 0;
+        if (found == std::end(kUnits) || !absl::SimpleAtod(value.substr(0, end), &bytes))
+          return false;
+        if (unit.empty() && value.find('.') != std::string::npos) return false;
+        bytes *= found->second;
+        if (bytes < 1 || bytes > 0x1p50) return false;
+        *target = static_cast<int64_t>(bytes);
+        return true;
+      });
+}
+
 void Flags::Seconds(const std::string& name, absl::Duration* target, const std::string& help) {
   const bool endless = *target == absl::InfiniteDuration();
   Add(name, "SECONDS",

@@ -8,5 +8,7 @@ ringattn_library(ringattn_encoder
           checkpoint/weights.cc families/bert.cc families/families.cc families/llama.cc
           families/modernbert.cc families/rotary_bert.cc families/t5.cc
           families/experts.cc hidden_states.cc logprobs.cc mixture.cc
+          streaming/host_block.cc streaming/weight_split.cc streaming/weight_stream.cc
   PUBLIC ringattn
-  PRIVATE ringattn_encoder_ops absl::strings nlohmann_json::nlohmann_json PkgConfig::RapidJSON)
+  PRIVATE ringattn_encoder_ops absl::cleanup absl::strings absl::time
+          nlohmann_json::nlohmann_json PkgConfig::RapidJSON)

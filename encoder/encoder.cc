@@ -1,5 +1,7 @@
 #include "encoder/encoder.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 
 #include "absl/strings/ascii.h"
@@ -11,6 +13,7 @@
 #include "encoder/layers.h"
 #include "encoder/logprobs.h"
 #include "encoder/pass.h"
+#include "ringattn/plan/workspace.h"
 
 namespace ringattn::encoder {
 namespace {
@@ -113,13 +116,10 @@ Fp8Matrices ChooseFp8(const Description& model, const ModelOptions& options) {
   return meant ? Fp8Matrices::kThoseStoredSo : Fp8Matrices::kNone;
 }
 
-// Says whether FP8 runs, and warns of the matrices for which it was wanted in vain.
-void ReportFp8(Fp8Matrices wanted, Network& network) {
+// Names the matrices for which FP8 was wanted in vain.
+void WarnOfFp8(Fp8Matrices wanted, Network& network) {
   ModelInfo& info = network.info;
   const kernels::DeviceInfo& device = network.device->info();
-  for (const LayerWeights& layer : network.weights.layers) {
-    info.fp8 |= layer.qkv.fp8() || layer.attention_out.fp8() || layer.up.fp8() || layer.down.fp8();
-  }
   int unfit = 0;
   for (const LayerSpec& layer : network.architecture.layers) {
     for (const LinearSpec* linear : {&layer.qkv, &layer.attention_out, &layer.up, &layer.down}) {
@@ -137,6 +137,51 @@ void ReportFp8(Fp8Matrices wanted, Network& network) {
                          unfit, " of the ", 4 * info.layers, " matrices are multiplied in ", dtype)
           : absl::StrCat("quantize: FP8 needs a Hopper GPU and a dtype of 16 bits, so the ",
                          "matrices are multiplied in ", dtype));
+}
+
+// The device memory of a pass over one sequence, on one rank.
+absl::StatusOr<int64_t> JobBytes(const ModelInfo& info, int64_t tokens) {
+  int64_t bytes = info.fixed_bytes + info.bytes_per_sequence + info.bytes_per_token * tokens +
+                  info.bytes_per_chunk_token * std::min(tokens, info.chunk_tokens);
+  for (const LayerKind& kind : info.layer_kinds) {
+    AttentionSpec attention = kind.attention;
+    attention.lengths = {tokens};
+    if (auto& bias = attention.bucketed_bias) bias->table.resize(attention.heads * bias->buckets);
+    ASSIGN_OR_RETURN(const auto spec, internal::ValidSpec::From(std::move(attention)));
+    bytes += internal::ExecutorBytes(spec, {}, /*rank=*/0, /*strided=*/true);
+  }
+  return bytes;
+}
+
+// Shares out the memory budget among the experts' workspace, the weights and the jobs to come.
+absl::Status PlaceWeights(const WeightSource& source, Network& network) {
+  kernels::Device& device = *network.device;
+  ModelInfo& info = network.info;
+  ASSIGN_OR_RETURN(WeightSurvey survey, SurveyWeights(device, source));
+  WeightSizes& sizes = survey.sizes;
+  sizes.head_tile = Logprobs::HeadTileBytes(device.info().kind, info);
+  info.fp8 = survey.fp8;
+  DescribePassMemory(network.architecture, device.info().kind, info);
+
+  DeviceRoom room = {.budget = device.memory_budget(),
+                     .host = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGE_SIZE)};
+  ASSIGN_OR_RETURN(room.least_job, JobBytes(info, 1));
+  ASSIGN_OR_RETURN(room.full_job, JobBytes(info, std::min(info.max_tokens, info.chunk_tokens)));
+  const int64_t spare = room.budget - device.allocated_bytes() - sizes.least() - room.least_job;
+  auto mixture = Mixture::Create(device, *network.ops, info.dtype, network.architecture, spare / 8);
+  room.used = device.allocated_bytes();
+  ASSIGN_OR_RETURN(const WeightSplit split, SplitWeights(sizes, room));  // Its refusal says more.
+  ASSIGN_OR_RETURN(network.mixture, std::move(mixture));
+  ASSIGN_OR_RETURN(network.weights, LoadWeights(device, source, sizes, split));
+
+  WeightBytes& bytes = info.weight_bytes;
+  if (WeightStream* stream = network.weights.stream.get()) {
+    bytes.per_pass = stream->bytes_per_pass();
+    bytes.streamed = bytes.per_pass + sizes.words + sizes.output_table;
+    ASSIGN_OR_RETURN(bytes.per_second, stream->MeasureBytesPerSecond());
+  }
+  bytes.resident = sizes.total() - bytes.streamed;
+  return absl::OkStatus();
 }
 
 // `checkpoint` is null if the weights are random.
@@ -157,13 +202,10 @@ absl::Status LoadNetwork(const Description& model, Fp8Matrices fp8, Tensors* che
   }
   ASSIGN_OR_RETURN(network.ops,
                    kernels::EncoderOps::Create(device, info.dtype, info.batch_invariant));
-  ASSIGN_OR_RETURN(network.mixture,
-                   Mixture::Create(device, *network.ops, info.dtype, model.architecture));
-  ASSIGN_OR_RETURN(network.weights,
-                   LoadWeights(device, model.architecture, info.dtype, fp8, checkpoint));
-  RETURN_IF_ERROR(LoadLanguageHead(checkpoint, network));
-  ReportFp8(fp8, network);
-  DescribePassMemory(model.architecture, device.info().kind, info);
+  info.logprobs_obstacle = LogprobsObstacle(model.architecture, checkpoint);
+  RETURN_IF_ERROR(PlaceWeights(
+      {model.architecture, info.dtype, fp8, checkpoint, info.logprobs_obstacle.empty()}, network));
+  WarnOfFp8(fp8, network);
   RETURN_IF_ERROR(Layers::Tune(network));
   return checkpoint == nullptr ? absl::OkStatus() : checkpoint->CheckAdapterFits();
 }

@@ -27,6 +27,7 @@ absl::Status Layers::Embed(std::span<const int32_t> ids) {
       RETURN_IF_ERROR(FillAngles(*rotary, kinds_[i].angles.data<float>()));
     }
   }
+  if (weights_.stream != nullptr) RETURN_IF_ERROR(weights_.stream->PrefetchLayer(0, depth()));
   RETURN_IF_ERROR(
       ops_.Embed({.rows = rows_,
                   .width = architecture_.width,
@@ -54,6 +55,7 @@ absl::Status Layers::Run(int layer) {
   }
   RETURN_IF_ERROR(Attend(layer));
   return ForEachChunk([&](const Chunk& chunk) {
+    if (weights_.stream != nullptr) RETURN_IF_ERROR(weights_.stream->UseLayer(layer, depth()));
     ASSIGN_OR_RETURN(const Input x, FeedForward(layer, chunk));
     return last ? absl::OkStatus() : ProjectQkv(layer + 1, chunk, x);
   });
@@ -231,7 +233,8 @@ absl::Status Layers::FillAngles(const RotarySpec& rotary, float* angles) {
 }
 
 absl::Status Layers::Tune(const Network& network) {
-  for (size_t i = 0; i < network.architecture.layers.size(); ++i) {
+  WeightStream* stream = network.weights.stream.get();
+  for (int i = 0; i < network.info.layers; ++i) {
     const LayerSpec& spec = network.architecture.layers[i];
     const LayerWeights& weights = network.weights.layers[i];
     const auto tune = [&](const LinearSpec& linear, const Affine& matrix, bool accumulate,
@@ -241,7 +244,8 @@ absl::Status Layers::Tune(const Network& network) {
       args.activation = activation;
       return network.ops->Tune(args);
     };
-    RETURN_IF_ERROR(tune(spec.qkv, weights.qkv, false));
+    RETURN_IF_ERROR(tune(spec.qkv, weights.qkv, false));  // It came with the layer before.
+    if (stream != nullptr) RETURN_IF_ERROR(stream->UseLayer(i, network.info.layers));
     RETURN_IF_ERROR(tune(spec.attention_out, weights.attention_out, !spec.attention_out_norm));
     if (spec.experts) continue;
     RETURN_IF_ERROR(tune(spec.up, weights.up, false,
@@ -283,12 +287,9 @@ std::array<int64_t, Layers::kTensors> Layers::RowBytes(const Architecture& archi
 
 void Layers::CountMemory(const Architecture& architecture, DeviceKind device, ModelInfo& info) {
   const std::array<int64_t, kTensors> row_bytes = RowBytes(architecture, info);
+  info.chunk_tokens = ChunkRows(device);
   for (int tensor = 0; tensor < kTensors; ++tensor) {
-    if (tensor >= kBranch) {
-      info.fixed_bytes += ChunkRows(device) * row_bytes[tensor];
-    } else {
-      info.bytes_per_token += row_bytes[tensor];
-    }
+    (tensor >= kBranch ? info.bytes_per_chunk_token : info.bytes_per_token) += row_bytes[tensor];
   }
   for (const AttentionKind& kind : architecture.kinds) {
     info.bytes_per_token += AngleBytesPerRow(kind);

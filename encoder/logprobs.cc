@@ -28,12 +28,14 @@ int64_t TileBytes(DeviceKind device, const ModelInfo& info, int64_t rows) {
   return std::min(tile.rows, rows) * std::min(tile.columns, info.vocab_size) * SizeOf(info.dtype);
 }
 
-std::string ObstacleOf(const Network& network, const Tensors* checkpoint) {
-  const std::optional<LanguageHeadSpec>& head = network.architecture.language_head;
+}  // namespace
+
+std::string LogprobsObstacle(const Architecture& architecture, const Tensors* checkpoint) {
+  const std::optional<LanguageHeadSpec>& head = architecture.language_head;
   if (!head) {
     return "it has no language head, which takes a decoder that was saved as a ForCausalLM class";
   }
-  if (!network.architecture.kinds.front().attention.causal) {
+  if (!architecture.kinds.front().attention.causal) {
     return "it attends both ways, so it is no causal language model";
   }
   if (checkpoint != nullptr && !head->tied && !checkpoint->Has(head->name + ".weight")) {
@@ -43,14 +45,9 @@ std::string ObstacleOf(const Network& network, const Tensors* checkpoint) {
   return "";
 }
 
-}  // namespace
-
-absl::Status LoadLanguageHead(Tensors* checkpoint, Network& network) {
-  network.info.logprobs_obstacle = ObstacleOf(network, checkpoint);
-  if (!network.info.logprobs_obstacle.empty()) return absl::OkStatus();
-  ASSIGN_OR_RETURN(network.language_head, LoadOutputTable(*network.device, network.architecture,
-                                                          network.info.dtype, checkpoint));
-  return absl::OkStatus();
+int64_t Logprobs::HeadTileBytes(DeviceKind device, const ModelInfo& info) {
+  if (!info.logprobs_obstacle.empty()) return 0;
+  return std::min(TileFor(device).columns, info.vocab_size) * info.width * SizeOf(info.dtype);
 }
 
 void Logprobs::CountMemory(DeviceKind device, ModelInfo& info) {
@@ -93,42 +90,69 @@ absl::Status Logprobs::Start() {
                                   std::span(next_ids_).size_bytes());
 }
 
+// A streamed head arrives in pieces of whole tiles, and all the rows meet one before the next.
 absl::Status Logprobs::Run(const internal::Group& group, const std::byte* hidden) {
   const ModelInfo& info = network_->info;
-  const int64_t step = TileFor(network_->device->info().kind).rows;
-  for (int64_t row = 0; row < std::ssize(next_ids_); row += step) {
-    const int64_t rows = std::min(step, std::ssize(next_ids_) - row);
-    if (group.pacer != nullptr) {
-      const double flops = 2.0 * rows * info.width * info.vocab_size;
-      ASSIGN_OR_RETURN(const bool wanted, group.pacer->Admit(flops, /*on_side_queue=*/false));
-      if (!wanted) break;
+  const DeviceKind device = network_->device->info().kind;
+  const Tile tile = TileFor(device);
+  const WeightStream* stream = network_->weights.stream.get();
+  const int64_t piece = stream == nullptr
+                            ? info.vocab_size
+                            : stream->buffer_bytes() / HeadTileBytes(device, info) * tile.columns;
+  for (int64_t id = 0; id < info.vocab_size; id += piece) {
+    for (int64_t row = 0; row < std::ssize(next_ids_); row += tile.rows) {
+      const int64_t rows = std::min(tile.rows, std::ssize(next_ids_) - row);
+      if (group.pacer != nullptr) {
+        const double flops = 2.0 * rows * info.width * std::min(piece, info.vocab_size - id);
+        ASSIGN_OR_RETURN(const bool wanted, group.pacer->Admit(flops, /*on_side_queue=*/false));
+        if (!wanted) return absl::OkStatus();
+      }
+      ASSIGN_OR_RETURN(const Words words, UseWords(id, piece));
+      RETURN_IF_ERROR(RunRows(row, rows, hidden, words));
     }
-    RETURN_IF_ERROR(RunRows(row, rows, hidden));
   }
   return absl::OkStatus();
 }
 
-absl::Status Logprobs::RunRows(int64_t row, int64_t rows, const std::byte* hidden) {
+absl::StatusOr<Logprobs::Words> Logprobs::UseWords(int64_t first, int64_t count) const {
+  const ModelInfo& info = network_->info;
+  const Weights& weights = network_->weights;
+  const int64_t row_bytes = info.width * SizeOf(info.dtype);
+  const std::byte* table =
+      (weights.output_table.size() == 0 ? weights.words : weights.output_table).data();
+  const auto piece_from = [&](int64_t id) {
+    const int64_t rows = std::min(count, info.vocab_size - id);
+    return WeightStream::Piece(table + id * row_bytes, rows * row_bytes);
+  };
+  Words words = {first, std::min(count, info.vocab_size - first), piece_from(first).data()};
+  if (weights.stream != nullptr) {
+    ASSIGN_OR_RETURN(words.table,
+                     weights.stream->Use(piece_from(first), piece_from(first + words.count)));
+  }
+  return words;
+}
+
+absl::Status Logprobs::RunRows(int64_t row, int64_t rows, const std::byte* hidden,
+                               const Words& words) {
   const ModelInfo& info = network_->info;
   const Architecture& architecture = network_->architecture;
-  const bool shared = network_->language_head.size() == 0;
-  const std::byte* table = (shared ? network_->weights.words : network_->language_head).data();
+  const bool shared = network_->weights.output_table.size() == 0;
   const int64_t row_bytes = info.width * SizeOf(info.dtype);
   const int64_t step = TileFor(network_->device->info().kind).columns;
-  for (int64_t id = 0; id < info.vocab_size; id += step) {
-    const auto columns = static_cast<int>(std::min(step, info.vocab_size - id));
+  for (int64_t word = 0; word < words.count; word += step) {
+    const auto columns = static_cast<int>(std::min(step, words.count - word));
     RETURN_IF_ERROR(network_->ops->Linear({.rows = rows,
                                            .inputs = info.width,
                                            .outputs = columns,
                                            .in = hidden + row * row_bytes,
-                                           .weight = table + id * row_bytes,
+                                           .weight = words.table + word * row_bytes,
                                            .out = logits_.data()}));
     RETURN_IF_ERROR(kernels::FoldLogits(
         *network_->device,
         {.dtype = info.dtype,
          .rows = rows,
          .columns = columns,
-         .first_id = static_cast<int32_t>(id),
+         .first_id = static_cast<int32_t>(words.first + word),
          .scale = shared ? 1 / architecture.words.scale : 1,  // The embeddings were scaled.
          .softcap = architecture.language_head->softcap,
          .stored = logits_.data(),

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -10,9 +11,9 @@
 
 namespace ringattn::encoder {
 
-// Gives `network` its language head, or else its `info` the obstacle. `checkpoint` is null if the
-// weights are random.
-absl::Status LoadLanguageHead(Tensors* checkpoint, Network& network);
+// Why the model gives no log-probabilities, or nothing. `checkpoint` is null if the weights are
+// random.
+std::string LogprobsObstacle(const Architecture& architecture, const Tensors* checkpoint);
 
 // One pass's log-probabilities, on one rank. Logits are made for a tile of rows and of the
 // vocabulary at a time, and folded into a running softmax, so a row keeps only 16 bytes.
@@ -20,6 +21,9 @@ class Logprobs {
  public:
   // Adds to the fields of `info` that bound a pass's memory.
   static void CountMemory(DeviceKind device, ModelInfo& info);
+
+  // Of the rows of the head that one tile of logits takes. 0 without a head.
+  static int64_t HeadTileBytes(DeviceKind device, const ModelInfo& info);
 
   // `ids` are those of `shard`. It allocates all that the others need.
   static absl::StatusOr<Logprobs> Create(const Network& network, const PassOptions& options,
@@ -39,7 +43,16 @@ class Logprobs {
  private:
   Logprobs() = default;
 
-  absl::Status RunRows(int64_t row, int64_t rows, const std::byte* hidden);
+  // Some of the head's rows, on the device.
+  struct Words {
+    int64_t first = 0;
+    int64_t count = 0;
+    const std::byte* table = nullptr;
+  };
+
+  // The `count` words from `first` on, or fewer at the end.
+  absl::StatusOr<Words> UseWords(int64_t first, int64_t count) const;
+  absl::Status RunRows(int64_t row, int64_t rows, const std::byte* hidden, const Words& words);
 
   const Network* network_ = nullptr;
   bool predict_next_ = false;

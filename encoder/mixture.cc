@@ -9,7 +9,8 @@ namespace ringattn::encoder {
 
 absl::StatusOr<std::unique_ptr<Mixture>> Mixture::Create(kernels::Device& device,
                                                          kernels::EncoderOps& ops, DType dtype,
-                                                         const Architecture& architecture) {
+                                                         const Architecture& architecture,
+                                                         int64_t most_bytes) {
   const auto layer = std::ranges::find_if(
       architecture.layers, [](const LayerSpec& each) { return each.experts.has_value(); });
   if (layer == architecture.layers.end()) return nullptr;
@@ -17,7 +18,7 @@ absl::StatusOr<std::unique_ptr<Mixture>> Mixture::Create(kernels::Device& device
   const int64_t most_rows = device.info().kind == DeviceKind::kCpu ? 2048 : 32768;
   std::unique_ptr<Mixture> mixture(new Mixture(ops, dtype, architecture.width, most_rows));
   mixture->expert_ops_ = kernels::ExpertOps::Create(device, ops, dtype);
-  RETURN_IF_ERROR(mixture->Reserve(device, *layer->experts));
+  RETURN_IF_ERROR(mixture->Reserve(device, *layer->experts, most_bytes));
   return mixture;
 }
 
@@ -63,9 +64,14 @@ kernels::RoutingSizes Mixture::SizesOf(const ExpertsSpec& spec, int64_t rows) co
   return {rows, spec.count, spec.active, expert_ops_->TileRows(rows * spec.active, spec.count)};
 }
 
-absl::Status Mixture::Reserve(kernels::Device& device, const ExpertsSpec& spec) {
-  const kernels::RoutingSizes most = SizesOf(spec, most_rows_);
+absl::Status Mixture::Reserve(kernels::Device& device, const ExpertsSpec& spec,
+                              int64_t most_bytes) {
   const int64_t size = SizeOf(dtype_);
+  const int64_t slot_bytes = (width_ + int64_t{3} * spec.inner) * size;
+  while (most_rows_ > 128 && SizesOf(spec, most_rows_).slots() * slot_bytes > most_bytes) {
+    most_rows_ /= 2;
+  }
+  const kernels::RoutingSizes most = SizesOf(spec, most_rows_);
   // Fewer rows may have smaller tiles, and more of them, but never more than there are slots.
   const std::pair<kernels::Buffer*, int64_t> needs[] = {
       {&logits_, most.rows * spec.count * size},

@@ -14,10 +14,12 @@ namespace ringattn::encoder {
 // It keeps all the device memory that Run needs. Passes share that, as Run never pauses.
 class Mixture {
  public:
-  // Null for a model without experts. `ops` outlives it.
+  // Null for a model without experts. `ops` outlives it. It takes fewer rows at a time where that
+  // keeps their memory within `most_bytes`.
   static absl::StatusOr<std::unique_ptr<Mixture>> Create(kernels::Device& device,
                                                          kernels::EncoderOps& ops, DType dtype,
-                                                         const Architecture& architecture);
+                                                         const Architecture& architecture,
+                                                         int64_t most_bytes);
 
   // Queues the layer's experts on [rows, width] values, which their output replaces.
   absl::Status Run(const LayerSpec& spec, const ExpertWeights& weights, int64_t rows,
@@ -28,14 +30,14 @@ class Mixture {
       : ops_(ops), dtype_(dtype), width_(width), most_rows_(most_rows) {}
 
   kernels::RoutingSizes SizesOf(const ExpertsSpec& spec, int64_t rows) const;
-  absl::Status Reserve(kernels::Device& device, const ExpertsSpec& spec);
+  absl::Status Reserve(kernels::Device& device, const ExpertsSpec& spec, int64_t most_bytes);
   absl::Status RunChunk(const LayerSpec& spec, const ExpertWeights& weights, int64_t rows,
                         void* values);
 
   kernels::EncoderOps& ops_;
   const DType dtype_;
   const int width_;
-  const int64_t most_rows_;
+  int64_t most_rows_;
   std::unique_ptr<kernels::ExpertOps> expert_ops_;
 
   kernels::Buffer logits_;

@@ -22,7 +22,6 @@ struct Network {
   Function score_function = Function::kIdentity;
   std::unique_ptr<kernels::EncoderOps> ops;
   std::unique_ptr<Mixture> mixture;  // Null without experts.
-  kernels::Buffer language_head;     // As LoadOutputTable gives it.
 };
 
 }  // namespace ringattn::encoder

@@ -32,6 +32,11 @@ absl::Status Main(int argc, char** argv) {
   if (rank->model != nullptr) {
     for (const std::string& warning : rank->model->info().warnings)
       daemon::Log("warning: ", warning);
+    if (const encoder::WeightBytes& weights = rank->model->info().weight_bytes;
+        weights.streamed > 0) {
+      daemon::Log(weights.resident, " bytes of the weights are resident, and ", weights.streamed,
+                  " are streamed from host memory");
+    }
   }
   Serve(*rank);
 }

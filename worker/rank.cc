@@ -54,6 +54,8 @@ void Describe(const encoder::ModelInfo& info, const std::string& name,
   served.set_rescaled_from(info.rescaled_from);
   served.set_fixed_bytes(info.fixed_bytes);
   served.set_bytes_per_token(info.bytes_per_token);
+  served.set_bytes_per_chunk_token(info.bytes_per_chunk_token);
+  served.set_chunk_tokens(info.chunk_tokens);
   served.set_bytes_per_sequence(info.bytes_per_sequence);
 }
 
@@ -94,7 +96,13 @@ internal::Hello Rank::Introduce() const {
   for (const std::string& warning : DeviceWarnings(info, options.device.sharers)) {
     hello.add_warnings(warning);
   }
-  if (model != nullptr) Describe(model->info(), options.model_name, *hello.mutable_model());
+  if (model == nullptr) return hello;
+  Describe(model->info(), options.model_name, *hello.mutable_model());
+  const encoder::WeightBytes& weights = model->info().weight_bytes;
+  rank.set_resident_weight_bytes(weights.resident);
+  rank.set_streamed_weight_bytes(weights.streamed);
+  rank.set_streamed_bytes_per_pass(weights.per_pass);
+  rank.set_streamed_bytes_per_second(weights.per_second);
   return hello;
 }
 

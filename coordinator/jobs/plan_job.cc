@@ -1,4 +1,6 @@
+#include <algorithm>
 #include <cmath>
+#include <ranges>
 
 #include "base/status_macros.h"
 #include "coordinator/jobs/jobs.h"
@@ -37,6 +39,35 @@ absl::Status CheckRates(const internal::Rates& rates) {
     }
   }
   return absl::OkStatus();
+}
+
+// For one sequence on so many ranks, each of which copies all its streamed layers once.
+void AddStreamingCost(const Cluster& cluster, const internal::Hardware& hardware, int64_t tokens,
+                      int ranks, internal::PlanResult& result) {
+  const auto model = cluster.membership.model();
+  if (!model.ok()) return;
+  const v1::ServiceStatus status = cluster.Describe();
+  for (const v1::Rank& rank : status.ranks()) {
+    if (rank.streamed_bytes_per_pass() == 0) continue;
+    const double ms = 1e3 * rank.streamed_bytes_per_pass() / rank.streamed_bytes_per_second();
+    if (ms <= result.streaming().copy_ms()) continue;
+    result.mutable_streaming()->set_bytes(rank.streamed_bytes_per_pass());
+    result.mutable_streaming()->set_bytes_per_second(rank.streamed_bytes_per_second());
+    result.mutable_streaming()->set_copy_ms(ms);
+  }
+  const bool f32 = (*model)->description().dtype() == v1::DTYPE_F32;
+  const double flops_per_ms = (f32 ? hardware.f32_flops : hardware.flops) * ranks / 1e3;
+  if (!result.has_streaming() || flops_per_ms == 0) return;
+  internal::StreamingCost& cost = *result.mutable_streaming();
+  const auto compute_ms = [&](int64_t length) {
+    return EncodeFlops(**model, {&length, 1}, {}) / flops_per_ms;
+  };
+  cost.set_compute_ms(compute_ms(tokens));
+  cost.set_added_ms(std::max(cost.copy_ms() - cost.compute_ms(), 0.0));
+  const auto lengths = std::views::iota(1, int{kMaxLength});
+  const auto hidden = std::ranges::partition_point(
+      lengths, [&](int length) { return compute_ms(length) < cost.copy_ms(); });
+  cost.set_hidden_from_tokens(1 + (hidden - lengths.begin()));
 }
 
 }  // namespace
@@ -88,6 +119,7 @@ absl::StatusOr<internal::PlanResult> RunPlan(const Cluster& cluster,
       AddPrediction(estimate, cost.flops, result);
     }
   }
+  AddStreamingCost(cluster, hardware, request.job().tokens(), chosen, result);
   return result;
 }
 

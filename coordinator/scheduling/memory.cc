@@ -36,6 +36,7 @@ int64_t PassBytes(const Job& job, const std::vector<int64_t>& lengths, const Lay
   const int64_t state_bytes =
       rows * model.description().width() * SizeOf(job.spec->dtype) + kSlackBytes;
   return model.fixed_bytes() + model.bytes_per_token() * rows + copied_states * state_bytes +
+         model.bytes_per_chunk_token() * std::min(rows, model.chunk_tokens()) +
          model.bytes_per_sequence() * std::ssize(lengths) * layout.mesh.ranks();
 }
 

@@ -13,12 +13,12 @@ thread_local XXH3_state_t* current = nullptr;
 
 }  // namespace
 
-Fingerprint::Fingerprint() : state_(std::make_unique<XXH3_state_t>()) {
+Fingerprint::Fingerprint() : state_(std::make_unique<XXH3_state_t>()), outer_(current) {
   current = state_.get();
   XXH3_128bits_reset(current);
 }
 
-Fingerprint::~Fingerprint() { current = nullptr; }
+Fingerprint::~Fingerprint() { current = outer_; }
 
 void Fingerprint::Add(std::span<const char> bytes) {
   if (current != nullptr) XXH3_128bits_update(current, bytes.data(), bytes.size());

@@ -11,7 +11,7 @@ struct XXH3_state_s;
 
 namespace ringattn::encoder {
 
-// While one exists, Add feeds it on the thread that made it.
+// Add feeds the newest one that exists on its thread.
 class Fingerprint {
  public:
   Fingerprint();
@@ -25,6 +25,7 @@ class Fingerprint {
 
  private:
   const std::unique_ptr<XXH3_state_s> state_;
+  XXH3_state_s* const outer_;
 };
 
 }  // namespace ringattn::encoder

@@ -1,10 +1,16 @@
 #include "encoder/checkpoint/weights.h"
 
 #include <algorithm>
-#include <map>
+#include <array>
+#include <cstring>
+#include <utility>
 
+#include "absl/functional/function_ref.h"
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
+#include "encoder/checkpoint/fingerprint.h"
+#include "encoder/streaming/host_block.h"
+#include "kernels/arithmetic.h"
 #include "kernels/convert.h"
 #include "kernels/encoder/fp8.h"
 #include "kernels/random.h"
@@ -17,8 +23,6 @@ constexpr int64_t kChunkValues = 1 << 20;  // Bounds the host memory that loadin
 // Random weights repeat after this many values. It is prime, so that rows differ.
 constexpr int64_t kRandomPeriod = 1'000'003;
 constexpr float kRandomDeviation = 0.02F;  // As transformers initialises them.
-// A random matrix of this size is slow to draw, so later layers get copies of the first one's.
-constexpr int64_t kCopiedValues = 1 << 24;
 
 // The tensor that is loaded is scale * stored + offset.
 struct Wanted {
@@ -45,15 +49,30 @@ float Fp8ScaleOf(const TensorView& view, int64_t row, std::span<const float> val
   return std::max(kernels::LargestMagnitude(view.ScalesOf(row)), kernels::Fp8Scale(0));
 }
 
+std::span<const float> RandomValues() {
+  static const std::vector<float> values = [] {
+    std::vector<float> drawn(kRandomPeriod);
+    for (int64_t i = 0; i < kRandomPeriod; ++i) {
+      drawn[i] = kRandomDeviation * kernels::NormalAt(/*seed=*/1, i);
+    }
+    return drawn;
+  }();
+  return values;
+}
+
 class Loader {
  public:
   Loader(kernels::Device& device, DType dtype, Tensors* checkpoint, int width,
          Fp8Matrices fp8 = Fp8Matrices::kNone)
-      : device_(device), width_(width), dtype_(dtype), fp8_(fp8), checkpoint_(checkpoint) {
-    if (checkpoint != nullptr) return;
-    for (int64_t i = 0; i < kRandomPeriod; ++i) {
-      random_.push_back(kRandomDeviation * kernels::NormalAt(/*seed=*/1, i));
-    }
+      : device_(device), width_(width), dtype_(dtype), fp8_(fp8), checkpoint_(checkpoint) {}
+
+  // What `load` loads is carved from `block`, which is host memory, and not from the device's. If
+  // that has no data, it is only measured.
+  absl::Status Into(kernels::LentMemory& block, absl::FunctionRef<absl::Status()> load) {
+    block_ = &block;
+    absl::Status status = load();
+    block_ = nullptr;
+    return status;
   }
 
   absl::StatusOr<kernels::Buffer> Load(const std::optional<TableSpec>& table) {
@@ -144,10 +163,22 @@ class Loader {
   }
 
  private:
-  struct DrawnMatrix {
-    std::span<const std::byte> weight;  // On the device.
-    std::vector<float> scales;
-  };
+  bool measuring() const { return block_ != nullptr && block_->data == nullptr; }
+
+  absl::StatusOr<kernels::Buffer> Allocate(int64_t bytes) {
+    if (block_ == nullptr || bytes == 0) return device_.Allocate(bytes);
+    const int64_t offset = std::exchange(block_->bytes, block_->bytes + RoundUp(bytes, 256));
+    // Ranks share a block only if they agree on every byte.
+    if (!measuring())
+      std::fill(block_->data + offset + bytes, block_->data + block_->bytes, std::byte{});
+    return kernels::Buffer(*block_, offset, bytes);
+  }
+
+  absl::Status Write(std::byte* to, const void* from, int64_t bytes) {
+    if (block_ == nullptr) return device_.Upload(to, from, bytes);
+    std::memcpy(to, from, bytes);
+    return absl::OkStatus();
+  }
 
   // Empty if the weights are random.
   absl::StatusOr<TensorView> Find(const Wanted& wanted) const {
@@ -176,7 +207,8 @@ class Loader {
     const int64_t size = scales != nullptr ? 1 : SizeOf(dtype_);
     int64_t count = 0;
     for (const Wanted& wanted : tensors) count += wanted.rows() * wanted.columns();
-    ASSIGN_OR_RETURN(kernels::Buffer buffer, device_.Allocate(count * size));
+    ASSIGN_OR_RETURN(kernels::Buffer buffer, Allocate(count * size));
+    if (measuring()) return buffer;
     std::byte* to = buffer.data();
     for (size_t i = 0; i < tensors.size(); ++i) {
       RETURN_IF_ERROR(Upload(tensors[i], views[i], to, scales));
@@ -186,10 +218,6 @@ class Loader {
   }
 
   absl::StatusOr<Affine> LoadMatrix(const LinearSpec& linear, const std::vector<Wanted>& parts) {
-    const std::pair sizes(linear.outputs(), linear.inputs);
-    if (const auto first = drawn_matrices_.find(sizes); first != drawn_matrices_.end()) {
-      return CopyOf(first->second);
-    }
     ASSIGN_OR_RETURN(const std::vector<TensorView> views, FindAll(parts));
     const bool stored_so = std::ranges::none_of(views, [](const TensorView& view) {
       return view.stored != nullptr && view.scales.empty();
@@ -199,20 +227,11 @@ class Loader {
     Affine loaded;
     std::vector<float> scales;
     ASSIGN_OR_RETURN(loaded.weight, Stack(parts, views, fp8 ? &scales : nullptr));
-    ASSIGN_OR_RETURN(loaded.scales, device_.AllocateFrom<float>(scales));
-    if (checkpoint_ == nullptr && int64_t{sizes.first} * sizes.second >= kCopiedValues) {
-      drawn_matrices_[sizes] = {{loaded.weight.data(), static_cast<size_t>(loaded.weight.size())},
-                                std::move(scales)};
+    ASSIGN_OR_RETURN(loaded.scales, Allocate(fp8 ? linear.outputs() * sizeof(float) : 0));
+    if (!scales.empty()) {
+      RETURN_IF_ERROR(Write(loaded.scales.data(), scales.data(), loaded.scales.size()));
     }
     return loaded;
-  }
-
-  absl::StatusOr<Affine> CopyOf(const DrawnMatrix& matrix) {
-    Affine copy;
-    ASSIGN_OR_RETURN(copy.weight, device_.Allocate(std::ssize(matrix.weight)));
-    RETURN_IF_ERROR(device_.Copy(copy.weight.data(), matrix.weight.data(), copy.weight.size()));
-    ASSIGN_OR_RETURN(copy.scales, device_.AllocateFrom<float>(matrix.scales));
-    return copy;
   }
 
   absl::Status Read(const Wanted& wanted, const TensorView& view, int64_t row,
@@ -220,8 +239,9 @@ class Loader {
     if (checkpoint_ != nullptr) {
       RETURN_IF_ERROR(view.Read(row, values));
     } else {
+      const std::span<const float> random = RandomValues();
       for (float& value : values) {
-        value = wanted.random_mean + random_[drawn_];
+        value = wanted.random_mean + random[drawn_];
         if (++drawn_ == kRandomPeriod) drawn_ = 0;
       }
     }
@@ -231,8 +251,34 @@ class Loader {
     return absl::OkStatus();
   }
 
+  // Billions of random weights are slow to convert, so one period is converted, and then repeated.
+  absl::Status Repeat(const Wanted& wanted, std::byte* to, std::vector<float>* scales) {
+    const std::span<const float> random = RandomValues();
+    const int64_t size = scales != nullptr ? 1 : SizeOf(dtype_);
+    std::vector<uint8_t>& period = periods_[scales != nullptr];
+    static const float scale = kernels::Fp8Scale(kernels::LargestMagnitude(random));
+    if (period.empty()) {
+      period.resize(kRandomPeriod * size);
+      if (scales != nullptr) kernels::ToFp8(random, scale, period.data());
+      if (scales == nullptr)
+        kernels::FromFloat(dtype_, random.data(), period.data(), kRandomPeriod);
+    }
+    if (scales != nullptr) scales->resize(scales->size() + wanted.rows(), scale);
+    for (int64_t left = wanted.rows() * wanted.columns(); left > 0;) {
+      const int64_t count = std::min(left, kRandomPeriod - drawn_);
+      RETURN_IF_ERROR(Write(to, &period[drawn_ * size], count * size));
+      to += count * size;
+      left -= count;
+      drawn_ = (drawn_ + count) % kRandomPeriod;
+    }
+    return absl::OkStatus();
+  }
+
   absl::Status Upload(const Wanted& wanted, const TensorView& view, std::byte* to,
                       std::vector<float>* scales) {
+    if (checkpoint_ == nullptr && wanted.shape.size() > 1 && wanted.scale == 1) {
+      return Repeat(wanted, to, scales);
+    }
     const int64_t columns = wanted.columns();
     const int64_t chunk_rows = std::max<int64_t>(kChunkValues / columns, 1);
     const int64_t size = scales != nullptr ? 1 : SizeOf(dtype_);
@@ -247,7 +293,7 @@ class Loader {
         scales->push_back(Fp8ScaleOf(view, row + at / columns, values));
         kernels::ToFp8(values, scales->back(), &converted_[at]);
       }
-      RETURN_IF_ERROR(device_.Upload(to + row * columns * size, converted_.data(), count * size));
+      RETURN_IF_ERROR(Write(to + row * columns * size, converted_.data(), count * size));
     }
     return absl::OkStatus();
   }
@@ -257,42 +303,135 @@ class Loader {
   const DType dtype_;
   const Fp8Matrices fp8_;
   Tensors* const checkpoint_;
-  std::vector<float> random_;
+  kernels::LentMemory* block_ = nullptr;
   int64_t drawn_ = 0;
-  std::map<std::pair<int, int>, DrawnMatrix> drawn_matrices_;  // By their sizes.
+  std::array<std::vector<uint8_t>, 2> periods_;  // Of random values, in `dtype_` and in FP8.
   std::vector<float> values_;
   std::vector<uint8_t> converted_;
 };
 
+// Loads the parts that WeightSizes tells apart. Their order is part of the fingerprint.
+class Parts {
+ public:
+  Parts(kernels::Device& device, const WeightSource& source)
+      : source_(source),
+        architecture_(source.architecture),
+        loader_(device, source.dtype, source.checkpoint, architecture_.width, source.fp8) {
+    weights_.layers.resize(architecture_.layers.size());
+  }
+
+  Loader& loader() { return loader_; }
+  Weights& weights() { return weights_; }
+
+  absl::Status Words() {
+    ASSIGN_OR_RETURN(weights_.words, loader_.Load(architecture_.words));
+    return absl::OkStatus();
+  }
+
+  absl::Status Rest() {
+    ASSIGN_OR_RETURN(weights_.positions, loader_.Load(architecture_.positions));
+    ASSIGN_OR_RETURN(weights_.token_types, loader_.Load(architecture_.token_types));
+    ASSIGN_OR_RETURN(weights_.embedding_norm, loader_.Load(architecture_.embedding_norm));
+    if (architecture_.relative_bias) {
+      ASSIGN_OR_RETURN(weights_.relative_bias,
+                       loader_.LoadTransposed(*architecture_.relative_bias, attention().heads));
+    }
+    return Qkv(0);
+  }
+
+  absl::Status Layer(int index) {
+    const LayerSpec& spec = architecture_.layers[index];
+    LayerWeights& layer = weights_.layers[index];
+    ASSIGN_OR_RETURN(layer.attention_out, loader_.Load(spec.attention_out));
+    ASSIGN_OR_RETURN(layer.attention_out_norm, loader_.Load(spec.attention_out_norm));
+    ASSIGN_OR_RETURN(layer.attention_norm, loader_.Load(spec.attention_norm));
+    ASSIGN_OR_RETURN(layer.up, loader_.Load(spec.up));
+    ASSIGN_OR_RETURN(layer.down, loader_.Load(spec.down));
+    ASSIGN_OR_RETURN(layer.down_norm, loader_.Load(spec.down_norm));
+    ASSIGN_OR_RETURN(layer.feed_forward_norm, loader_.Load(spec.feed_forward_norm));
+    ASSIGN_OR_RETURN(layer.experts, loader_.Load(spec.experts));
+    return index + 1 < std::ssize(weights_.layers) ? Qkv(index + 1) : absl::OkStatus();
+  }
+
+  absl::Status OutputTable() {
+    if (!source_.language_head) return absl::OkStatus();
+    ASSIGN_OR_RETURN(weights_.output_table,
+                     loader_.Load(*architecture_.language_head, architecture_.words));
+    return absl::OkStatus();
+  }
+
+ private:
+  const AttentionSpec& attention() const { return architecture_.kinds.front().attention; }
+
+  absl::Status Qkv(int index) {
+    const LayerSpec& spec = architecture_.layers[index];
+    LayerWeights& layer = weights_.layers[index];
+    ASSIGN_OR_RETURN(layer.qkv, loader_.Load(spec.qkv));
+    ASSIGN_OR_RETURN(layer.head_norm, loader_.Load(spec.head_norm, attention().head_size));
+    return absl::OkStatus();
+  }
+
+  const WeightSource& source_;
+  const Architecture& architecture_;
+  Loader loader_;
+  Weights weights_;
+};
+
 }  // namespace
 
-absl::StatusOr<Weights> LoadWeights(kernels::Device& device, const Architecture& architecture,
-                                    DType dtype, Fp8Matrices fp8, Tensors* checkpoint) {
-  Loader loader(device, dtype, checkpoint, architecture.width, fp8);
-  const AttentionSpec& attention = architecture.kinds.front().attention;
-  Weights weights;
-  ASSIGN_OR_RETURN(weights.words, loader.Load(architecture.words));
-  ASSIGN_OR_RETURN(weights.positions, loader.Load(architecture.positions));
-  ASSIGN_OR_RETURN(weights.token_types, loader.Load(architecture.token_types));
-  ASSIGN_OR_RETURN(weights.embedding_norm, loader.Load(architecture.embedding_norm));
-  if (architecture.relative_bias) {
-    ASSIGN_OR_RETURN(weights.relative_bias,
-                     loader.LoadTransposed(*architecture.relative_bias, attention.heads));
+absl::StatusOr<WeightSurvey> SurveyWeights(kernels::Device& device, const WeightSource& source) {
+  const Fingerprint unused;  // Loading reads the same scales and adapters again.
+  Parts parts(device, source);
+  kernels::LentMemory block;
+  const auto measure = [&](absl::FunctionRef<absl::Status()> load) -> absl::StatusOr<int64_t> {
+    RETURN_IF_ERROR(parts.loader().Into(block, load));
+    return std::exchange(block.bytes, 0);
+  };
+  WeightSurvey survey;
+  WeightSizes& sizes = survey.sizes;
+  ASSIGN_OR_RETURN(sizes.words, measure([&] { return parts.Words(); }));
+  ASSIGN_OR_RETURN(sizes.rest, measure([&] { return parts.Rest(); }));
+  for (int i = 0; i < std::ssize(source.architecture.layers); ++i) {
+    ASSIGN_OR_RETURN(sizes.layers.emplace_back(), measure([&] { return parts.Layer(i); }));
+    const LayerWeights& layer = parts.weights().layers[i];
+    survey.fp8 |=
+        layer.qkv.fp8() || layer.attention_out.fp8() || layer.up.fp8() || layer.down.fp8();
   }
-  for (const LayerSpec& spec : architecture.layers) {
-    LayerWeights& layer = weights.layers.emplace_back();
-    ASSIGN_OR_RETURN(layer.qkv, loader.Load(spec.qkv));
-    ASSIGN_OR_RETURN(layer.head_norm, loader.Load(spec.head_norm, attention.head_size));
-    ASSIGN_OR_RETURN(layer.attention_out, loader.Load(spec.attention_out));
-    ASSIGN_OR_RETURN(layer.attention_out_norm, loader.Load(spec.attention_out_norm));
-    ASSIGN_OR_RETURN(layer.attention_norm, loader.Load(spec.attention_norm));
-    ASSIGN_OR_RETURN(layer.up, loader.Load(spec.up));
-    ASSIGN_OR_RETURN(layer.down, loader.Load(spec.down));
-    ASSIGN_OR_RETURN(layer.down_norm, loader.Load(spec.down_norm));
-    ASSIGN_OR_RETURN(layer.feed_forward_norm, loader.Load(spec.feed_forward_norm));
-    ASSIGN_OR_RETURN(layer.experts, loader.Load(spec.experts));
+  ASSIGN_OR_RETURN(sizes.output_table, measure([&] { return parts.OutputTable(); }));
+  return survey;
+}
+
+absl::StatusOr<Weights> LoadWeights(kernels::Device& device, const WeightSource& source,
+                                    const WeightSizes& sizes, const WeightSplit& split) {
+  Parts parts(device, source);
+  Weights& weights = parts.weights();
+  const auto layers = static_cast<int>(sizes.layers.size());
+  std::vector<std::byte> staging;
+  if (split.streams) {
+    ASSIGN_OR_RETURN(weights.stream, WeightStream::Create(device, layers, split.buffer_bytes));
+    staging.resize(std::max({sizes.words, sizes.output_table, split.buffer_bytes}));
   }
-  return weights;
+  const auto to_host = [&](kernels::LentMemory& block, kernels::Buffer& kept,
+                           absl::FunctionRef<absl::Status()> load) -> absl::Status {
+    block = {staging.data()};
+    RETURN_IF_ERROR(parts.loader().Into(block, load));
+    ASSIGN_OR_RETURN(kept, KeepOnHost(device, std::span(staging).first(block.bytes)));
+    return absl::OkStatus();
+  };
+  kernels::LentMemory table;
+  const auto load_table = [&](kernels::Buffer& kept, absl::FunctionRef<absl::Status()> load) {
+    return split.streams ? to_host(table, kept, load) : load();
+  };
+
+  RETURN_IF_ERROR(load_table(weights.words, [&] { return parts.Words(); }));
+  RETURN_IF_ERROR(parts.Rest());
+  for (int i = 0; i < layers; ++i) {
+    const auto load = [&] { return parts.Layer(i); };
+    WeightStream::Layer* streamed = split.streamed[i] ? &weights.stream->layer(i) : nullptr;
+    RETURN_IF_ERROR(streamed != nullptr ? to_host(streamed->memory, streamed->host, load) : load());
+  }
+  RETURN_IF_ERROR(load_table(weights.output_table, [&] { return parts.OutputTable(); }));
+  return std::move(weights);
 }
 
 absl::StatusOr<Affine> LoadLinear(kernels::Device& device, const LinearSpec& linear,
@@ -318,13 +457,6 @@ absl::StatusOr<Affine> LoadAnswer(kernels::Device& device, const AnswerSpec& ans
   Affine loaded;
   ASSIGN_OR_RETURN(loaded.weight, device.AllocateFrom<float>(yes));
   return loaded;
-}
-
-absl::StatusOr<kernels::Buffer> LoadOutputTable(kernels::Device& device,
-                                                const Architecture& architecture, DType dtype,
-                                                Tensors* checkpoint) {
-  return Loader(device, dtype, checkpoint, architecture.width)
-      .Load(*architecture.language_head, architecture.words);
 }
 
 kernels::LinearArgs Product(const LinearSpec& spec, const Affine& weights, int64_t rows,

@@ -16,6 +16,7 @@ absl::Status CheckMemory(int64_t used, const encoder::ModelInfo& info,
                          const encoder::PassOptions& options, int rank, int64_t rows) {
   int64_t allowed =
       info.fixed_bytes + info.bytes_per_token * rows +
+      info.bytes_per_chunk_token * std::min(rows, info.chunk_tokens) +
       info.bytes_per_sequence * std::ssize(options.lengths) * options.layout.mesh.ranks();
   for (const encoder::LayerKind& kind : info.layer_kinds) {
     AttentionSpec attention = kind.attention;

@@ -316,6 +316,12 @@ class Rank:
     memory_used_bytes: int
     device_uuid: str = ""
     """As nvidia-smi prints it. Empty for a CPU."""
+    resident_weight_bytes: int = 0
+    streamed_weight_bytes: int = 0
+    """The model's weights that do not fit the budget, and are streamed from host memory."""
+    streamed_bytes_per_pass: int = 0
+    """What a pass through all the layers copies to the device."""
+    streamed_bytes_per_second: float = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -140,6 +140,13 @@ class Ranks:
     ] = None
     device: Device = "auto"
     transport: Transport = "auto"
+    memory_budget: Annotated[
+        str | None,
+        Option(
+            metavar="BYTES",
+            help="Each rank's device memory, such as 8GiB. Weights that do not fit are streamed.",
+        ),
+    ] = None
 
 
 @dataclasses.dataclass

@@ -10,7 +10,7 @@ from .._errors import InvalidInputError
 from . import console, options, shape
 
 if TYPE_CHECKING:
-    from ..internal.bench_pb2 import PlanResult
+    from ..internal.bench_pb2 import PlanResult, StreamingCost
 
 # Assumptions: the kernel rates suit an H100, and the links are NVLink 4 and 400 Gb/s, derated.
 _ASSUMED = {
@@ -37,6 +37,18 @@ def _print_table(rows: Sequence[Sequence[str]]) -> None:
         print(name.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), sep="  ")
 
 
+def _print_streaming(cost: "StreamingCost") -> None:
+    print(
+        f"\nThe model streams {console.size(cost.bytes)} of weights a pass, which takes "
+        f"{cost.copy_ms:,.3f} ms at {cost.bytes_per_second / 1e9:.3g} GB/s."
+    )
+    if cost.compute_ms:
+        print(
+            f"Its arithmetic for this sequence takes {cost.compute_ms:,.3f} ms, so streaming adds "
+            f"{cost.added_ms:,.3f} ms. It adds nothing from {cost.hidden_from_tokens:,} tokens on."
+        )
+
+
 def _print_plan(result: "PlanResult", f32: bool) -> None:
     choice, rates = result.predictions[0], result.rates
     bits = console.describe_precision(result.precision)
@@ -58,6 +70,8 @@ def _print_plan(result: "PlanResult", f32: bool) -> None:
         for p in sorted(result.predictions, key=lambda p: p.cp_size)
     ]
     _print_table([("compared", "ranks", "mesh", "ms", "TFLOP/s"), *others])
+    if result.HasField("streaming"):
+        _print_streaming(result.streaming)
 
 
 def _as_json(result: "PlanResult") -> str:
@@ -72,6 +86,9 @@ def _as_json(result: "PlanResult") -> str:
     steps = [{name: getattr(s, name) for name in fields} for s in result.predictions[0].steps]
     rates = {name: getattr(result.rates, name) for name in _ASSUMED}
     choice |= {"precision": result.precision, "notes": list(result.notes)}
+    if result.HasField("streaming"):
+        names = result.streaming.DESCRIPTOR.fields_by_name
+        choice["streaming"] = {name: getattr(result.streaming, name) for name in names}
     return json.dumps({**choice, "steps": steps, "rates": rates, "alternatives": others})
 
 

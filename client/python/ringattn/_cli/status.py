@@ -7,8 +7,18 @@ from typing import Annotated
 from typer import Option
 
 from .._errors import UnavailableError
-from .._types import Status
-from . import options
+from .._types import Rank, Status
+from . import console, options
+
+
+def _describe_streaming(rank: Rank) -> str:
+    streamed, per_pass = rank.streamed_weight_bytes, rank.streamed_bytes_per_pass
+    whole = console.size(streamed + rank.resident_weight_bytes)
+    text = f"rank {rank.rank} streams {console.size(streamed)} of its {whole} of weights"
+    if not per_pass:
+        return text
+    rate = rank.streamed_bytes_per_second / 1e9
+    return f"{text}, and copies {console.size(per_pass)} a pass at {rate:.3g} GB/s"
 
 
 def _print_table(server: str, service: Status) -> None:
@@ -29,6 +39,8 @@ def _print_table(server: str, service: Status) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
+    if streaming := [rank for rank in service.ranks if rank.streamed_weight_bytes]:
+        print("", *map(_describe_streaming, streaming), sep="\n")
     for warning in service.warnings:
         print(f"\nwarning: {warning}")
 

@@ -47,6 +47,7 @@ class LocalService:
     one on the CPU. `model` is a folder or a name on the Hugging Face hub. A coordinator that
     dies, or a worker that dies or hangs, is started again if `restart` is set, and otherwise ends
     the service. `random_weights` reads only the model's config.json, for benchmarks.
+    `memory_budget` is each rank's, in bytes or with a unit, such as "8GiB".
     """
 
     address: str
@@ -78,6 +79,7 @@ class LocalService:
         insecure: bool = False,
         random_weights: bool = False,
         restart: bool = True,
+        memory_budget: int | str | None = None,
     ) -> None:
         check_address(listen, lowest_port=0)
         if ranks is None:
@@ -90,6 +92,7 @@ class LocalService:
         coordinator += _flags(metrics=metrics, metrics_token_file=metrics_token_file)
         worker = [find_program("ringattn-worker")]
         worker += _flags(local_ranks=ranks, device=device, transport=transport)
+        worker += _flags(memory_budget=memory_budget)
         if model is not None:
             model_name = public_name(model) if model_name is None else model_name
             worker += _flags(model=find_checkpoint(model, revision), model_name=model_name)
