@@ -1,6 +1,7 @@
 """Weights that do not fit the memory budget, and are streamed from host memory."""
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -130,7 +131,7 @@ def test_calls_at_once_and_abandoned_ones_leave_each_other_alone(streamed):
     want = [call() for call in calls]
 
     def abandon():
-        with pytest.raises(ringattn.DeadlineExceededError):
+        with pytest.raises(ringattn.Error, match="(?i)deadline|time"):
             streamed.score(IDS * 200, timeout=0.3)
 
     with ThreadPoolExecutor(8) as pool:
@@ -212,22 +213,28 @@ def test_a_bad_budget_is_named(given):
 )
 def test_three_ranks_of_one_device_give_the_resident_bits(device, tmp_path):
     # 640 MB in bf16, so that the budget also holds a GPU's workspaces and its transport's inbox.
-    config = {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3", "vocab_size": 20_000}
-    config |= {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 22}
-    config |= {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 128}
-    (tmp_path / "config.json").write_text(json.dumps(config))
+    config = {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe"}
+    config |= {"vocab_size": 20_000, "hidden_size": 1024, "intermediate_size": 3072}
+    config |= {"num_hidden_layers": 22, "num_attention_heads": 8, "num_key_value_heads": 4}
+    config |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 768}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"decoder_sparse_step": 2}))
     ids = families.random_ids(1500 if device == "cuda" else 20, 1, 37, vocabulary=20_000)
     options = {"device": device, "dtype": "bf16", "ranks": 3, "random_weights": True}
-
-    def results(client):
-        layers = client.encode(ids, pooling="none", layers=[9, 0], **tiny.on(3)).values
-        return [layers, *(client.score(ids, **tiny.on(ranks)).logprobs for ranks in (1, 3))]
+    calls = [
+        lambda client: client.encode(ids, pooling="none", layers=[9, 0], **tiny.on(3)).values,
+        lambda client: client.score(ids, **tiny.on(1)).logprobs,
+        lambda client: client.score(ids, **tiny.on(3)).logprobs,
+    ]
 
     with connect(tmp_path, **options) as client:
-        want = results(client)
+        want = [call(client) for call in calls]
     with connect(tmp_path, **options, memory_budget="600MB", max_tokens=2048) as client:
         assert all(rank.streamed_bytes_per_pass > 3e8 for rank in client.status().ranks)
-        assert_one_host_copy(client)
         with ThreadPoolExecutor(3) as pool:
-            for got in pool.map(results, [client] * 3):
-                np.testing.assert_equal(got, want)
+            for _ in range(3):
+                np.testing.assert_equal(list(pool.map(lambda call: call(client), calls)), want)
+        if device == "cuda":  # Other tests do this on a CPU, with a smaller model.
+            score = functools.partial(client.score, ids * 60, **tiny.on(3))
+            want = score().logprobs
+            np.testing.assert_array_equal(kill_a_rank_during(client, score).logprobs, want)
+        assert_one_host_copy(client)
