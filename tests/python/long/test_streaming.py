@@ -130,9 +130,13 @@ def test_calls_at_once_and_abandoned_ones_leave_each_other_alone(streamed):
     ]
     want = [call() for call in calls]
 
+    def stop(stage, done, total):
+        if done:
+            raise InterruptedError
+
     def abandon():
-        with pytest.raises(ringattn.Error, match="(?i)deadline|time"):
-            streamed.score(IDS * 200, timeout=0.3)
+        with pytest.raises(InterruptedError):
+            streamed.score(IDS * 50, on_progress=stop)
 
     with ThreadPoolExecutor(8) as pool:
         abandoned = [pool.submit(abandon) for _ in range(2)]
