@@ -18,9 +18,13 @@ import harness
 import language
 import ringattn
 
-# 41 MiB in fp32, of which 8 are the embeddings and the head.
-DEEP = language.MODELS["mixtral"] | {"num_hidden_layers": 14, "intermediate_size": 280}
-BUDGET = 30 << 20
+# 51 MiB in fp32, of which 8 are the embeddings and the head.
+DEEP = language.MODELS["mixtral"] | {
+    "num_hidden_layers": 14,
+    "intermediate_size": 280,
+    "num_local_experts": 7,
+}
+BUDGET = 46 << 20
 IDS = families.random_ids(600, 1, 37, vocabulary=language.VOCABULARY)
 
 
@@ -36,7 +40,7 @@ def deep(deep_folder):
 
 @pytest.fixture(scope="module")
 def streaming(deep, deep_folder, tmp_path_factory):
-    flags = ["--model", deep_folder, "--ranks", 3, "--memory-budget", "30MiB"]
+    flags = ["--model", deep_folder, "--ranks", 3, "--memory-budget", "46MiB"]
     with harness.serve(tmp_path_factory.mktemp("streaming"), *flags) as service:
         yield service
 
@@ -93,6 +97,14 @@ def test_experts_layers_and_an_untied_head_match_transformers(streamed, deep, ra
     for layers in [0], [5, 2], [-1]:
         got = streamed.encode(IDS, pooling="none", layers=layers, **tiny.on(ranks)).layers
         assert max(families.relative_error(got[layer], want[layer]) for layer in layers) <= 1e-4
+
+
+def test_a_shared_prefix_is_computed_and_found(streamed, deep):
+    prefix, question = IDS[0][:200], IDS[2]
+    want = language.logprobs(deep, [prefix + question])[len(prefix) :]
+    for _ in range(2):
+        got = streamed.score([question], prefix=prefix, **tiny.on(3)).logprobs
+        assert families.relative_error(got, want) <= 1e-4
 
 
 def test_a_tied_head_and_a_sequence_of_several_chunks(tmp_path):
