@@ -14,7 +14,7 @@ ringattn_library(ringattn_coordination
           scheduling/contexts.cc scheduling/cost.cc scheduling/memory.cc scheduling/placement.cc
           scheduling/precision.cc scheduling/quota.cc scheduling/scheduler.cc scheduling/turns.cc
           server/access.cc server/call_guard.cc server/credentials.cc server/metrics.cc
-          server/thread_pool.cc jobs/prefixed_batch.cc scheduling/prefixes.cc
+          server/pollers.cc jobs/prefixed_batch.cc scheduling/prefixes.cc
   PUBLIC ringattn_daemon ringattn_bench_proto ringattn_kserve_proto absl::cord absl::synchronization
   PRIVATE absl::str_format OpenSSL::Crypto prometheus-cpp::core)
 

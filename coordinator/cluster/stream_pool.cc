@@ -37,28 +37,32 @@ void StreamPool::Connect(const std::shared_ptr<const Epoch>& epoch,
   for (const auto& [rank, name] : to_open) open_(rank, name);
 }
 
-void StreamPool::Serve(TaskStream& stream) {
-  internal::TaskReply reply;
-  if (!stream.Read(reply)) return;
-  std::shared_ptr<Entry> entry;
-  bool open = false;
-  {
-    const absl::MutexLock lock(&mutex_);
-    const auto found = entries_.find(reply.stream());
-    if (found == entries_.end()) return;
-    entry = found->second;
-    if (entry->stream != nullptr || entry->task.channel == nullptr) return;
-    entry->stream = &stream;
-    open = entry->task.channel->Attach(entry->task.index, stream) || MakeIdle(*entry);
-  }
-  while (open) {
-    if (!stream.Read(reply)) {
-      *reply.mutable_failure() = daemon::ToProto(absl::UnavailableError("its connection was lost"));
+StreamPool::ReplyTaker StreamPool::Serve(TaskStream& stream) {
+  return [this, &stream,
+          entry = std::shared_ptr<Entry>()](std::optional<internal::TaskReply> reply) mutable {
+    if (!reply) {
+      *reply.emplace().mutable_failure() =
+          daemon::ToProto(absl::UnavailableError("its connection was lost"));
     }
-    open = Relay(*entry, std::exchange(reply, {}));
-  }
+    if (entry != nullptr ? Relay(*entry, *std::move(reply))
+                         : Adopt(stream, reply->stream(), entry)) {
+      return true;
+    }
+    const std::shared_ptr<Entry> ended = std::move(entry);  // It may hold a task's memory.
+    const absl::MutexLock lock(&mutex_);
+    if (ended != nullptr) ended->stream = nullptr;
+    return false;
+  };
+}
+
+bool StreamPool::Adopt(TaskStream& stream, const std::string& name, std::shared_ptr<Entry>& entry) {
   const absl::MutexLock lock(&mutex_);
-  entry->stream = nullptr;
+  const auto found = entries_.find(name);
+  if (found == entries_.end()) return false;
+  if (found->second->stream != nullptr || found->second->task.channel == nullptr) return false;
+  entry = found->second;
+  entry->stream = &stream;
+  return entry->task.channel->Attach(entry->task.index, stream) || MakeIdle(*entry);
 }
 
 bool StreamPool::Relay(Entry& entry, internal::TaskReply reply) {

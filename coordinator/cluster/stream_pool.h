@@ -4,6 +4,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -19,6 +20,10 @@ class StreamPool {
   // Asks a rank to open a stream with this name.
   using Opener = std::function<void(int rank, const std::string& stream)>;
 
+  // Takes a stream's next reply, or nothing if the stream is lost, and says whether the stream goes
+  // on. It may wait for the job to read.
+  using ReplyTaker = std::function<bool(std::optional<internal::TaskReply>)>;
+
   explicit StreamPool(Opener open) : open_(std::move(open)) {}
 
   // Gives the channel a stream to each of its ranks, now or once the rank has opened one. `memory`
@@ -26,8 +31,8 @@ class StreamPool {
   void Connect(const std::shared_ptr<const Epoch>& epoch,
                const std::shared_ptr<TaskChannel>& channel, const Lease& memory);
 
-  // For the stream's own thread: passes on replies until the stream is finished with.
-  void Serve(TaskStream& stream);
+  // For a new stream, whose first reply names it. It must last until the result says that it ends.
+  ReplyTaker Serve(TaskStream& stream);
 
   // The worker has closed this stream, and freed its task.
   void Closed(const std::string& name);
@@ -49,7 +54,8 @@ class StreamPool {
     Assignment task;
   };
 
-  // Both say whether the stream goes on.
+  // All say whether the stream goes on. Adopt sets `entry` if the name is one that is awaited.
+  bool Adopt(TaskStream& stream, const std::string& name, std::shared_ptr<Entry>& entry);
   bool Relay(Entry& entry, internal::TaskReply reply);
   bool MakeIdle(Entry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 

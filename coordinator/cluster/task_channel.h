@@ -11,11 +11,10 @@
 
 namespace ringattn::coordinator {
 
-// One thread may read while another writes. Cancel ends both, from any thread.
+// Cancel ends a write, and the stream's replies, from any thread.
 class TaskStream {
  public:
   virtual ~TaskStream() = default;
-  virtual bool Read(internal::TaskReply& reply) = 0;
   virtual bool Write(const internal::TaskCommand& command) = 0;
   virtual void Cancel() = 0;
 };

@@ -3,10 +3,8 @@
 #include <grpc/grpc.h>
 #include <grpcpp/impl/codegen/proto_utils.h>
 
-#include <memory>
 #include <utility>
 
-#include "absl/synchronization/notification.h"
 #include "base/status_macros.h"
 #include "coordinator/requests/footprint.h"
 #include "daemon/log.h"
@@ -15,7 +13,6 @@ namespace ringattn::coordinator {
 namespace {
 
 using google::protobuf::Message;
-using Completion = std::function<void(bool)>;
 using Codec = grpc::SerializationTraits<Message>;
 
 // How early a client's cancellation at its own deadline may seem to come.
@@ -27,13 +24,6 @@ absl::Status Parse(grpc::ByteBuffer& buffer, Message& request) {
 }
 
 }  // namespace
-
-void* Tag(Completion on_completion) { return new Completion(std::move(on_completion)); }
-
-void Complete(void* tag, bool ok) {
-  const std::unique_ptr<Completion> completion(static_cast<Completion*>(tag));
-  (*completion)(ok);
-}
 
 void CancelWith(grpc::ServerContextBase& context, const absl::Status& status) {
   grpc_call_cancel_with_status(context.c_call(), static_cast<grpc_status_code>(status.code()),
@@ -64,22 +54,9 @@ absl::Status Call::Ended() const {
 
 absl::Status Call::Wanted() const { return stream_.cancelled ? Ended() : absl::OkStatus(); }
 
-bool Call::Await(bool reading, const std::function<void(void*)>& start) {
-  bool succeeded = false;
-  absl::Notification done;
-  start(Tag([&](bool ok) {
-    succeeded = ok;
-    done.Notify();
-  }));
+bool Call::Await(bool reading, absl::FunctionRef<void(void*)> start) {
   guard_.BeginWait(absl::Now(), reading);
-  // Most operations have ended by now. To leave them to a poller would wake it, and then this.
-  void* tag = nullptr;
-  for (bool ok = false; !done.HasBeenNotified() &&
-                        stream_.queue.AsyncNext(&tag, &ok, gpr_inf_past(GPR_CLOCK_MONOTONIC)) ==
-                            grpc::CompletionQueue::GOT_EVENT;) {
-    Complete(tag, ok);
-  }
-  done.WaitForNotification();
+  const bool succeeded = stream_.pollers.Await(start);
   guard_.EndWait();
   return succeeded;
 }

@@ -5,26 +5,22 @@
 #include <grpcpp/generic/async_generic_service.h>
 
 #include <atomic>
-#include <functional>
 
 #include "absl/status/statusor.h"
 #include "coordinator/scheduling/lease.h"
 #include "coordinator/server/call_guard.h"
+#include "coordinator/server/pollers.h"
 #include "google/protobuf/message.h"
 
 namespace ringattn::coordinator {
-
-// A tag for a completion queue. Whoever polls that passes it to Complete, once.
-void* Tag(std::function<void(bool ok)> on_completion);
-void Complete(void* tag, bool ok);
 
 // Ends a call at once, from any thread. Its client gets `status`.
 void CancelWith(grpc::ServerContextBase& context, const absl::Status& status);
 
 struct CallStream {
-  explicit CallStream(grpc::CompletionQueue& completions) : queue(completions) {}
+  explicit CallStream(Pollers& own) : pollers(own) {}
 
-  grpc::CompletionQueue& queue;
+  Pollers& pollers;
   grpc::GenericServerContext context;
   grpc::GenericServerAsyncReaderWriter messages{&context};
   std::shared_ptr<Requester> requester;  // From its admission on.
@@ -58,7 +54,7 @@ class Call {
 
  private:
   // Whether the operation succeeded.
-  bool Await(bool reading, const std::function<void(void* tag)>& start);
+  bool Await(bool reading, absl::FunctionRef<void(void* tag)> start);
   absl::Status CheckAndParse(grpc::ByteBuffer& buffer, google::protobuf::Message& request) const;
   absl::Status Send(const google::protobuf::Message& response, bool last);
   absl::Status Ended() const;

@@ -21,7 +21,7 @@ void Finish(const std::shared_ptr<CallStream>& stream, const absl::Status& statu
   if (const auto delay = RetryDelayMs(status)) {
     stream->context.AddTrailingMetadata(kRetryDelayKey, *delay);
   }
-  stream->messages.Finish(ToGrpc(status), Tag([stream](bool) {}));
+  stream->messages.Finish(ToGrpc(status), Pollers::Tag([stream](bool) {}));
 }
 
 // A client is what it calls itself, or else its connection.
@@ -38,30 +38,19 @@ std::shared_ptr<Requester> RequesterOf(const grpc::ServerContext& context) {
 }  // namespace
 
 CallServer::CallServer(Cluster& cluster, Methods methods, const BearerToken& token,
-                       absl::Duration idle_limit, int64_t max_bytes)
+                       absl::Duration idle_limit, int64_t max_bytes, Pollers& pollers)
     : cluster_(cluster),
       methods_(std::move(methods)),
       token_(token),
-      guard_(idle_limit, max_bytes, ResidentBytes, ReleaseFreeMemory) {}
-
-CallServer::~CallServer() {
-  if (queue_ != nullptr) queue_->Shutdown();
-}
+      guard_(idle_limit, max_bytes, ResidentBytes, ReleaseFreeMemory),
+      pollers_(pollers) {}
 
 void CallServer::Register(grpc::ServerBuilder& builder) {
   builder.RegisterAsyncGenericService(&service_);
-  queue_ = builder.AddCompletionQueue();
 }
 
 void CallServer::Start() {
-  const unsigned pollers = std::clamp(std::thread::hardware_concurrency() / 4, 1U, 4U);
-  while (pollers_.size() < pollers) {
-    Listen();
-    pollers_.emplace_back([this] {
-      void* tag = nullptr;
-      for (bool ok = false; queue_->Next(&tag, &ok);) Complete(tag, ok);
-    });
-  }
+  for (int i = 0; i < pollers_.fewest(); ++i) Listen();
 }
 
 void CallServer::Tick(absl::Time now) {
@@ -75,8 +64,8 @@ void CallServer::Tick(absl::Time now) {
 }
 
 void CallServer::Listen() {
-  const auto stream = std::make_shared<CallStream>(*queue_);
-  stream->context.AsyncNotifyWhenDone(Tag([this, stream](bool) {
+  const auto stream = std::make_shared<CallStream>(pollers_);
+  stream->context.AsyncNotifyWhenDone(Pollers::Tag([this, stream](bool) {
     if (!stream->context.IsCancelled()) return;
     stream->cancelled = true;
     any_cancelled_ = true;
@@ -87,8 +76,8 @@ void CallServer::Listen() {
     const absl::Status admitted = Admit(stream);
     if (!admitted.ok()) Finish(stream, admitted);
   };
-  service_.RequestCall(&stream->context, &stream->messages, queue_.get(), queue_.get(),
-                       Tag(on_call));
+  service_.RequestCall(&stream->context, &stream->messages, &pollers_.queue(), &pollers_.queue(),
+                       Pollers::Tag(on_call));
 }
 
 absl::Status CallServer::Admit(const std::shared_ptr<CallStream>& stream) {
@@ -113,7 +102,7 @@ absl::Status CallServer::Admit(const std::shared_ptr<CallStream>& stream) {
   ++call_threads_;
   Lease counted(this, [](CallServer* server) { --server->call_threads_; });
   try {
-    threads_.Run(
+    pollers_.Run(
         [this, &method, stream, held = *std::move(place), own = std::move(counted)]() mutable {
           Call call(*stream, guard_, method.job, std::move(held));
           Finish(stream, Guarded([&] { return method.serve(cluster_, call); }));

@@ -1,27 +1,25 @@
 // Takes clients' calls. One that is refused gets no thread and is never read, so a flood costs
-// little and cannot crowd out the admitted calls. Each of those gets a thread from a pool.
+// little and cannot crowd out the admitted calls. Each of those gets a thread.
 //
 // gRPC's generated services would parse a request before any check could refuse it, so this is a
 // generic one. On the wire, every kind of method is a stream both ways.
 #pragma once
 
-#include <grpcpp/completion_queue.h>
 #include <grpcpp/server_builder.h>
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <string>
-#include <thread>
-#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "coordinator/cluster.h"
 #include "coordinator/server/call.h"
 #include "coordinator/server/credentials.h"
-#include "coordinator/server/thread_pool.h"
+#include "coordinator/server/pollers.h"
 
 namespace ringattn::coordinator {
 
@@ -35,9 +33,7 @@ using Methods = std::map<std::string, Method>;  // By path.
 class CallServer {
  public:
   CallServer(Cluster& cluster, Methods methods, const BearerToken& token, absl::Duration idle_limit,
-             int64_t max_bytes);
-  // After the gRPC server's.
-  ~CallServer();
+             int64_t max_bytes, Pollers& pollers);
 
   void Register(grpc::ServerBuilder& builder);
   // Once the gRPC server has started.
@@ -53,11 +49,9 @@ class CallServer {
   const BearerToken& token_;
   CallGuard guard_;
   grpc::AsyncGenericService service_;
-  std::unique_ptr<grpc::ServerCompletionQueue> queue_;
+  Pollers& pollers_;
   std::atomic<int64_t> call_threads_ = 0;
   std::atomic<bool> any_cancelled_ = false;  // Since the last tick.
-  ThreadPool threads_;
-  std::vector<std::jthread> pollers_;
 };
 
 }  // namespace ringattn::coordinator

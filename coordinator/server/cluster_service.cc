@@ -1,7 +1,9 @@
 #include <algorithm>
 #include <deque>
 #include <map>
+#include <optional>
 #include <thread>
+#include <utility>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_replace.h"
@@ -17,7 +19,7 @@ namespace ringattn::coordinator {
 namespace {
 
 using JoinStream = grpc::ServerReaderWriter<internal::CoordinatorMessage, internal::WorkerMessage>;
-using TasksStream = grpc::ServerReaderWriter<internal::TaskCommand, internal::TaskReply>;
+using ClusterBase = internal::Cluster::WithAsyncMethod_RunTasks<internal::Cluster::Service>;
 
 // From "ipv4:10.0.0.1:4321" or "ipv6:%5B::1%5D:4321".
 std::string PeerHost(const grpc::ServerContext& context) {
@@ -67,21 +69,34 @@ class QueuedLink final : public WorkerLink {
   std::jthread writer_;
 };
 
-class GrpcTaskStream final : public TaskStream {
- public:
-  GrpcTaskStream(grpc::ServerContext& context, TasksStream& stream)
-      : context_(context), stream_(stream) {}
+// It has no thread of its own. Each reply is passed on by the poller that has read it.
+struct GrpcTaskStream final : TaskStream, std::enable_shared_from_this<GrpcTaskStream> {
+  GrpcTaskStream(Pollers& own, StreamPool& pool) : pollers(own), take(pool.Serve(*this)) {}
 
-  bool Read(internal::TaskReply& reply) override { return stream_.Read(&reply); }
-  bool Write(const internal::TaskCommand& command) override { return stream_.Write(command); }
-  void Cancel() override { context_.TryCancel(); }
+  bool Write(const internal::TaskCommand& command) override {
+    return pollers.Await([&](void* tag) { messages.Write(command, tag); });
+  }
+  void Cancel() override { context.TryCancel(); }
 
- private:
-  grpc::ServerContext& context_;
-  TasksStream& stream_;
+  void ReadAll() {
+    messages.Read(&reply, pollers.BlockingTag([this, self = shared_from_this()](bool ok) {
+      if (take(ok ? std::optional(std::exchange(reply, {})) : std::nullopt)) return ReadAll();
+      Finish(absl::OkStatus());
+    }));
+  }
+
+  void Finish(const absl::Status& status) {
+    messages.Finish(ToGrpc(status), Pollers::Tag([self = shared_from_this()](bool) {}));
+  }
+
+  Pollers& pollers;
+  const StreamPool::ReplyTaker take;
+  grpc::ServerContext context;
+  grpc::ServerAsyncReaderWriter<internal::TaskCommand, internal::TaskReply> messages{&context};
+  internal::TaskReply reply;
 };
 
-class ClusterService final : public internal::Cluster::Service {
+class ClusterService final : public ClusterBase {
  public:
   ClusterService(Cluster& cluster, const BearerToken& token) : cluster_(cluster), token_(token) {}
 
@@ -91,12 +106,17 @@ class ClusterService final : public internal::Cluster::Service {
     return ToGrpc(status);
   }
 
-  grpc::Status RunTasks(grpc::ServerContext* context, TasksStream* stream) override {
-    const absl::Status status =
-        HasJoined(*context) ? absl::OkStatus() : Authenticate(*context, token_);
-    GrpcTaskStream task(*context, *stream);
-    if (status.ok()) cluster_.streams.Serve(task);
-    return ToGrpc(status);
+  void ListenForTaskStreams(Pollers& pollers) {
+    const auto stream = std::make_shared<GrpcTaskStream>(pollers, cluster_.streams);
+    const auto on_stream = [this, stream, &pollers](bool ok) {
+      if (!ok) return;  // The server is shutting down.
+      ListenForTaskStreams(pollers);
+      const absl::Status status =
+          HasJoined(stream->context) ? absl::OkStatus() : Authenticate(stream->context, token_);
+      status.ok() ? stream->ReadAll() : stream->Finish(status);
+    };
+    RequestRunTasks(&stream->context, &stream->messages, &pollers.queue(), &pollers.queue(),
+                    Pollers::Tag(on_stream));
   }
 
  private:
@@ -147,8 +167,11 @@ class ClusterService final : public internal::Cluster::Service {
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeClusterService(Cluster& cluster, const BearerToken& token) {
-  return std::make_unique<ClusterService>(cluster, token);
+std::function<void()> RegisterClusterService(grpc::ServerBuilder& builder, Cluster& cluster,
+                                             const BearerToken& token, Pollers& pollers) {
+  const auto service = std::make_shared<ClusterService>(cluster, token);
+  builder.RegisterService(service.get());
+  return [service, &pollers] { service->ListenForTaskStreams(pollers); };
 }
 
 }  // namespace ringattn::coordinator

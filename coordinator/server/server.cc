@@ -87,9 +87,6 @@ void KeepTime(Cluster& cluster, CallServer& calls, grpc::HealthCheckServiceInter
 
 absl::Status Serve(Cluster& cluster, const ServerOptions& options, const Credentials& credentials,
                    const std::function<absl::Status(int port)>& announce) {
-  CallServer calls(cluster, PublicMethods(), credentials.client_token(), options.client_timeout,
-                   options.max_bytes);
-  const auto workers = MakeClusterService(cluster, credentials.worker_token());
   const bool tls = !credentials.current().certificate.empty();
   const auto security = tls ? RenewableTls(credentials) : grpc::InsecureServerCredentials();
   v1::RingAttention::Service attention;
@@ -99,6 +96,10 @@ absl::Status Serve(Cluster& cluster, const ServerOptions& options, const Credent
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
+  const auto queue = builder.AddCompletionQueue();
+  Pollers pollers(*queue);
+  CallServer calls(cluster, PublicMethods(), credentials.client_token(), options.client_timeout,
+                   options.max_bytes, pollers);
   builder.AddListeningPort(options.listen.ToString(), security, &port);
   if (!options.socket.empty()) {
     builder.AddListeningPort("unix:" + options.socket, grpc::InsecureServerCredentials());
@@ -112,7 +113,8 @@ absl::Status Serve(Cluster& cluster, const ServerOptions& options, const Credent
   for (grpc::Service* service : std::array<grpc::Service*, 3>{&attention, &bench, &kserve}) {
     builder.RegisterService("reflection.invalid", service);
   }
-  builder.RegisterService(workers.get());
+  const auto start_cluster_service =
+      RegisterClusterService(builder, cluster, credentials.worker_token(), pollers);
   std::vector<std::unique_ptr<grpc::experimental::ServerInterceptorFactoryInterface>> guards;
   guards.push_back(std::make_unique<ReflectionGuard>(credentials.client_token()));
   builder.experimental().SetInterceptorCreators(std::move(guards));
@@ -127,7 +129,9 @@ absl::Status Serve(Cluster& cluster, const ServerOptions& options, const Credent
 
   // From here on nothing returns, since the server's destructor would wait for the workers.
   SetServing(*server->GetHealthCheckService(), false);
+  pollers.Start();
   calls.Start();
+  start_cluster_service();
   if (const absl::Status status = announce(port); !status.ok()) daemon::Exit(status);
   daemon::DeferStop();
   KeepTime(cluster, calls, *server->GetHealthCheckService(), options.drain_timeout);

@@ -1,11 +1,10 @@
 // The gRPC services: thin adapters over the jobs, the membership and the pool of streams.
 #pragma once
 
-#include <grpcpp/impl/service_type.h>
 #include <grpcpp/server_context.h>
 
 #include <exception>
-#include <memory>
+#include <functional>
 #include <string>
 
 #include "absl/status/status.h"
@@ -20,7 +19,9 @@ namespace ringattn::coordinator {
 // What clients may call.
 Methods PublicMethods();
 
-std::unique_ptr<grpc::Service> MakeClusterService(Cluster& cluster, const BearerToken& token);
+// What workers call. The result owns the service, and starts it once the gRPC server has started.
+std::function<void()> RegisterClusterService(grpc::ServerBuilder& builder, Cluster& cluster,
+                                             const BearerToken& token, Pollers& pollers);
 
 template <typename Work>
 auto Guarded(const Work& work) -> decltype(work()) {

@@ -7,3 +7,6 @@ if(RINGATTN_SANITIZERS STREQUAL thread)
   target_sources(coordinator_test PRIVATE tsan_abseil.cc)
   set_target_properties(coordinator_test PROPERTIES ENABLE_EXPORTS ON)
 endif()
+
+# Apart, since ThreadSanitizer cannot see the order that gRPC gives.
+ringattn_test(pollers_test SOURCES pollers_test.cc DEPS ringattn_coordination)

@@ -3,6 +3,7 @@
 
 #include <deque>
 #include <future>
+#include <optional>
 
 #include "tests/support/status_matchers.h"
 
@@ -20,7 +21,10 @@ class FakeStream final : public TaskStream {
  public:
   FakeStream(StreamPool& pool, const std::string& name) {
     replies_.emplace_back().set_stream(name);
-    served_ = std::async(std::launch::async, [this, &pool] { pool.Serve(*this); });
+    served_ = std::async(std::launch::async, [this, take = pool.Serve(*this)] {
+      while (take(Read())) {
+      }
+    });
   }
   ~FakeStream() override { Cancel(); }
 
@@ -33,15 +37,6 @@ class FakeStream final : public TaskStream {
   }
   void AwaitEnd() { served_.wait(); }
 
-  bool Read(TaskReply& reply) override {
-    const absl::MutexLock lock(&mutex_);
-    reading_ = replies_.empty();
-    mutex_.Await(absl::Condition(this, &FakeStream::HasNews));
-    if (cancelled_) return false;
-    reply = replies_.front();
-    replies_.pop_front();
-    return true;
-  }
   bool Write(const internal::TaskCommand&) override { return true; }
   void Cancel() override {
     const absl::MutexLock lock(&mutex_);
@@ -50,6 +45,16 @@ class FakeStream final : public TaskStream {
 
  private:
   bool HasNews() const { return cancelled_ || !replies_.empty(); }
+
+  std::optional<TaskReply> Read() {
+    const absl::MutexLock lock(&mutex_);
+    reading_ = replies_.empty();
+    mutex_.Await(absl::Condition(this, &FakeStream::HasNews));
+    if (cancelled_) return std::nullopt;
+    TaskReply reply = replies_.front();
+    replies_.pop_front();
+    return reply;
+  }
 
   absl::Mutex mutex_;
   std::deque<TaskReply> replies_;
