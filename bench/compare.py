@@ -12,9 +12,9 @@ import peers
 import report
 import ringattn
 from cases import Case, Job, all_cases
-from ringattn._sdk.messages import build, to_enum, to_execution
+from common import serving
+from ringattn._sdk.messages import to_enum, to_execution
 from ringattn._sdk.rpc import Channel
-from ringattn.internal import bench_pb2
 from ringattn.v1 import ringattn_pb2
 
 
@@ -27,37 +27,22 @@ class Services(contextlib.ExitStack):
 
     def tflops(self, job: Job, seconds: float) -> float:
         """Makes the call that `ringattn bench attend` makes."""
-        window = None if job.window is None else {"left": job.window, "right": job.window}
-        attend = build(
-            bench_pb2.AttendBench,
-            dtype=to_enum(ringattn_pb2.DType, job.dtype),
-            window=window,
-            tokens=job.tokens,
-            heads=job.heads,
-            head_size=job.head_size,
-            causal=job.causal,
-            bias=job.bias,
-            ring_share=job.ring_share,
-            ring_rank=job.ring_rank,
-        )
+        names = "tokens", "heads", "head_size", "causal", "bias", "ring_share", "ring_rank"
+        attend = {name: getattr(job, name) for name in names}
+        attend["dtype"] = to_enum(ringattn_pb2.DType, job.dtype)
+        attend["window"] = None if job.window is None else {"left": job.window, "right": job.window}
         execution = to_execution(ringattn.Execution(kernel=job.kernel, sage=job.sage))
-        request = bench_pb2.BenchRequest(attend=attend, execution=execution, seconds=seconds)
-        method = "/ringattn.internal.Bench/Run"
-        result = self._channel(job).call(method, request, bench_pb2.BenchResult, None)
-        if job.sage and result.report.precision != "sage":
-            raise ringattn.Error("; ".join(result.report.notes))
-        if job.kernel not in ("auto", result.report.kernel):
+        result = self._channel(job).bench(attend=attend, execution=execution, seconds=seconds)
+        stayed_exact = job.sage and result.report.precision != "sage"
+        if stayed_exact or job.kernel not in ("auto", result.report.kernel):
             raise ringattn.Error("; ".join(result.report.notes))
         return float(result.tflops)
 
     def _channel(self, job: Job) -> Channel:
         key = (job.device, job.transport, job.ranks)
         if key not in self._channels:
-            service = self.enter_context(
-                ringattn.LocalService(device=job.device, transport=job.transport, ranks=job.ranks)
-            )
-            self._channels[key] = Channel(service.address, None)
-            self.callback(self._channels[key].close)
+            service = serving(device=job.device, transport=job.transport, ranks=job.ranks)
+            self._channels[key] = self.enter_context(service)._channel
         return self._channels[key]
 
 

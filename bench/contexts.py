@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import ringattn
+from common import serving
 
 Array = NDArray[Any]
 
@@ -182,10 +183,7 @@ def main() -> None:
     if options.prefix:
         limit = options.prefix + QUESTION_TOKENS
         model = {"model": options.model, "random_weights": True, "max_tokens": limit}
-    with (
-        ringattn.LocalService(ranks=options.ranks, device=options.device, **model) as service,
-        service.client() as client,
-    ):
+    with serving(ranks=options.ranks, device=options.device, **model) as client:
         if options.prefix:
             time_prefix(client, options.prefix, options.calls)
             return

@@ -16,6 +16,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 import ringattn
+from common import check, memory_mib, run
 from tiny_model import WORDS, save_model
 
 KILLED_AT = 0.7
@@ -41,9 +42,7 @@ def measure(command: list[str]) -> tuple[float, float]:
     start, peak = time.monotonic(), 0.0
     with subprocess.Popen(command) as process:
         while process.poll() is None:  # Its rusage would count this process's memory too.
-            for line in Path(f"/proc/{process.pid}/status").read_text().splitlines():
-                if line.startswith("VmHWM"):
-                    peak = int(line.split()[1]) / 1024
+            peak = max(peak, memory_mib(process.pid, "VmHWM"))
             time.sleep(0.02)
     if process.returncode:
         raise RuntimeError("the command failed")
@@ -71,7 +70,7 @@ def is_same(one: Path, other: Path) -> bool:
     return bool(tables[0]["id"].equals(tables[1]["id"]) and np.allclose(a, b, atol=0.05))
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--records", type=int, default=1_000_000)
     parser.add_argument("--format", choices=["jsonl", "parquet", "csv"], default="jsonl")
@@ -93,19 +92,15 @@ def main() -> int:
             whole_seconds, large_mib = measure([*command, str(whole)])
             saved = kill_midway([*command, str(resumed)], Path(f"{resumed}.progress"))
             seconds, _ = measure([*command, str(resumed), "--resume"])
-        checks = {
-            f"memory went from {small_mib:.0f} to {large_mib:.0f} MiB "
-            f"(at most {MOST_GROWTH:.0%} more)": (large_mib <= small_mib * (1 + MOST_GROWTH)),
+        growth = f"from {small_mib:.0f} to {large_mib:.0f} MiB (at most {MOST_GROWTH:.0%} more)"
+        check(large_mib <= small_mib * (1 + MOST_GROWTH), f"memory went {growth}")
+        check(
+            seconds <= MOST_RESUMED_SHARE * whole_seconds,
             f"from {saved:.0%}, it resumed in {seconds:.1f} s, and a whole run took "
-            f"{whole_seconds:.1f} s (at most {MOST_RESUMED_SHARE:.0%} of that)": (
-                seconds <= MOST_RESUMED_SHARE * whole_seconds
-            ),
-            "every id and row was in place": is_same(whole, resumed),
-        }
-    for check, met in checks.items():
-        print(f"{'met' if met else 'MISSED':6}  {check}")
-    return 0 if all(checks.values()) else 1
+            f"{whole_seconds:.1f} s (at most {MOST_RESUMED_SHARE:.0%} of that)",
+        )
+        check(is_same(whole, resumed), "every id and row was in place")
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run(main)

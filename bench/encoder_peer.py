@@ -1,18 +1,15 @@
 """transformers on random weights, for encoders.py. A process holds one model."""
 
-import itertools
-import statistics
-import time
 from collections.abc import Callable
 
 import torch
 from transformers import AttentionInterface, AutoConfig, AutoModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from common import median_ms
+
 TORCH_TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
-# Both as in the service's own timing.
-WARM_UP_SECONDS = 0.3
-MIN_CALLS = 3
+WARM_UP_SECONDS = 0.3  # As in the service's own timing.
 
 # While a graph is captured, transformers builds a mask that needs none, and so slows SDPA down.
 # Under a name of its own it builds no mask, and SDPA is still causal where the model is.
@@ -64,14 +61,6 @@ def prepare(folder: str, batch: int, tokens: int, dtype: str, mode: str, device:
     return f"{name}, PyTorch {torch.__version__}"
 
 
-def _median_ms(seconds: float) -> float:
-    marks = [time.perf_counter()]
-    while len(marks) <= MIN_CALLS or marks[-1] - marks[0] < seconds:
-        _call()
-        marks.append(time.perf_counter())
-    return 1e3 * statistics.median(end - start for start, end in itertools.pairwise(marks))
-
-
 def milliseconds(seconds: float) -> float:
-    _median_ms(WARM_UP_SECONDS)
-    return _median_ms(seconds)
+    median_ms(_call, WARM_UP_SECONDS)
+    return median_ms(_call, seconds)

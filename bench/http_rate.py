@@ -10,11 +10,9 @@ import contextlib
 import dataclasses
 import itertools
 import json
-import os
 import random
 import statistics
 import string
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -27,11 +25,10 @@ import uvloop
 from safetensors.numpy import save_file
 
 import ringattn
-from latency import verdict
+from common import check, cpu_seconds, run, serving
 from ringattn._gateway.settings import Settings
 from ringattn._gateway.supervisor import Gateway
-from ringattn._sdk.rpc import BENCH
-from ringattn.internal import bench_pb2
+from tiny_model import bert_shapes
 
 WIDTH = 768
 LEAST_SHARES = {(32, 50): 0.80, (8, 512): 0.85}  # By texts and tokens in a request.
@@ -60,23 +57,10 @@ class Load:
 
 def save_weights(folder: Path, layers: int, inner: int) -> None:
     """Real files, since a service with --random-weights has no tokenizer."""
-    tables = {"word": 30_522, "position": 512, "token_type": 2}
-    shapes: dict[str, tuple[int, ...]] = {
-        f"embeddings.{name}_embeddings.weight": (rows, WIDTH) for name, rows in tables.items()
-    }
-    parts: dict[str, tuple[int, ...]] = {"embeddings.LayerNorm": (WIDTH,)}
-    for layer in (f"encoder.layer.{number}" for number in range(layers)):
-        square = ["self.query", "self.key", "self.value", "output.dense"]
-        parts |= {f"{layer}.attention.{name}": (WIDTH, WIDTH) for name in square}
-        parts |= {f"{layer}.{name}.LayerNorm": (WIDTH,) for name in ("attention.output", "output")}
-        parts[f"{layer}.intermediate.dense"] = inner, WIDTH
-        parts[f"{layer}.output.dense"] = WIDTH, inner
-    for name, shape in parts.items():
-        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
     chance = np.random.default_rng(0)
     tensors = {
         name: (0.02 * chance.standard_normal(shape, "f") + name.endswith("Norm.weight")).astype("e")
-        for name, shape in shapes.items()
+        for name, shape in bert_shapes(30_522, WIDTH, inner, layers).items()
     }
     save_file(tensors, folder / "model.safetensors")
     config = {"model_type": "bert", "num_hidden_layers": layers, "intermediate_size": inner}
@@ -134,25 +118,18 @@ def drive(load: Load) -> list[float]:
     """The seconds of each request that counts."""
     times: list[float] = []
 
-    async def run() -> None:
+    async def call() -> None:
         requests = fill_in(load.requests)
         await asyncio.gather(*(call_until(load, requests, times) for _ in range(load.callers)))
 
-    uvloop.run(run())
+    uvloop.run(call())
     return times
-
-
-def cpu_seconds(pids: list[int]) -> float:
-    stats = [Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split() for pid in pids]
-    return sum(int(stat[11]) + int(stat[12]) for stat in stats) / os.sysconf("SC_CLK_TCK")
 
 
 def bench_rate(client: ringattn.Client, tokens: int) -> float:
     """In tokens a second, on a batch as large as those that the coordinator packs."""
-    job = bench_pb2.EncodeBench(batch=16_384 // tokens, tokens=tokens)
-    request = bench_pb2.BenchRequest(encode=job, seconds=0.5)
-    result = client._channel.call(f"{BENCH}/Run", request, bench_pb2.BenchResult, None)
-    return float(1000 * job.batch * tokens / result.ms)
+    job = {"batch": 16_384 // tokens, "tokens": tokens}
+    return float(1000 * job["batch"] * tokens / client._channel.bench(encode=job, seconds=0.5).ms)
 
 
 @dataclasses.dataclass
@@ -171,15 +148,14 @@ class Bench:
         load = Load(self.gateway.http_port, requests, callers // drivers, begin, begin + seconds)
         runs = self.pool.map(drive, [load] * drivers)
         time.sleep(max(begin - time.monotonic(), 0))
-        before = cpu_seconds(self.gateway.pids)
+        before = cpu_seconds(*self.gateway.pids)
         time.sleep(max(load.end - time.monotonic(), 0))
-        spent = cpu_seconds(self.gateway.pids) - before
+        spent = cpu_seconds(*self.gateway.pids) - before
         times = list(itertools.chain(*runs))
         rate, cost = len(times) / seconds, 1000 * spent / len(times)
         return rate, 1000 * statistics.median(times), f"{cost:.2f} ms of gateway CPU a request"
 
-    def run(self, route: str) -> list[bool]:
-        met = []
+    def run(self, route: str) -> None:
         for shape, callers in [*CALLERS.items(), ((1, 50), 1)]:
             if self.options.device == "cpu" and shape[0] > 1:
                 callers = 3  # A CPU takes seconds over the requests of more.
@@ -188,20 +164,21 @@ class Bench:
             if self.options.device == "cpu":
                 print(name, flush=True)
             elif callers == 1:
-                figures = f"{name}, median {median:.2f} ms (under {MOST_IDLE_MS:g})"
-                met.append(verdict(figures, median < MOST_IDLE_MS))
+                check(
+                    median < MOST_IDLE_MS,
+                    f"{name}, median {median:.2f} ms (under {MOST_IDLE_MS:g})",
+                )
             elif least := LEAST_SHARES.get(shape):
                 tokens = rate * shape[0] * shape[1]
                 share = tokens / bench_rate(self.client, shape[1])
                 figures = f"{name}, {tokens:,.0f} tokens/s, {share:.0%} of bench encode"
-                met.append(verdict(f"{figures} (at least {least:.0%})", share >= least))
+                check(share >= least, f"{figures} (at least {least:.0%})")
             else:
                 figures = f"{name}, {rate:,.0f} texts/s (at least {LEAST_SINGLE_TEXTS:,})"
-                met.append(verdict(figures, rate >= LEAST_SINGLE_TEXTS))
-        return met
+                check(rate >= LEAST_SINGLE_TEXTS, figures)
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--route", choices=list(ROUTES), action="append", help="By default both.")
@@ -213,19 +190,17 @@ def main() -> int:
         model = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         save_weights(model, *((1, 16) if options.device == "cpu" else (12, 4 * WIDTH)))
         words = save_vocabulary(model)
-        service = stack.enter_context(
-            ringattn.LocalService(model=model, ranks=1, device=options.device)
-        )
+        client = stack.enter_context(serving(model=model, ranks=1, device=options.device))
         pool = stack.enter_context(ProcessPoolExecutor(options.drivers, get_context("spawn")))
         started = pool.map(drive, [Load(0, [], 0, 0, 0)] * options.drivers)
         gateway = Gateway(Settings(http="127.0.0.1:0", processes=options.processes))
-        stack.enter_context(gateway.serving(service.address))
+        stack.enter_context(gateway.serving(client._channel.address))
         list(started)
-        bench = Bench(options, stack.enter_context(service.client()), gateway, pool, words)
+        bench = Bench(options, client, gateway, pool, words)
         bench.measure("embed", (32, 50), 1 if options.device == "cpu" else 96)  # It fills caches.
-        met = [each for route in options.route or ROUTES for each in bench.run(route)]
-    return 0 if all(met) else 1
+        for route in options.route or ROUTES:
+            bench.run(route)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run(main)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 import ringattn
+from common import serving
 
 HEADS, HEAD_SIZE = 8, 128
 SAMPLED_ROWS = 32
@@ -60,10 +61,7 @@ def main() -> None:
     parser.add_argument("--transport", default="auto", help="peer-copy's inbox is not counted")
     options = parser.parse_args()
     torch.manual_seed(0)
-    with (
-        ringattn.LocalService(ranks=options.ranks, transport=options.transport) as service,
-        ringattn.Client(service.address) as client,
-    ):
+    with serving(ranks=options.ranks, transport=options.transport) as client:
         idle_bytes = used_bytes(client)
         for tokens in options.tokens:
             measure(client, tokens, options.ranks, idle_bytes)

@@ -9,20 +9,16 @@ import contextlib
 import itertools
 import json
 import math
-import os
 import statistics
-import sys
-import tempfile
 import time
-from pathlib import Path
 from typing import NamedTuple
 
 import grpc
 
 import ringattn
+from common import check, coordinator_pid, cpu_seconds, memory_mib, run, serving
 from flood import Flood
 from ringattn.v1 import ringattn_pb2 as pb
-from service import coordinator_pid, memory_mib
 
 OVERLOAD = 10
 MARGIN = 1.03  # So that what is measured to arrive is no less.
@@ -82,11 +78,6 @@ class Tally(NamedTuple):
         return {n: round(1000 * getattr(self, f"{n}_cpu") / self.served, 2) for n in names}
 
 
-def cpu_seconds(pid: int) -> float:
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-
-
 class Load:
     """Sends one request over and over, and counts what becomes of it."""
 
@@ -118,7 +109,7 @@ class Load:
             self._served,
             len(self.refusal_seconds),
             cpu_seconds(self._coordinator),
-            sum(map(cpu_seconds, self._workers)),
+            cpu_seconds(*self._workers),
             time.process_time(),
         )
 
@@ -197,13 +188,7 @@ def find_peak(load: Load, ranks: int) -> Tally:
     return max(paces, key=lambda pace: pace.rate)
 
 
-def check_memory(whose: str, peaks: tuple[float, ...]) -> dict[str, bool]:
-    growth = peaks[-1] / peaks[0] - 1
-    return {f"{whose} memory grew {growth:.1%} (at most {MOST_GROWTH:.0%})": growth <= MOST_GROWTH}
-
-
-def measure(load: Load, ranks: int, seconds: float) -> dict[str, bool]:
-    """Prints the figures, and gives each check with its verdict."""
+def measure(load: Load, ranks: int, seconds: float) -> None:
     peak = find_peak(load, ranks)
     rate = OVERLOAD * MARGIN * peak.rate
     deadline = time.monotonic() + TIMEOUT_SECONDS
@@ -233,25 +218,19 @@ def measure(load: Load, ranks: int, seconds: float) -> dict[str, bool]:
         "workers_mib": workers_mib,
     }
     print(json.dumps(figures))
-    return {
-        f"{offered:.2f} times the peak was offered and answered (at least {OVERLOAD})": (
-            offered >= OVERLOAD
-        ),
-        f"{share:.1%} of the peak was served (at least {LEAST_SHARE:.0%})": share >= LEAST_SHARE,
-        f"99% of refusals came within {slowest:.1f} ms (at most {MOST_REFUSAL_MS})": (
-            slowest <= MOST_REFUSAL_MS
-        ),
-        **check_memory("the coordinator's", coordinator_mib),
-        **check_memory("the workers'", workers_mib),
-    }
+    check(offered >= OVERLOAD, f"{offered:.2f} times the peak was answered (at least {OVERLOAD})")
+    check(share >= LEAST_SHARE, f"{share:.1%} of the peak was served (at least {LEAST_SHARE:.0%})")
+    limit = f"{slowest:.1f} ms (at most {MOST_REFUSAL_MS})"
+    check(slowest <= MOST_REFUSAL_MS, f"99% of refusals came within {limit}")
+    for whose, peaks in ("the coordinator's", coordinator_mib), ("the workers'", workers_mib):
+        grew = peaks[-1] / peaks[0] - 1
+        check(grew <= MOST_GROWTH, f"{whose} memory grew {grew:.1%} (at most {MOST_GROWTH:.0%})")
 
 
-def measure_deadlines(
-    client: ringattn.Client, address: str, sequences: int, seconds: float
-) -> dict[str, bool]:
+def measure_deadlines(client: ringattn.Client, sequences: int, seconds: float) -> None:
     """The capacity is measured again before each run, as a host's speed drifts."""
-    status, checks = client.status(), {}
-    for overload, run in itertools.product(DEADLINE_OVERLOADS, range(1, DEADLINE_RUNS + 1)):
+    status, address = client.status(), client._channel.address
+    for overload, number in itertools.product(DEADLINE_OVERLOADS, range(1, DEADLINE_RUNS + 1)):
         with contextlib.closing(Load(address, sequences, status)) as load:
             capacity = find_peak(load, len(status.ranks)).rate
             alone = statistics.median(load.closed_loop(1, 0).seconds for _ in range(5))
@@ -262,15 +241,13 @@ def measure_deadlines(
             load.open_loop(overload * MARGIN * capacity, seconds)
             flood, late = load.tally().since(start), load.late - late
         share = flood.rate / capacity
-        check = (
-            f"at {overload} times {capacity:.1f} calls a second, run {run}: {share:.1%} was "
+        check(
+            share >= DEADLINE_LEAST_SHARE,
+            f"at {overload} times {capacity:.1f} calls a second, run {number}: {share:.1%} was "
             f"served within {1000 * deadline:.0f} ms (at least {DEADLINE_LEAST_SHARE:.0%}), with "
-            f"{flood.refused:.0f} calls refused and {late} late"
+            f"{flood.refused:.0f} calls refused and {late} late",
         )
-        checks[check] = share >= DEADLINE_LEAST_SHARE
-        print(check, file=sys.stderr)
         comes_to_rest(client, status)
-    return checks
 
 
 def device_bytes(status: ringattn.Status) -> int:
@@ -287,7 +264,7 @@ def comes_to_rest(client: ringattn.Client, before: ringattn.Status) -> bool:
     return False
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--device", default="auto")
@@ -303,35 +280,19 @@ def main() -> int:
     parser.add_argument("--seconds", type=float, default=20, help="of overload that are measured")
     parser.add_argument("--deadlines", action="store_true", help="give each call a deadline")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(MINILM_SHAPE))
-        with (
-            ringattn.LocalService(
-                model=options.model or folder,
-                random_weights=not options.model,
-                ranks=options.ranks,
-                device=options.device,
-                restart=False,
-            ) as service,
-            service.client() as client,
-        ):
-            before = client.status()
-            sequences = options.sequences or choose_sequences(service.address, before)
-            print(
-                f"{sequences * LENGTH} tokens a call, on {before.ranks[0].device_name}", flush=True
-            )
-            if options.deadlines:
-                checks = measure_deadlines(client, service.address, sequences, options.seconds)
-            else:
-                with contextlib.closing(Load(service.address, sequences, before)) as load:
-                    checks = measure(load, options.ranks, options.seconds)
-            checks["the queue then emptied, and the ranks' memory was as at first"] = comes_to_rest(
-                client, before
-            )
-    for check, met in checks.items():
-        print(f"{'met' if met else 'MISSED':6}  {check}")
-    return 0 if all(checks.values()) else 1
+    launch = {"model": options.model, "ranks": options.ranks, "device": options.device}
+    with serving(MINILM_SHAPE, **launch, restart=False) as client:
+        before, address = client.status(), client._channel.address
+        sequences = options.sequences or choose_sequences(address, before)
+        print(f"{sequences * LENGTH} tokens a call, on {before.ranks[0].device_name}", flush=True)
+        if options.deadlines:
+            measure_deadlines(client, sequences, options.seconds)
+        else:
+            with contextlib.closing(Load(address, sequences, before)) as load:
+                measure(load, options.ranks, options.seconds)
+        rested = comes_to_rest(client, before)
+        check(rested, "the queue then emptied, and the ranks' memory was as at first")
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run(main)

@@ -9,7 +9,6 @@ import json
 import logging
 import statistics
 import subprocess
-import sys
 import time
 import traceback
 from collections.abc import Callable
@@ -21,6 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import ringattn
+from common import check, run
 from ringattn._local.daemon import find_program
 
 HEAD_SIZE = 128
@@ -29,19 +29,6 @@ MAX_CALL_OVER_KERNEL = 1.6
 MIN_DIRECT_SPEEDUP = 3
 Route = Literal["coordinator", "direct", "shared-memory"]
 STREAMS: tuple[Route, ...] = ("direct", "coordinator")
-START = time.monotonic()
-
-missed: list[str] = []
-
-
-def say(text: str) -> None:
-    print(f"[{time.monotonic() - START:5.1f} s] {text}", flush=True)
-
-
-def check(holds: bool, claim: str) -> None:
-    say(f"{'PASS' if holds else 'FAIL'}: {claim}")
-    if not holds:
-        missed.append(claim)
 
 
 def attempt(part: Callable[..., None], *arguments: object) -> None:
@@ -84,7 +71,6 @@ def sample_error(inputs: dict[str, NDArray[Any]], out: NDArray[Any]) -> float:
 
 class OneRank:
     def __init__(self, service: ringattn.LocalService, inputs: dict[str, NDArray[Any]]) -> None:
-        self.address = service.address
         self.client = service.client()
         self.inputs = inputs
 
@@ -92,18 +78,15 @@ class OneRank:
         start = time.perf_counter()
         result = self.client.attend(self.inputs, route=route, timeout=TIMEOUT_SECONDS)
         call_ms, timings = 1000 * (time.perf_counter() - start), result.report.timings
-        say(
+        print(
             f"1 rank, {result.report.route}: {call_ms:.1f} ms (upload {timings.upload_ms:.1f}, "
             f"{result.report.kernel} {timings.compute_ms:.1f}, download {timings.download_ms:.1f})"
         )
         return result, call_ms
 
     def kernel_ms(self) -> float:
-        tokens, heads, size = self.inputs["q"].shape
-        flags = f"--tokens {tokens} --heads {heads} --head-size {size} --seconds 0.5 --json"
-        command = [sys.executable, "-m", "ringattn", "bench", "attend", "--server", self.address]
-        output = subprocess.check_output([*command, *flags.split()], timeout=TIMEOUT_SECONDS)
-        return float(json.loads(output)["ms"])
+        job = dict(zip(("tokens", "heads", "head_size"), self.inputs["q"].shape, strict=True))
+        return self.client._channel.bench(TIMEOUT_SECONDS, attend=job, seconds=0.5).ms
 
     def time_shared_memory(self) -> None:
         calls, computes = [], []
@@ -153,7 +136,7 @@ def time_streams(starting: Future[ringattn.LocalService], options: argparse.Name
     calls: list[dict[str, Any]] = []
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as client:
         for line in client.stdout or ():
-            say(f"{options.ranks} ranks, C++: {line.strip()}")
+            print(f"{options.ranks} ranks, C++: {line.strip()}")
             calls.append(json.loads(line))
             if len(calls) == len(routes) - 1:
                 direct, relayed = (
@@ -170,7 +153,7 @@ def time_streams(starting: Future[ringattn.LocalService], options: argparse.Name
     check(same and len(calls) == len(routes), f"{options.ranks} ranks give the same bits by all")
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=75_600)
     parser.add_argument("--heads", type=int, default=40)
@@ -183,7 +166,7 @@ def main() -> int:
         inputs = background.submit(make_inputs, options.tokens, options.heads)
         with start(ranks=1) as service:
             one = OneRank(service, inputs.result())
-            say(f"{sum(x.nbytes for x in one.inputs.values()) / 1e9:.2f} GB of input is ready")
+            print(f"{sum(x.nbytes for x in one.inputs.values()) / 1e9:.2f} GB of input is ready")
             attempt(one.time_shared_memory)
             many = background.submit(start, ranks=options.ranks)
             attempt(one.compare_routes)
@@ -191,8 +174,7 @@ def main() -> int:
         attempt(time_streams, many, options)
         if many.exception() is None:
             many.result().stop(drain=False)
-    return 1 if missed else 0
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run(main)

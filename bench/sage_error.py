@@ -11,6 +11,7 @@ import torch
 
 import real_qkv
 import ringattn
+from common import serving
 from real_qkv import Capture, Tensors
 from ringattn._types import Sage
 
@@ -216,11 +217,7 @@ def main() -> None:
     # The model is captured in the background. If that fails, the other tables still come first.
     pool = ThreadPoolExecutor(1)
     captured = pool.submit(capture) if options.model else None
-    with (
-        pool,
-        ringattn.LocalService(**launch, restart=False) as service,
-        service.client() as client,
-    ):
+    with pool, serving(**launch, restart=False) as client:
         print(client.status().ranks[0].device_name)
         meter = Meter(client, options.device, sorted({1, options.ranks}), options.rows, schemes)
         if not options.no_random:

@@ -6,22 +6,13 @@ import json
 import os
 import signal
 import time
-from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 
 import ringattn
+from common import coordinator_pid, memory_mib, serving, wait_for
 
 TIMEOUT_SECONDS = 600
-
-
-def wait_for(condition: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + TIMEOUT_SECONDS
-    while not condition():
-        if time.monotonic() > deadline:
-            raise TimeoutError("the service did not return to its full rank count")
-        time.sleep(0.02)
 
 
 def attend(client: ringattn.Client, tokens: int, heads: int, cp_size: int) -> None:
@@ -52,26 +43,6 @@ def recovery(client: ringattn.Client, ranks: int, fault: signal.Signals) -> dict
     return {"running_s": round(running, 2), "whole_s": round(time.monotonic() - start, 2)}
 
 
-def process_status(pid: int | str) -> dict[str, str]:
-    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
-    return dict(line.split(":", 1) for line in lines)
-
-
-def memory_mib(pid: int, field: str) -> float:
-    return round(int(process_status(pid)[field].split()[0]) / 1024, 1)
-
-
-def coordinator_pid() -> int:
-    for folder in Path("/proc").glob("[0-9]*"):
-        try:
-            fields = process_status(folder.name)
-        except OSError:  # The process has ended.
-            continue
-        if int(fields["PPid"]) == os.getpid() and "ringattn-coord" in fields["Name"]:
-            return int(folder.name)
-    raise RuntimeError("the coordinator is not running")
-
-
 def restart(client: ringattn.Client, ranks: int) -> float:
     """Seconds from the coordinator's death until a job on all the ranks has run."""
     victim = coordinator_pid()
@@ -87,10 +58,7 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--transport", default="auto")
     options = parser.parse_args()
-    with (
-        ringattn.LocalService(**vars(options)) as service,
-        ringattn.Client(service.address) as client,
-    ):
+    with serving(**vars(options)) as client:
         results: dict[str, object] = {
             "kill": recovery(client, options.ranks, signal.SIGKILL),
             "stall": recovery(client, options.ranks, signal.SIGSTOP),

@@ -4,7 +4,6 @@ ranks are free once it is cancelled, and what slicing it costs."""
 import argparse
 import contextlib
 import statistics
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -13,8 +12,7 @@ import ml_dtypes
 import numpy as np
 
 import ringattn
-from latency import BERT_BASE, in_turn, verdict
-from ringattn.internal import bench_pb2
+from common import BERT_BASE, check, in_turn, run, serving
 
 HEAD_SIZE = 128
 MOST_WAIT_MS, MOST_CANCEL_MS, MOST_COST = 100, 250, 0.02
@@ -26,24 +24,23 @@ def short_call_ms(client: ringattn.Client) -> float:
     return (time.perf_counter() - start) * 1e3
 
 
-def cost(client: ringattn.Client, job: dict[str, Any], rounds: int) -> tuple[bool, float]:
-    """Against `bench attend`, which is not sliced. It also gives the job's seconds."""
+def cost(client: ringattn.Client, job: dict[str, Any], rounds: int) -> float:
+    """Against `bench attend`, which is not sliced. It gives the job's seconds."""
     tokens, heads, size = job["tensors"]["q"].shape
-    shape = bench_pb2.AttendBench(tokens=tokens, heads=heads, head_size=size)
-    request = bench_pb2.BenchRequest(attend=shape, seconds=0.01)
-    method = "/ringattn.internal.Bench/Run"
+    shape = {"tokens": tokens, "heads": heads, "head_size": size}
     whole, sliced = in_turn(
         [
-            lambda: client._channel.call(method, request, bench_pb2.BenchResult, None).ms,
+            lambda: client._channel.bench(attend=shape, seconds=0.01).ms,
             lambda: client.attend(**job).report.timings.compute_ms,
         ],
         rounds,
     )
     figures = f"whole {whole:.0f} ms, in slices {sliced:.0f} ms, or {sliced / whole - 1:+.1%}"
-    return verdict(figures, sliced / whole - 1 < MOST_COST), sliced / 1e3
+    check(sliced / whole - 1 < MOST_COST, figures)
+    return sliced / 1e3
 
 
-def waits(client: ringattn.Client, job: dict[str, Any], rounds: int) -> bool:
+def waits(client: ringattn.Client, job: dict[str, Any], rounds: int) -> None:
     alone = statistics.median(short_call_ms(client) for _ in range(20))
     times = []
     with ThreadPoolExecutor(1) as pool:
@@ -54,14 +51,14 @@ def waits(client: ringattn.Client, job: dict[str, Any], rounds: int) -> bool:
                 time.sleep(0.02)
             running.result()
     median, tail = np.percentile(times, [50, 99])
-    return verdict(
+    check(
+        tail <= MOST_WAIT_MS,
         f"a short Encode takes {alone:.0f} ms alone. Beside the job, {len(times)} took "
         f"{median:.0f} ms at the median and {tail:.0f} at the 99th percentile",
-        tail <= MOST_WAIT_MS,
     )
 
 
-def cancels(client: ringattn.Client, job: dict[str, Any], seconds: float) -> bool:
+def cancels(client: ringattn.Client, job: dict[str, Any], seconds: float) -> None:
     times = []
     for share in (0.3, 0.4, 0.5, 0.6, 0.7):
         with contextlib.suppress(ringattn.Error):
@@ -71,10 +68,10 @@ def cancels(client: ringattn.Client, job: dict[str, Any], seconds: float) -> boo
             time.sleep(0.002)
         times.append((time.perf_counter() - start) * 1e3)
     figures = f"its ranks stop {min(times):.0f} to {max(times):.0f} ms after its deadline"
-    return verdict(figures, max(times) <= MOST_CANCEL_MS)
+    check(max(times) <= MOST_CANCEL_MS, figures)
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--ranks", type=int, default=1)
@@ -88,16 +85,12 @@ def main() -> int:
         "tensors": dict.fromkeys("qkv", rows),
         "execution": ringattn.Execution(cp_size=options.ranks),
     }
-    with (
-        ringattn.LocalService(
-            model=str(BERT_BASE), ranks=options.ranks, device=options.device, random_weights=True
-        ) as service,
-        service.client() as client,
-    ):
-        cheap, seconds = cost(client, job, options.rounds)
-        met = [cheap, waits(client, job, options.rounds), cancels(client, job, seconds)]
-    return 0 if all(met) else 1
+    launch = {"ranks": options.ranks, "device": options.device}
+    with serving(model=BERT_BASE, random_weights=True, **launch) as client:
+        seconds = cost(client, job, options.rounds)
+        waits(client, job, options.rounds)
+        cancels(client, job, seconds)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run(main)

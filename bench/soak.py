@@ -16,7 +16,6 @@ import os
 import random
 import signal
 import socket
-import sys
 import tempfile
 import threading
 import time
@@ -28,8 +27,8 @@ from typing import Any
 import grpc
 
 import ringattn
+from common import check, coordinator_pid, memory_mib, process_status, run, serving, wait_for
 from relay import Relay
-from service import coordinator_pid, memory_mib, process_status, wait_for
 from soak_jobs import Answers, Jobs, WrongResultError, answers_of
 from tiny_model import save_model
 
@@ -228,14 +227,11 @@ class Soak:
 
 def reference(folder: Path, seed: int, device: Any) -> Answers:
     save_model(folder, seed)
-    with (
-        ringattn.LocalService(model=folder, device=device, ranks=1, dtype="f32") as service,
-        service.client() as client,
-    ):
+    with serving(model=folder, device=device, ranks=1, dtype="f32") as client:
         return answers_of(client)
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--seconds", type=float, default=1800, help="each fault comes at least once"
@@ -253,19 +249,17 @@ def main() -> int:
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         models = [reference(folder, seed, options.device) for seed in (1, 0)]
-        service = stack.enter_context(
-            ringattn.LocalService(
-                model=folder, device=options.device, ranks=options.ranks, dtype="f32"
-            )
+        client = stack.enter_context(
+            serving(model=folder, device=options.device, ranks=options.ranks, dtype="f32")
         )
-        relay = stack.enter_context(contextlib.closing(Relay(service.address)))
+        relay = stack.enter_context(contextlib.closing(Relay(client._channel.address)))
         jobs = [
             stack.enter_context(
                 contextlib.closing(Jobs(relay.address, seed, models, options.ranks))
             )
             for seed in range(options.seed * 100, options.seed * 100 + 1 + CLIENTS)
         ]
-        soak = Soak(stack.enter_context(service.client()), relay, folder, jobs, options.seed)
+        soak = Soak(client, relay, folder, jobs, options.seed)
         soak.run(options.seconds / 3, spare=False)
         soak.run(options.seconds / 6, spare=True)
         before = soak.usage()
@@ -276,18 +270,13 @@ def main() -> int:
     print(f"jobs: {dict(tally.done)}\nfaults: {dict(tally.faults)}\nexcused: {dict(tally.excused)}")
     print(f"the slowest job took {tally.slowest_seconds:.1f} s")
     print(*tally.wrong[:20], *tally.failed[:20], sep="\n")
-    checks = {
-        f"{len(tally.wrong)} results were wrong": not tally.wrong,
-        f"{len(tally.failed)} calls failed": not tally.failed,
-        "every kind of job ran": all(tally.done[kind.__name__] for kind in jobs[0].kinds),
-    }
+    check(not tally.wrong, f"{len(tally.wrong)} results were wrong")
+    check(not tally.failed, f"{len(tally.failed)} calls failed")
+    check(all(tally.done[kind.__name__] for kind in jobs[0].kinds), "every kind of job ran")
     for (whose, unit), then in before.items():
         limit, now = then * (1 + MOST_GROWTH) + SLACK[unit], after[whose, unit]
-        checks[f"{whose} went from {then:g} to {now:g} {unit} (at most {limit:.0f})"] = now <= limit
-    for check, met in checks.items():
-        print(f"{'met' if met else 'MISSED':6}  {check}")
-    return 0 if all(checks.values()) else 1
+        check(now <= limit, f"{whose} went from {then:g} to {now:g} {unit} (at most {limit:.0f})")
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run(main)

@@ -1,4 +1,4 @@
-"""A random BERT with a classifier and a tokenizer, small enough that a CPU is fast at it."""
+"""Random BERTs. The tiny one has a classifier and a tokenizer, and a CPU is fast at it."""
 
 import json
 from pathlib import Path
@@ -10,30 +10,27 @@ WORDS = [f"word{number}" for number in range(100)]
 MAX_TOKENS = 512
 
 
+def bert_shapes(words: int, width: int, inner: int, layers: int) -> dict[str, tuple[int, ...]]:
+    parts: dict[str, tuple[int, ...]] = {"embeddings.LayerNorm": (width,)}
+    for layer in (f"encoder.layer.{number}" for number in range(layers)):
+        square = ["self.query", "self.key", "self.value", "output.dense"]
+        parts |= {f"{layer}.attention.{name}": (width, width) for name in square}
+        parts |= {f"{layer}.{name}.LayerNorm": (width,) for name in ("attention.output", "output")}
+        parts[f"{layer}.intermediate.dense"] = inner, width
+        parts[f"{layer}.output.dense"] = width, inner
+    shapes = {f"{name}.bias": shape[:1] for name, shape in parts.items()}
+    for name, rows in ("word", words), ("position", MAX_TOKENS), ("token_type", 2):
+        parts[f"embeddings.{name}_embeddings"] = rows, width
+    return shapes | {f"{name}.weight": shape for name, shape in parts.items()}
+
+
 def save_model(folder: Path, seed: int = 0, width: int = 64, layers: int = 2) -> None:
     """Each seed has its own weights and its own token ids. Files are replaced whole."""
     random = np.random.default_rng(seed)
-    tables = {"word": len(WORDS), "position": MAX_TOKENS, "token_type": 2}
-    shapes: dict[str, tuple[int, ...]] = {
-        "bert.embeddings.LayerNorm": (width,),
-        "bert.pooler.dense": (width, width),
-        "classifier": (1, width),
-    }
-    for layer in (f"bert.encoder.layer.{number}" for number in range(layers)):
-        for name in "query", "key", "value":
-            shapes[f"{layer}.attention.self.{name}"] = (width, width)
-        for name in "attention.output", "intermediate", "output":
-            shapes[f"{layer}.{name}.dense"] = (width, width)
-        for name in "attention.output", "output":
-            shapes[f"{layer}.{name}.LayerNorm"] = (width,)
-    weights = {
-        f"bert.embeddings.{name}_embeddings.weight": random.normal(size=(rows, width))
-        for name, rows in tables.items()
-    }
-    for name, shape in shapes.items():
-        is_norm = len(shape) == 1
-        weights[f"{name}.weight"] = random.normal(is_norm, width**-0.5, shape)
-        weights[f"{name}.bias"] = random.normal(0, 0.1, shape[0])
+    shapes = {f"bert.{n}": s for n, s in bert_shapes(len(WORDS), width, width, layers).items()}
+    for name, rows in ("bert.pooler.dense", width), ("classifier", 1):
+        shapes |= {f"{name}.weight": (rows, width), f"{name}.bias": (rows,)}
+    weights = {n: random.normal("Norm.weight" in n, width**-0.5, s) for n, s in shapes.items()}
     config = {
         "model_type": "bert",
         "architectures": ["BertForSequenceClassification"],

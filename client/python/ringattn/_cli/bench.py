@@ -3,7 +3,7 @@
 import contextlib
 import json
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Option
 
@@ -22,21 +22,17 @@ def _run(
     seconds: float,
     as_json: bool,
     weightless: bool = False,
-    **job: object,
+    **job: Any,
 ) -> list[str]:
     """Prints the result, and returns each rank's trace."""
-    from .._sdk.messages import build, from_report, to_execution
-    from .._sdk.rpc import BENCH
-    from ..internal import bench_pb2
+    from .._sdk.messages import from_report, to_execution
 
-    request = build(
-        bench_pb2.BenchRequest, execution=to_execution(execution.read()), seconds=seconds, **job
-    )
+    how = to_execution(execution.read())
     with (
         service.connect(execution.cp_size or 1, random_weights=weightless) as client,
         console.progress_bars(),
     ):
-        result = client._channel.call(f"{BENCH}/Run", request, bench_pb2.BenchResult, None)
+        result = client._channel.bench(execution=how, seconds=seconds, **job)
     report = from_report(result.report)
     console.print_notes(report.notes)
     if as_json:

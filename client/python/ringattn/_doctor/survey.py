@@ -44,12 +44,8 @@ class _Surveyor:
         )
 
     def _bench(self, check: str, ranks: list[int], **job: Any) -> bench_pb2.BenchResult | None:
-        request = bench_pb2.BenchRequest(ranks=ranks, **job)
-        timeout = self._seconds + _SPARE_SECONDS
         try:
-            return self._client._channel.call(
-                f"{BENCH}/Run", request, bench_pb2.BenchResult, timeout
-            )
+            return self._client._channel.bench(self._seconds + _SPARE_SECONDS, ranks=ranks, **job)
         except InvalidInputError:
             raise
         except Error as error:

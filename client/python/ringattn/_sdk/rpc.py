@@ -20,7 +20,9 @@ from .._errors import (
     RouteError,
     UnavailableError,
 )
+from ..internal import bench_pb2
 from ..v1 import ringattn_pb2 as pb
+from .messages import build
 
 M = TypeVar("M", bound=Message)
 
@@ -170,6 +172,11 @@ class Channel(Endpoint):
         stub = self._channel.unary_unary(method, serialize, reply.FromString)
         with self._translate_errors():
             return stub(request, timeout=deadline(timeout), metadata=self._metadata)
+
+    def bench(self, timeout: float | None = None, **fields: Any) -> bench_pb2.BenchResult:
+        """`fields` are those of a BenchRequest."""
+        request = build(bench_pb2.BenchRequest, **fields)
+        return self.call(f"{BENCH}/Run", request, bench_pb2.BenchResult, timeout)
 
     @contextlib.contextmanager
     def stream(
