@@ -1,14 +1,13 @@
 """The Encode call, without its transport: token ids go up, and rows come down in any order."""
 
 import dataclasses
-import io
+import functools
 import itertools
-import re
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
-from google.protobuf.wrappers_pb2 import BytesValue
+from google.protobuf.wrappers_pb2 import UInt64Value
 from numpy.typing import NDArray
 
 from .._errors import Error, InvalidInputError, unknown_name
@@ -76,29 +75,31 @@ def groups(items: Iterable[Item]) -> Iterator[list[Item]]:
         yield group
 
 
+@functools.lru_cache(1 << 12)
+def _field_header(size: int) -> bytes:
+    """Of `ids` and of `sequences`, which are both field 1, for a `size` above 0."""
+    return b"\n" + UInt64Value(value=size).SerializeToString()[1:]
+
+
 def serialize_sequences(group: Sequence[Prepared]) -> Iterator[bytes]:
     """For each sequence, an EncodeRequest with that one alone.
 
     protobuf takes 4 ms over a full batch's ids, one by one. So NumPy spreads each into a varint of
-    four bytes, which holds any id of a model. Both `ids` and `sequences` are field 1, as is the
-    value of a BytesValue, and all three are framed alike.
+    four bytes, which holds any id of a model.
     """
     varints = np.concatenate([prepared.ids for prepared in group], dtype="<u4")
     moved = np.empty_like(varints)
     for higher_bits in _HIGHER_BITS:
         varints += np.bitwise_and(varints, higher_bits, out=moved)
     varints |= _CONTINUATION_BITS
-    unread, frame = io.BytesIO(varints.data), BytesValue()
+    data, end = varints.data.cast("B"), 0
     for prepared in group:
-        frame.value = unread.read(prepared.ids.nbytes)
-        sequence = frame.SerializeToString()
+        ids = data[end : (end := end + prepared.ids.nbytes)]
+        header, rest = _field_header(len(ids)), b""
         if prepared.spans or prepared.token_types:
-            spans = [pb.Span(begin=begin, end=end) for begin, end in prepared.spans]
-            sequence += pb.Sequence(
-                spans=spans, token_types=prepared.token_types
-            ).SerializeToString()
-        frame.value = sequence
-        yield frame.SerializeToString()
+            spans = [pb.Span(begin=begin, end=stop) for begin, stop in prepared.spans]
+            rest = pb.Sequence(spans=spans, token_types=prepared.token_types).SerializeToString()
+        yield b"".join((_field_header(len(header) + len(ids) + len(rest)), header, ids, rest))
 
 
 def _width(model: pb.Model, pooling: str) -> int:
@@ -160,13 +161,14 @@ class EncodeJob:
         start = time.monotonic()
         options = tokenizer.tokenize_prefix(options)
         pooling, dimensions = options.get("pooling", "auto"), options.get("dimensions")
+        execution = options.get("execution")
         self._settings = build(
             pb.EncodeRequest,
             pooling=to_enum(pb.Pooling, pooling),
             dimensions=dimensions,
             layers=options.get("layers"),
             prefix_ids=options.get("prefix"),
-            execution=to_execution(options.get("execution")),
+            execution=execution and to_execution(execution),
             model_fingerprint=tokenizer.model.fingerprint,
         )
         self.width = _width(tokenizer.model, pooling)
@@ -303,11 +305,12 @@ class EncodeJob:
         if width != self.width or rest or not 0 <= first <= len(self._filled) - count:
             raise Error(f"the service sent rows outside the result, from row {first}")
         # A part of a job that is run again sends its rows again.
-        runs = [new.span() for new in re.finditer(b"\0+", self._filled[first : first + count])]
+        filled = self._filled[first : first + count] + b"\1"
         self._filled[first : first + count] = b"\1" * count
-        rows = flat.reshape(count, width)
+        rows, end = flat.reshape(count, width), 0
         first += self._first_row
-        for begin, end in runs:
+        while (begin := filled.find(0, end)) >= 0:
+            end = filled.index(1, begin)
             if self._retry:
                 self._retry.advance()
             if self._on_rows is None:

@@ -50,9 +50,12 @@ class Tokens:
     """Where the first text's first character lies in `texts[0]`, if that is known."""
 
 
-def as_array(ids: Sequence[int]) -> NDArray[np.uint32]:
-    """Unlike NumPy's own conversion, it takes nothing but whole numbers from 0."""
-    return np.frombuffer(array.array("I", ids), np.uint32)
+def as_array(*lists: list[int]) -> NDArray[np.uint32]:
+    """All end to end. Unlike NumPy's own conversion, it takes nothing but whole numbers from 0."""
+    ids = array.array("I")
+    for values in lists:
+        ids.fromlist(values)
+    return np.frombuffer(ids, np.uint32)
 
 
 class TextTokenizer:

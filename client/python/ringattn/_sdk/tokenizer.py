@@ -5,10 +5,11 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import itertools
 import operator
 import threading
 from collections.abc import Iterator, Sequence, Sized
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -85,6 +86,29 @@ def _texts(item: Item) -> list[str]:
             _checked_text(item.content.second, item.label),
         ]
     return [_checked_text(item.content, item.label)] if isinstance(item.content, str) else []
+
+
+def _not_ids(item: Item) -> InvalidInputError:
+    what = "bytes" if isinstance(item.content, bytes) else f"{item.content!r:.40}"
+    return InvalidInputError(f"{item.label} is {what}, not text or token ids")
+
+
+def _is_integer(value: Any) -> bool:
+    try:
+        operator.index(value)
+    except TypeError:
+        return False
+    return True
+
+
+def _id_list(item: Item) -> list[int]:
+    values: Any = item.content.tolist() if isinstance(item.content, np.ndarray) else item.content
+    if isinstance(values, list):
+        return values
+    with contextlib.suppress(TypeError):
+        if not isinstance(values, bytes):  # Its bytes would pass for ids.
+            return list(map(operator.index, values))
+    raise _not_ids(item)
 
 
 def _start(item: Item, tokens: Tokens) -> int:
@@ -200,9 +224,10 @@ class Tokenizer:
         if inputs and self.model.exclude_prompt and options.get("pooling") in (None, "auto"):
             unpooled = self.text.count_prompt(prompt)
 
+        ids = self._ids([item for item in items if not isinstance(item.content, _TEXT_OR_PAIR)])
         for item in items:
             if not isinstance(item.content, _TEXT_OR_PAIR):
-                yield self._from_ids(item, options)
+                yield self._from_ids(item, next(ids), options)
                 continue
             prepared = self._from_text(item, next(tokenized), prompt, options)
             if unpooled and not prepared.spans:
@@ -237,11 +262,9 @@ class Tokenizer:
             raise unknown_name("prompt", name, sorted(prompts))
         return prompts[name]
 
-    def _from_ids(self, item: Item, options: EncodeOptions) -> Prepared:
-        assert not isinstance(item.content, _TEXT_OR_PAIR)
+    def _from_ids(self, item: Item, ids: NDArray[np.uint32], options: EncodeOptions) -> Prepared:
         if options.get("prompt") or options.get("prompt_name"):
             raise InvalidInputError(f"{item.label} is token ids, which take no prompt")
-        ids = self._ids(item.content, item.label)
         cut = range(len(ids), len(ids))
         if self._is_too_long(item, len(ids), True, options):
             cut = self._cut(ids.tolist(), 1, "")
@@ -281,22 +304,24 @@ class Tokenizer:
             kept.append((begin - moved, end - moved))
         return kept
 
-    def _ids(self, item: Sequence[int], label: str) -> NDArray[np.uint32]:
-        if isinstance(item, bytes):  # Its bytes would pass for ids.
-            raise InvalidInputError(f"{label} is bytes, not text or token ids")
-        size = self.model.vocab_size
-        try:
-            values = item.tolist() if isinstance(item, np.ndarray) else item
-            values = values if isinstance(values, list) else list(map(operator.index, values))
-            with contextlib.suppress(OverflowError):
-                # On so few values, max() takes several times as long as argmax().
-                if not (ids := as_array(values)).size or ids[ids.argmax()] < size:
-                    return ids
-            position, bad = next((i, n) for i, n in enumerate(values) if not 0 <= n < size)
-        except TypeError:
-            raise InvalidInputError(f"{label} is {item!r:.40}, not text or token ids") from None
+    def _ids(self, items: Sequence[Item]) -> Iterator[NDArray[np.uint32]]:
+        """Each item's. They are converted and checked together, as NumPy's calls are slow."""
+        lists, size = [_id_list(item) for item in items], self.model.vocab_size
+        with contextlib.suppress(TypeError, OverflowError):
+            # On a few values, max() takes several times as long as argmax().
+            if not (ids := as_array(*lists)).size or ids[ids.argmax()] < size:
+                edges = itertools.accumulate(map(len, lists), initial=0)
+                return (ids[begin:end] for begin, end in itertools.pairwise(edges))
+        item, position, bad = next(
+            (item, position, value)
+            for item, values in zip(items, lists, strict=True)
+            for position, value in enumerate(values)
+            if not (_is_integer(value) and 0 <= operator.index(value) < size)
+        )
+        if not _is_integer(bad):
+            raise _not_ids(item)
         raise InvalidInputError(
-            f"{label}: token id {bad} at position {position} is outside the vocabulary, "
+            f"{item.label}: token id {bad} at position {position} is outside the vocabulary, "
             f"which has {size} ids"
         )
 
