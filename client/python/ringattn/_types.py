@@ -72,7 +72,21 @@ class Item(NamedTuple):
     """What an output file calls it."""
 
 
-class EncodeOptions(TypedDict, total=False):
+class _TextOptions(TypedDict, total=False):
+    prompt: str | None
+    """Goes before each text. By default the checkpoint's default prompt, if it has one."""
+    prompt_name: str | None
+    """Use this one of the checkpoint's prompts."""
+    truncate: bool
+    """Cut an input at the model's limit, and do not refuse it."""
+    labels: Sequence[str] | None
+    """What errors call the inputs."""
+    execution: Execution | None
+    timeout: float | None
+    on_progress: OnProgress
+
+
+class EncodeOptions(_TextOptions, total=False):
     """The keyword arguments of `encode`."""
 
     pooling: Pooling | Literal["logprobs"]
@@ -90,24 +104,13 @@ class EncodeOptions(TypedDict, total=False):
     """Keep this many leading values of each vector, before any normalisation."""
     spans: Sequence[Spans | None] | None
     """For each input, the parts to pool: it gives one vector for each, in place of its own."""
-    prompt: str | None
-    """Goes before each text. By default the checkpoint's default prompt, if it has one."""
-    prompt_name: str | None
-    """Use this one of the checkpoint's prompts."""
     prefix: str | Sequence[int] | None
     """A text or token ids that each input follows. Results cover the input's own tokens alone.
 
     The model must be causal. The service computes the prefix once, and keeps it for later calls.
     """
-    truncate: bool
-    """Cut an input at the model's limit, and do not refuse it."""
     return_tokens: bool
     """Fill the result's `token_ids` and `token_offsets`."""
-    labels: Sequence[str] | None
-    """What errors call the inputs."""
-    execution: Execution | None
-    timeout: float | None
-    on_progress: OnProgress
     on_rows: OnRows | None
     """Gets each block of the result with its first row's index, and `values` is left empty.
 
@@ -115,33 +118,18 @@ class EncodeOptions(TypedDict, total=False):
     """
 
 
-class RerankOptions(TypedDict, total=False):
+class RerankOptions(_TextOptions, total=False):
     """The keyword arguments of `rerank`. Those of `encode` mean the same here."""
 
     raw_scores: bool
     """Give the logits, without the checkpoint's activation."""
-    prompt: str | None
-    prompt_name: str | None
-    truncate: bool
-    labels: Sequence[str] | None
-    execution: Execution | None
-    timeout: float | None
-    on_progress: OnProgress
 
 
-class ScoreOptions(TypedDict, total=False):
-    """The keyword arguments of `score`. They mean what they do for `encode`."""
+class ScoreOptions(_TextOptions, total=False):
+    """The keyword arguments of `score`. A prompt is scored too, and there is none by default."""
 
-    prompt: str | None
-    """Goes before each text, and is scored with it. There is none by default."""
-    prompt_name: str | None
     prefix: str | Sequence[int] | None
-    truncate: bool
     return_tokens: bool
-    labels: Sequence[str] | None
-    execution: Execution | None
-    timeout: float | None
-    on_progress: OnProgress
 
 
 @dataclass(frozen=True, kw_only=True)
