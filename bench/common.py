@@ -7,10 +7,13 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import ringattn
+
+T = TypeVar("T")
 
 BERT_BASE = Path(__file__).parent / "shapes" / "bert-base"
 
@@ -41,6 +44,16 @@ def in_turn(timers: list[Callable[[], float]], rounds: int) -> list[float]:
     """The median of each, after a round that warms up."""
     times = [[timer() for timer in timers] for _ in range(rounds + 1)]
     return [statistics.median(own) for own in zip(*times[1:], strict=True)]
+
+
+def with_peak_memory(client: ringattn.Client, call: Callable[[], T]) -> tuple[T, int]:
+    """Also gives the most bytes that a rank has used meanwhile."""
+    peak = 0
+    with ThreadPoolExecutor(1) as thread:
+        running = thread.submit(call)
+        while wait([running], timeout=0.05).not_done:
+            peak = max(peak, *(rank.memory_used_bytes for rank in client.status().ranks))
+    return running.result(), peak
 
 
 def check(met: bool, claim: str) -> None:

@@ -8,7 +8,7 @@ import multiprocessing
 import re
 import statistics
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,9 +17,8 @@ from typing import Any
 import numpy as np
 
 import ringattn
-from ringattn._sdk.rpc import Channel
+from common import serving
 from ringattn._types import Device, DType, Quantize
-from ringattn.internal import bench_pb2
 
 ROOT = Path(__file__).parents[1]
 PEERS = {
@@ -80,33 +79,10 @@ def default_of(model: Model) -> Model:
     return Model(model.shape, model.dtype)
 
 
-@contextlib.contextmanager
-def serve(folder: Path, model: Model, device: Device) -> Iterator[Channel]:
-    with (
-        ringattn.LocalService(
-            model=folder,
-            ranks=1,
-            device=device,
-            dtype=model.dtype,
-            quantize=model.quantize,
-            batch_invariant=model.batch_invariant,
-            random_weights=True,
-        ) as service,
-        contextlib.closing(Channel(service.address, None)) as channel,
-    ):
-        yield channel
-
-
-def ours(channel: Channel, case: Case) -> Contender:
+def ours(client: ringattn.Client, case: Case) -> Contender:
     """Makes the call that `ringattn bench encode` makes."""
-    job = bench_pb2.EncodeBench(batch=case.batch, tokens=case.tokens)
-
-    def milliseconds(seconds: float) -> float:
-        request = bench_pb2.BenchRequest(encode=job, seconds=seconds)
-        method = "/ringattn.internal.Bench/Run"
-        return float(channel.call(method, request, bench_pb2.BenchResult, None).ms)
-
-    return milliseconds
+    job = {"batch": case.batch, "tokens": case.tokens}
+    return lambda seconds: client._channel.bench(encode=job, seconds=seconds).ms
 
 
 def in_peer(function: str, *arguments: object) -> Any:
@@ -135,14 +111,17 @@ def start_peers(
 
 def start_services(
     cases: list[Case], shapes: Path, device: Device, stack: contextlib.ExitStack
-) -> dict[Model, Channel]:
+) -> dict[Model, ringattn.Client]:
     models = {case.model for case in cases}
     models |= {default_of(case.model) for case in cases if case.peer == "default"}
+
+    def start(model: Model) -> ringattn.Client:
+        flags = {name: value for name, value in vars(model).items() if name != "shape"}
+        flags |= {"model": shapes / model.shape, "ranks": 1, "device": device}
+        return stack.enter_context(serving(**flags, random_weights=True))
+
     with ThreadPoolExecutor() as threads:
-        started = threads.map(
-            lambda model: stack.enter_context(serve(shapes / model.shape, model, device)), models
-        )
-        return dict(zip(models, started, strict=True))
+        return dict(zip(models, threads.map(start, models), strict=True))
 
 
 def compare(first: Contender, second: Contender, rounds: int, seconds: float) -> list[list[float]]:
@@ -182,10 +161,7 @@ def print_cosines(checkpoint: str, device: Device) -> None:
     texts = sorted({*paragraphs, *(s for p in paragraphs for s in re.split(r"(?<=\.) ", p))})
 
     def embed(settings: dict[str, Any]) -> ringattn.EncodeResult:
-        with (
-            ringattn.LocalService(model=checkpoint, ranks=1, device=device, **settings) as service,
-            service.client() as client,
-        ):
+        with serving(model=checkpoint, ranks=1, device=device, **settings) as client:
             return client.encode(texts, truncate=True)
 
     with ThreadPoolExecutor() as threads:

@@ -4,12 +4,13 @@ import argparse
 import contextlib
 import statistics
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
 import ringattn
+from common import serving, with_peak_memory
 
 SHAPES = Path(__file__).parent / "shapes"
 LEAST_SHARE_OF_RESIDENT_SPEED = 0.95
@@ -22,10 +23,10 @@ def serve(folder: Path, budgets: list[str | None]) -> Iterator[list[ringattn.Cli
     with contextlib.ExitStack() as stack, ThreadPoolExecutor() as threads:
 
         def start(budget: str | None) -> ringattn.Client:
-            service = ringattn.LocalService(
+            service = serving(
                 model=folder, ranks=1, random_weights=True, memory_budget=budget, restart=False
             )
-            return stack.enter_context(stack.enter_context(service).client())
+            return stack.enter_context(service)
 
         yield list(threads.map(start, budgets))
 
@@ -69,12 +70,7 @@ def compare_streaming(
 def time_one_call(
     client: ringattn.Client, name: str, call: Callable[[], tuple[np.ndarray, ringattn.Report]]
 ) -> None:
-    peak = 0
-    with ThreadPoolExecutor(1) as thread:
-        running = thread.submit(call)
-        while wait([running], timeout=0.25).not_done:
-            peak = max(peak, client.status().ranks[0].memory_used_bytes)
-    values, report = running.result()
+    (values, report), peak = with_peak_memory(client, call)
     if not np.isfinite(values).all():
         raise SystemExit(f"{name} gave values that are not finite")
     print(

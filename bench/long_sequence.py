@@ -1,22 +1,17 @@
 """Attends ever longer sequences over gRPC, checks sampled rows, and reports each rank's memory."""
 
 import argparse
-from concurrent.futures import ThreadPoolExecutor, wait
 
 import ml_dtypes
 import numpy as np
 import torch
 
 import ringattn
-from common import serving
+from common import serving, with_peak_memory
 
 HEADS, HEAD_SIZE = 8, 128
 SAMPLED_ROWS = 32
 TOLERANCE = 3e-3  # Rounding to bf16 alone gives 2.3e-3.
-
-
-def used_bytes(client: ringattn.Client) -> int:
-    return max(rank.memory_used_bytes for rank in client.status().ranks)
 
 
 def sample_error(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor) -> float:
@@ -36,12 +31,8 @@ def measure(client: ringattn.Client, tokens: int, ranks: int, idle_bytes: int) -
     arrays = inputs.view(torch.int16).cpu().numpy().view(ml_dtypes.bfloat16)
     execution = ringattn.Execution(cp_size=ranks, strategy="ring")
     tensors = dict(zip("qkv", arrays, strict=True))
-    peak = 0
-    with ThreadPoolExecutor(1) as pool:
-        call = pool.submit(client.attend, tensors, execution=execution)
-        while wait([call], timeout=0.05).not_done:
-            peak = max(peak, used_bytes(client) - idle_bytes)
-    result = call.result()
+    result, peak = with_peak_memory(client, lambda: client.attend(tensors, execution=execution))
+    peak = max(peak - idle_bytes, 0)
     out = torch.from_numpy(result.out.view(np.int16)).view(torch.bfloat16)
     error = sample_error(inputs[0], inputs[1], inputs[2], out)
     print(
@@ -62,7 +53,7 @@ def main() -> None:
     options = parser.parse_args()
     torch.manual_seed(0)
     with serving(ranks=options.ranks, transport=options.transport) as client:
-        idle_bytes = used_bytes(client)
+        idle_bytes = max(rank.memory_used_bytes for rank in client.status().ranks)
         for tokens in options.tokens:
             measure(client, tokens, options.ranks, idle_bytes)
 
