@@ -223,8 +223,7 @@ int64_t KernelWorkspaceBytes(const AttentionProblem& problem, const BlockSchedul
   if (sparse) bytes += SparseBytes(problem, schedule);
   int64_t state_rows = 0;
   for (const QuerySegment& segment : schedule.queries) {
-    const int64_t rows = segment.length + kMostTileRows;
-    state_rows += sparse && problem.quantized ? rows * 3 / 2 : rows;  // A third is not used.
+    state_rows += segment.length + kMostTileRows;
     bytes += CeilDiv(segment.length, kFewestTileRows) * int64_t{sizeof(Tile)};
   }
   // The cudnn kernel always keeps statistics, and needs a state between a block's segments too.

@@ -63,9 +63,7 @@ struct StepArguments {
             static_cast<uint32_t>(tiles[tile].span_count)};
   }
 
-  // Counted in `kept_spans` if there are any, and else in `spans`.
-  constexpr KeySegment SpanAt(uint32_t index, int& hidden) const {
-    if (kept_spans == nullptr) return spans[index];
+  constexpr KeySegment KeptSpanAt(uint32_t index, int& hidden) const {
     const KeptSpan kept = kept_spans[index];
     hidden = kept.hidden;
     return spans[kept.index];

@@ -9,18 +9,19 @@ namespace ringattn::kernels::hopper {
 namespace {
 
 Variant SmallestVariantFor(const AttentionProblem& problem) {
-  for (const auto make :
-       {SageVariant64, SageVariant72, SageVariant80, SageVariant128, Variant32, Variant64,
-        ShortVariant64, Variant72, Variant80, Variant96, Variant128, Variant192}) {
+  const bool sparse = problem.block_mask.size > 0;
+  for (const auto make : {SageVariant64, SageVariant72, SageVariant80, SageVariant128, Variant32,
+                          Variant64, Variant72, Variant80, Variant96, Variant128, Variant192,
+                          SparseSageVariant64, SparseSageVariant80, SparseSageVariant128,
+                          SparseVariant64, SparseVariant96, SparseVariant128, SparseVariant192}) {
     const Variant variant = make();
-    if (problem.quantized == variant.shape.quantized &&
-        (problem.block_mask.size == 0 || variant.shape.takes_block_mask()) &&
+    if (problem.quantized == variant.shape.quantized && sparse == variant.shape.sparse &&
         problem.head_size <= variant.shape.head_size &&
         problem.v_head_size <= variant.shape.v_head_size) {
       return variant;
     }
   }
-  return Variant256();
+  return sparse ? SparseVariant256() : Variant256();
 }
 
 struct Tiling {
@@ -68,7 +69,7 @@ Tiling ChooseTiling(const DeviceInfo& device, const AttentionProblem& problem,
                     const BlockSchedule& schedule) {
   constexpr int kNarrowestForTallTiles = 8192;
   const Variant tall = SmallestVariantFor(problem);
-  if (problem.block_mask.size > 0) return {tall, 1};  // Each tile has keys of its own.
+  if (tall.shape.sparse) return {tall, 1};  // Each tile has keys of its own.
   const Variant low = tall.shape.head_size == 64 && !problem.quantized ? ShortVariant64() : tall;
   const auto meets_left_edge = [&](const QuerySegment& segment) {
     return segment.position + segment.length > problem.mask.left;

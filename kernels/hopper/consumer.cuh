@@ -95,7 +95,7 @@ class Consumer {
   template <typename Keys = cuda::KeysInOrder, int N>
   __device__ void ApplyMasks(const cuda::ScoreTile& tile, int hidden, float (&scores)[N]) const {
     cuda::ApplyMask<Keys>(step_.scoring.mask, tile, scores);
-    if constexpr (kShape.takes_block_mask()) {
+    if constexpr (kShape.sparse) {
       cuda::ApplyBlockMask<Keys>(hidden, warpgroup_, tile, scores);
     }
   }

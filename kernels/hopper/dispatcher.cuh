@@ -61,7 +61,7 @@ class Dispatcher {
   }
 
   __device__ cuda::KeptItem ItemAt(int index) const {
-    if (IsSparse<kShape>(step_)) return step_.kept_items[index];
+    if (kShape.sparse) return step_.kept_items[index];
     const Item at = arguments_.order.At(index);
     return step_.WholeItem(at.tile, at.head);
   }
@@ -69,19 +69,21 @@ class Dispatcher {
   // In 16 bits, a work ends with the span that brings it to kLongestSum keys. A block mask's spans
   // count as full.
   __device__ uint32_t EndOfWork(uint32_t first, uint32_t end) const {
-    if (kShape.quantized) return end;
-    if (IsSparse<kShape>(step_))
+    if constexpr (kShape.quantized) {
+      return end;
+    } else if constexpr (kShape.sparse) {
       return first + min(end - first, uint32_t{kLongestSum / kSparseTile});
-    for (int keys = 0; first < end && keys < kLongestSum; ++first)
-      keys += step_.spans[first].length;
-    return first;
+    } else {
+      for (int keys = 0; first < end && keys < kLongestSum;) keys += step_.spans[first++].length;
+      return first;
+    }
   }
 
   __device__ void DispatchItem(const cuda::KeptItem& item) {
     const Tile& tile = step_.tiles[item.tile];
     const int head = item.head;
     // The state stays as it is.
-    if (IsSparse<kShape>(step_) && item.count == 0 && tile.resume && !tile.finish) return;
+    if (kShape.sparse && item.count == 0 && tile.resume && !tile.finish) return;
     const uint32_t end = item.first + item.count;
     uint32_t next = item.first;
     do {

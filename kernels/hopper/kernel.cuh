@@ -17,6 +17,7 @@ __global__ void __launch_bounds__((Size::kShape.consumers + 1) * kWarpgroup, 1)
     Attention(const __grid_constant__ Arguments arguments) {
   constexpr TileShape kShape = Size::kShape;
   static_assert(kShape.consumers == 2 || kShape.consumers == 3, "the register split below");
+  static_assert(!kShape.sparse || kShape.rows() == kSparseTile);
   static_assert(sizeof(Shared<kShape>) <= 227 * 1024);
   extern __shared__ __align__(1024) unsigned char memory[];
   auto& shared = *reinterpret_cast<Shared<kShape>*>(memory);

@@ -60,7 +60,7 @@ void StartAtPages(std::vector<KeySegment>& spans) {
 }
 
 TileSchedule CutFor(const AttentionProblem& problem, const BlockSchedule& schedule, int tile_rows) {
-  if (problem.block_mask.size > 0) return CutAtBlocks(schedule, problem, kSparseTile, kSparseTile);
+  if (problem.block_mask.size > 0) return CutAtBlocks(schedule, problem, tile_rows, kSparseTile);
   TileSchedule tiles = CutIntoTiles(schedule, problem.mask, tile_rows);
   // In 8 bits, each tile of keys has its own sum already.
   problem.quantized ? StartAtPages(tiles.spans) : CutLongSpans(tiles);
@@ -156,7 +156,7 @@ class Launcher final : public BlockKernel {
             schedule.tiles.begin() + schedule.step_starts[step + 1]};
   }
 
-  bool sparse() const { return plan_.problem().block_mask.size > 0; }
+  bool sparse() const { return variant_.shape.sparse; }
 
   // As the dispatcher counts them, if a block mask keeps them all.
   int64_t KeysOf(const Tile& tile) const {

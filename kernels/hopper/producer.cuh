@@ -36,8 +36,8 @@ class Producer {
     bool asked = false;
     const auto load_k = [&] {
       LoadK(work);
-      const int spans_ahead = IsSparse<kShape>(step_) ? kLead - 1 : 0;  // Each is about a tile.
-      if (asked || work.spans_left > spans_ahead || span.length > kLead * kShape.keys) return;
+      constexpr int kSpansAhead = kShape.sparse ? kLead - 1 : 0;  // Each is about a tile.
+      if (asked || work.spans_left > kSpansAhead || span.length > kLead * kShape.keys) return;
       if (Lane() == 0) shared_.keys_wanted.Arrive();
       asked = true;
     };
@@ -57,7 +57,7 @@ class Producer {
   // Loads the first tile of the work's span.
   __device__ void LoadK(const KeyWork& work) {
     const KeySegment& span = work.span;
-    const int hidden = kShape.takes_block_mask() ? work.hidden : 0;
+    const int hidden = kShape.sparse ? work.hidden : 0;
     const int slot = k_stage_.slot;
     shared_.k_empty[slot].Wait(k_stage_.lap ^ 1);
     k_stage_.Advance();

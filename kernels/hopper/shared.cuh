@@ -21,18 +21,13 @@ struct KeyWork {
   int query_position;
   KeySegment span;
   int hidden;          // As a KeptSpan's.
-  uint32_t next_span;  // For StepArguments::SpanAt.
+  uint32_t next_span;  // For SpanAt.
   int spans_left;
 };
 
 template <TileShape kShape>
-__device__ inline bool IsSparse(const cuda::StepArguments& step) {
-  return kShape.takes_block_mask() && step.kept_spans != nullptr;
-}
-
-template <TileShape kShape>
 __device__ inline KeySegment SpanAt(const cuda::StepArguments& step, uint32_t index, int& hidden) {
-  return kShape.takes_block_mask() ? step.SpanAt(index, hidden) : step.spans[index];
+  return kShape.sparse ? step.KeptSpanAt(index, hidden) : step.spans[index];
 }
 
 __device__ inline int ConsumerWarp() { return static_cast<int>(threadIdx.x - kWarpgroup) / 32; }

@@ -18,12 +18,11 @@ struct TileShape {
   bool q_in_registers;     // Saves a third of Q.K's reads from shared memory, where they are free.
   bool stages_state;       // Moves results through shared memory, where there is room.
   bool quantized = false;  // Reads 8-bit pages.
+  bool sparse = false;     // Takes its items and their spans from a SpanLister.
 
   constexpr int rows() const { return 64 * consumers; }
   constexpr int v_rows() const { return quantized ? v_head_size : keys; }  // That TMA loads.
   constexpr int warps() const { return 4 * consumers; }
-  // Tiles are then kSparseTile rows high. In 8 bits a third consumer can stand by.
-  constexpr bool takes_block_mask() const { return rows() == kSparseTile || quantized; }
   // Each row's accumulator, reference and sum.
   constexpr int state_floats() const { return rows() * (v_head_size + 2); }
   // A warp's part of the state must start where TMA's swizzle pattern does.
@@ -64,5 +63,15 @@ Variant SageVariant64();
 Variant SageVariant72();
 Variant SageVariant80();
 Variant SageVariant128();
+
+Variant SparseVariant64();
+Variant SparseVariant96();
+Variant SparseVariant128();
+Variant SparseVariant192();
+Variant SparseVariant256();
+
+Variant SparseSageVariant64();
+Variant SparseSageVariant80();
+Variant SparseSageVariant128();
 
 }  // namespace ringattn::kernels::hopper

@@ -70,7 +70,9 @@ class KeyCursor {
 
   __device__ void Advance(const cuda::StepArguments& step) {
     rest_ = {rest_.row + kKeys, rest_.length - kKeys, rest_.position + kKeys};
-    if (done() && next_ < end_) rest_ = step.SpanAt(next_++, hidden_);
+    if (!done() || next_ == end_) return;
+    rest_ = step.kept_spans == nullptr ? step.spans[next_] : step.KeptSpanAt(next_, hidden_);
+    ++next_;
   }
 
  private:

@@ -165,6 +165,7 @@ TEST_P(AttentionKernel, BlockMaskAtEveryHeadSize) {
     for (const int block_size : {64, 128}) {
       AttentionSpec spec = Spec(DType::kBF16, size, {601, 0, 130});
       spec.block_mask = RandomBlockMask(spec, block_size, 2, 0.4, size);
+      if (size == 192) spec.v_head_size = 128;
       SCOPED_TRACE(block_size);
       Check(spec);
     }
