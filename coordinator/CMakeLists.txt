@@ -8,7 +8,8 @@ ringattn_library(ringattn_coordination
           jobs/attend_job.cc jobs/batch_runner.cc jobs/bench_job.cc jobs/client_transfer.cc
           jobs/context_jobs.cc jobs/encode_job.cc jobs/kserve_job.cc jobs/plan_job.cc jobs/report.cc
           jobs/row_owners.cc jobs/short_encode.cc jobs/transfer_plan.cc requests/attend_request.cc
-          requests/bench_request.cc requests/context_request.cc requests/encode_request.cc
+          requests/bench_request.cc requests/block_mask_request.cc
+          requests/context_request.cc requests/encode_request.cc
           requests/footprint.cc requests/kserve_request.cc requests/plugin_config.cc
           requests/request_limits.cc scheduling/backlog.cc scheduling/batcher.cc
           scheduling/contexts.cc scheduling/cost.cc scheduling/memory.cc scheduling/placement.cc

@@ -1,8 +1,30 @@
 #include "daemon/wire.h"
 
+#include <memory>
+#include <utility>
+
 #include "absl/strings/str_cat.h"
 
 namespace ringattn::daemon {
+namespace {
+
+using Triples = google::protobuf::RepeatedField<int64_t>;
+
+std::vector<TokenRange> RangesOf(const Triples& triples) {
+  std::vector<TokenRange> shard;
+  for (int at = 0; at + 2 < triples.size(); at += 3) {
+    internal::AppendTokens(shard, triples[at], triples[at + 1], triples[at + 2]);
+  }
+  return shard;
+}
+
+void AddRanges(const std::vector<TokenRange>& shard, Triples& triples) {
+  for (const TokenRange& range : shard) {
+    for (const int64_t value : {range.sequence, range.position, range.length}) triples.Add(value);
+  }
+}
+
+}  // namespace
 
 static_assert(static_cast<int>(DType::kBF16) + 1 == v1::DTYPE_BF16);
 static_assert(static_cast<int>(KernelKind::kCudnn) == v1::KERNEL_CUDNN);
@@ -105,15 +127,32 @@ internal::Rates ToProto(const internal::Hardware& hardware) {
 }
 
 internal::Layout LayoutOf(const internal::Task& task) {
-  return {
+  internal::Layout layout = {
       .mesh = {.head_groups = task.head_groups(), .ring_size = task.ring_size()},
-      .order = task.zigzag() ? internal::TokenOrder::kZigzag : internal::TokenOrder::kContiguous};
+      .order = task.zigzag() ? internal::TokenOrder::kZigzag : internal::TokenOrder::kContiguous,
+      .head_order = {task.head_order().begin(), task.head_order().end()},
+      .head_starts = {task.head_starts().begin(), task.head_starts().end()}};
+  if (task.shards().empty()) return layout;
+  Shards shards;
+  for (const internal::Shard& shard : task.shards()) {
+    shards.queries.push_back(RangesOf(shard.queries()));
+    shards.keys.push_back(RangesOf(shard.keys()));
+  }
+  layout.shards = std::make_shared<const Shards>(std::move(shards));
+  return layout;
 }
 
 void SetLayout(const internal::Layout& layout, internal::Task& task) {
   task.set_head_groups(layout.mesh.head_groups);
   task.set_ring_size(layout.mesh.ring_size);
   task.set_zigzag(layout.order == internal::TokenOrder::kZigzag);
+  task.mutable_head_order()->Assign(layout.head_order.begin(), layout.head_order.end());
+  task.mutable_head_starts()->Assign(layout.head_starts.begin(), layout.head_starts.end());
+  for (int rank = 0; layout.shards && rank < layout.mesh.ranks(); ++rank) {
+    internal::Shard& shard = *task.add_shards();
+    AddRanges(layout.shards->queries[rank], *shard.mutable_queries());
+    AddRanges(layout.shards->keys[rank], *shard.mutable_keys());
+  }
 }
 
 }  // namespace ringattn::daemon

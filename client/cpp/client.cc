@@ -292,6 +292,27 @@ std::optional<absl::Duration> RetryAfter(const absl::Status& status) {
   return absl::Milliseconds(milliseconds);
 }
 
+absl::StatusOr<v1::BlockMask> PackBlockMask(std::span<const uint8_t> kept, int heads,
+                                            int64_t query_blocks, int64_t key_blocks,
+                                            int block_size) {
+  if (std::min<int64_t>({heads, query_blocks, key_blocks}) < 0 ||
+      1.0 * heads * query_blocks * key_blocks != static_cast<double>(kept.size())) {
+    return absl::InvalidArgumentError(absl::StrCat("block_mask has ", kept.size(),
+                                                   " values, but its shape is [", heads, ", ",
+                                                   query_blocks, ", ", key_blocks, "]"));
+  }
+  v1::BlockMask mask;
+  mask.set_block_size(block_size);
+  for (const int64_t size : {int64_t{heads}, query_blocks, key_blocks}) mask.add_shape(size);
+  std::string& bits = *mask.mutable_bits();
+  for (int64_t column = 0; const uint8_t value : kept) {
+    if (column % 8 == 0) bits.push_back(0);
+    if (value != 0) bits.back() |= static_cast<char>(1 << column % 8);
+    if (++column == key_blocks) column = 0;
+  }
+  return mask;
+}
+
 struct Client::Connection {
   enum class Repeat : bool { kNever, kAfterLoss };
 
@@ -410,6 +431,10 @@ absl::StatusOr<AttendResult> Client::Attend(const v1::AttendHeader& header,
   };
   ASSIGN_OR_RETURN(AttendResult result,
                    connection_->Run(options, Connection::Repeat::kAfterLoss, attempt));
+  if (header.has_block_mask() && !result.report.has_density()) {
+    return absl::UnimplementedError(
+        "block_mask is set, but the service is of a release that takes none");
+  }
   NoteNonFinite(header.options(), header.input_lengths(), result);
   return result;
 }

@@ -10,6 +10,8 @@
 namespace ringattn::client {
 namespace {
 
+constexpr int kSmallestBlock = 64;
+
 bool IsFinite(v1::DType dtype, std::span<const std::byte> values) {
   // The exponent lies in each value's last two bytes.
   const size_t size = dtype == v1::DTYPE_F32 ? 4 : 2;
@@ -61,7 +63,8 @@ absl::Status AllocateResults(const v1::ResultHeader& header, AttendResult& resul
 void NoteNonFinite(const v1::AttentionOptions& options, const v1::Lengths& lengths,
                    AttendResult& result) {
   const std::vector<int64_t>& shape = result.lse.shape;
-  if (!(options.causal() || options.has_window()) || result.out.data.empty()) return;
+  const bool blocks = result.report.has_density();
+  if (!(options.causal() || options.has_window() || blocks) || result.out.data.empty()) return;
   const bool padded = shape.size() == 3;
   const int64_t tokens = shape[shape.size() - 2];
   const int64_t rows = padded ? shape[0] * tokens : tokens;
@@ -84,6 +87,7 @@ void NoteNonFinite(const v1::AttentionOptions& options, const v1::Lengths& lengt
                          (options.causal() ? 0 : std::min(options.window().right(), rows));
     for (int64_t row = 0; row < rows; row += step) check(row);
   }
+  for (int64_t row = 0; blocks && row < rows; row += kSmallestBlock) check(row);
   if (finite) return;
   result.report.add_notes(
       "warning: the result holds NaN or infinity. Such a value in K or V also spoils nearby rows "

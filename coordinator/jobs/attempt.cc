@@ -9,6 +9,7 @@
 #include "coordinator/jobs/report.h"
 #include "daemon/log.h"
 #include "daemon/wire.h"
+#include "daemon/wire_mask.h"
 
 namespace ringattn::coordinator {
 namespace {
@@ -98,6 +99,7 @@ absl::Status Attempt::Assign(int rank, internal::Task task) {
   daemon::SetLayout(layout(), task);
   task.set_kernel(job_.execution.kernel());
   *task.mutable_attention() = daemon::ToProto(*reservation_.placement->precision.spec());
+  daemon::AddBlockMask(job_.spec, *task.mutable_attention());
   task.set_bias_dtype(daemon::ToProto(job_.bias_dtype));
   internal::TaskCommand command;
   *command.mutable_task() = std::move(task);

@@ -220,7 +220,8 @@ absl::StatusOr<v1::Report> RunAttend(const Caller& caller, const v1::AttendHeade
   ASSIGN_OR_RETURN(const auto attempt, Attempt::Start(caller, job));
   internal::Task task;
   task.mutable_attend();
-  const std::vector<Run> keys = RowOwners(job.spec->kv_lengths, job.padded_keys, attempt->layout());
+  const std::vector<Run> keys =
+      RowOwners(job.spec->kv_lengths, job.padded_keys, attempt->layout(), internal::Side::kKey);
   ASSIGN_OR_RETURN(v1::Report report, RunWithTensors(caller, stream, job, keys, task, *attempt));
   cluster.metrics.CountTokens("Attend",
                               std::reduce(job.spec->lengths.begin(), job.spec->lengths.end()));

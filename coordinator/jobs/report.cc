@@ -8,6 +8,7 @@
 #include "daemon/wire.h"
 #include "kernels/capabilities.h"
 #include "ringattn/plan/context_plan.h"
+#include "ringattn/plan/kept_blocks.h"
 #include "ringattn/plan/workspace.h"
 
 namespace ringattn::coordinator {
@@ -76,6 +77,7 @@ v1::Report ReportOf(const Job& job, const Reservation& reservation,
   report.set_transport(reservation.epoch->transport);
   ReportKernel(daemon::FromProto(job.execution.kernel()), computed, report);
   placement.precision.Report(report);
+  if (job.spec.kept_blocks()) report.set_density(job.spec.kept_blocks()->density());
   if (job.model != nullptr) ReportWeights(job.model->description(), report);
   report.mutable_ranks()->Add(reservation.ranks.begin(), reservation.ranks.end());
   if (job.has_context()) {

@@ -5,14 +5,18 @@
 namespace ringattn::coordinator {
 
 std::vector<Run> RowOwners(std::span<const int64_t> lengths, int64_t padded_length,
-                           const internal::Layout& layout) {
+                           const internal::Layout& layout, internal::Side side) {
   std::vector<int64_t> starts = {0};
   for (const int64_t length : lengths) {
     starts.push_back(starts.back() + std::max(length, padded_length));
   }
   std::vector<std::pair<int64_t, Run>> placed;  // By first row.
   for (int rank = 0; rank < layout.mesh.ranks(); ++rank) {
-    for (const TokenRange& range : internal::ShardOf(lengths, layout, rank)) {
+    const std::vector<TokenRange> shard = !layout.shards ? internal::ShardOf(lengths, layout, rank)
+                                          : side == internal::Side::kKey
+                                              ? layout.shards->keys[rank]
+                                              : layout.shards->queries[rank];
+    for (const TokenRange& range : shard) {
       placed.emplace_back(starts[range.sequence] + range.position, Run{rank, range.length});
     }
   }

@@ -22,7 +22,8 @@ struct Run {
 // A tensor's rows from first to last. Each rank's come in the order of its shard, so a shard is
 // simply its runs end to end. Every sequence takes up `padded_length` rows, unless that is 0.
 std::vector<Run> RowOwners(std::span<const int64_t> lengths, int64_t padded_length,
-                           const internal::Layout& layout);
+                           const internal::Layout& layout,
+                           internal::Side side = internal::Side::kQuery);
 
 // Walks a tensor's bytes.
 class OwnerCursor {

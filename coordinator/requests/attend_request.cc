@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_join.h"
 #include "base/status_macros.h"
+#include "coordinator/requests/block_mask_request.h"
 #include "coordinator/requests/plugin_config.h"
 #include "coordinator/requests/request_limits.h"
 #include "daemon/wire.h"
@@ -81,6 +82,9 @@ absl::StatusOr<int64_t> BytesOf(const Tensor& tensor) {
 absl::StatusOr<Tensors> FindTensors(const v1::AttendHeader& header) {
   Tensors tensors;
   for (const Tensor& tensor : header.tensors()) {
+    if (tensor.name() == "block_mask") {
+      return Invalid("tensors has 'block_mask', but that goes in the header's field of the name");
+    }
     const auto* known = std::ranges::find_if(
         kKnownTensors, [&](const KnownTensor& entry) { return tensor.name() == entry.name; });
     if (known == kKnownTensors.end()) {
@@ -286,6 +290,9 @@ absl::StatusOr<AttendJob> ParseAttend(const v1::AttendHeader& header, int ranks)
   RETURN_IF_ERROR(ReadLengths(header, tensors, spec));
   RETURN_IF_ERROR(ReadBias(tensors, options.max_distance(), spec));
   ASSIGN_OR_RETURN(internal::ValidSpec valid, internal::ValidSpec::From(std::move(spec)));
+  if (header.has_block_mask()) {
+    ASSIGN_OR_RETURN(valid, WithBlockMask(valid, header.block_mask()));
+  }
 
   AttendJob job = {{std::move(valid), header.execution()}, tensors.inputs};
   job.results = DescribeResults(tensors, *job.spec);

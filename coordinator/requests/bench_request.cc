@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/status_macros.h"
+#include "coordinator/requests/block_mask_request.h"
 #include "coordinator/requests/encode_request.h"
 #include "coordinator/requests/request_limits.h"
 #include "daemon/wire.h"
@@ -84,7 +85,10 @@ absl::StatusOr<internal::ValidSpec> BenchSpec(const internal::AttendBench& bench
   } else if (!bench.bias().empty()) {
     return Invalid("bias is ", Quoted(bench.bias()), ", but must be t5 or alibi");
   }
-  return internal::ValidSpec::From(std::move(spec));
+  ASSIGN_OR_RETURN(internal::ValidSpec valid, internal::ValidSpec::From(std::move(spec)));
+  if (bench.has_density()) return WithRandomBlockMask(valid, bench.density(), bench.block_size());
+  if (bench.block_size() == 0) return valid;
+  return Invalid("block_size is ", bench.block_size(), ", but density is unset");
 }
 
 absl::StatusOr<Job> ParseBench(const internal::BenchRequest& request,

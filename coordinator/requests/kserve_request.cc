@@ -10,7 +10,10 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "base/status_macros.h"
+#include "coordinator/requests/attend_request.h"
+#include "coordinator/requests/block_mask_request.h"
 #include "coordinator/requests/request_limits.h"
+#include "ringattn/plan/kept_blocks.h"
 
 namespace ringattn::coordinator {
 namespace {
@@ -25,6 +28,7 @@ struct Input {
   std::string_view bytes;
 
   bool integral() const { return tensor->datatype().starts_with("INT"); }
+  bool one_byte() const { return tensor->datatype() == "BOOL" || tensor->datatype() == "UINT8"; }
   std::string HasShape() const {
     return absl::StrCat(tensor->name(), " has shape [", absl::StrJoin(tensor->shape(), ", "), "]");
   }
@@ -48,11 +52,11 @@ absl::Status CheckInput(const Input& input) {
   if (tensor.parameters().contains("shared_memory_region")) {
     return Invalid(tensor.name(), " is in a shared_memory_region, but must be in the request");
   }
-  const std::map<std::string, double> sizes = {
-      {"FP32", 4}, {"FP16", 2}, {"BF16", 2}, {"INT32", 4}, {"INT64", 8}};
+  const std::map<std::string, double> sizes = {{"FP32", 4},  {"FP16", 2}, {"BF16", 2}, {"INT32", 4},
+                                               {"INT64", 8}, {"BOOL", 1}, {"UINT8", 1}};
   if (!sizes.contains(tensor.datatype())) {
     return Invalid(tensor.name(), " has datatype ", Quoted(tensor.datatype()),
-                   ", but the types are FP32, FP16, BF16, INT32 and INT64");
+                   ", but the types are FP32, FP16, BF16, INT32, INT64, BOOL and UINT8");
   }
   RETURN_IF_ERROR(CheckRange(tensor.name() + "'s number of dimensions", tensor.shape_size(), 1, 4));
   double bytes = sizes.at(tensor.datatype());  // Exact wherever it could match.
@@ -61,6 +65,10 @@ absl::Status CheckInput(const Input& input) {
     bytes *= static_cast<double>(size);
   }
   if (bytes == static_cast<double>(input.bytes.size())) return absl::OkStatus();
+  if (input.one_byte() && input.bytes.empty()) {
+    return Invalid(tensor.name(), " is ", tensor.datatype(),
+                   ", so it must come in raw_input_contents");
+  }
   return Invalid(input.HasShape(), " of ", tensor.datatype(), ", but ", input.bytes.size(),
                  " bytes");
 }
@@ -80,7 +88,8 @@ absl::StatusOr<std::map<std::string, Input>> FindInputs(const ModelInferRequest&
                      absl::StrJoin(names, ", "));
     }
     const Input input = {&tensor, raw > 0 ? request.raw_input_contents(index) : ContentsOf(tensor)};
-    RETURN_IF_ERROR(CheckInput(input));
+    // A mask of another type is refused later, with the shape that it should have.
+    if (tensor.name() != "block_mask" || input.one_byte()) RETURN_IF_ERROR(CheckInput(input));
     if (!inputs.emplace(tensor.name(), input).second) {
       return Invalid("inputs has '", tensor.name(), "' twice");
     }
@@ -166,10 +175,10 @@ bool IsParameter(const FieldDescriptor& field) {
 }
 
 // Each parameter sets the field of its name, so the two protocols always have the same options.
-absl::Status SetParameters(const ModelInferRequest& request, Message& options,
-                           v1::Execution& execution) {
+absl::Status SetParameters(const ModelInferRequest& request,
+                           std::initializer_list<Message*> messages) {
   std::map<std::string, std::pair<const FieldDescriptor*, Message*>> known;
-  for (Message* message : {&options, static_cast<Message*>(&execution)}) {
+  for (Message* message : messages) {
     for (int index = 0; index < message->GetDescriptor()->field_count(); ++index) {
       const FieldDescriptor* field = message->GetDescriptor()->field(index);
       if (IsParameter(*field)) known[field->name()] = {field, message};
@@ -184,6 +193,22 @@ absl::Status SetParameters(const ModelInferRequest& request, Message& options,
                      absl::StrJoin(known, ", ", key));
     }
   }
+  return absl::OkStatus();
+}
+
+absl::Status AddBlockMask(const Input& input, int32_t block_size, v1::AttendHeader& header) {
+  ASSIGN_OR_RETURN(const int size, BlockSizeOf(block_size));
+  ASSIGN_OR_RETURN(const AttendJob unmasked, ParseAttend(header, kMaxRanks));
+  if (!input.one_byte()) {
+    return Invalid("block_mask has datatype ", Quoted(input.tensor->datatype()),
+                   ", but must be BOOL or UINT8 ", internal::WantedMaskShape(*unmasked.spec, size));
+  }
+  RETURN_IF_ERROR(internal::CheckMaskShape(*unmasked.spec, size, input.tensor->shape()));
+  v1::BlockMask& mask = *header.mutable_block_mask();
+  mask.set_block_size(size);
+  *mask.mutable_shape() = input.tensor->shape();
+  mask.set_bits(internal::KeptBlocks::Pack(
+      {reinterpret_cast<const uint8_t*>(input.bytes.data()), input.bytes.size()}, mask.shape(2)));
   return absl::OkStatus();
 }
 
@@ -226,11 +251,14 @@ const char* KServeName(v1::DType dtype) {
 absl::StatusOr<AttentionInference> ParseAttentionInference(const ModelInferRequest& request) {
   ASSIGN_OR_RETURN(const auto inputs,
                    FindInputs(request, {"q", "k", "v", "qkv", "input_lengths", "kv_lengths",
-                                        "relative_attention_bias", "alibi_slopes"}));
+                                        "relative_attention_bias", "alibi_slopes", "block_mask"}));
   AttentionInference inference;
   v1::AttendHeader& header = inference.header;
-  RETURN_IF_ERROR(SetParameters(request, *header.mutable_options(), *header.mutable_execution()));
+  v1::BlockMask mask;
+  RETURN_IF_ERROR(
+      SetParameters(request, {header.mutable_options(), header.mutable_execution(), &mask}));
   for (const auto& [name, input] : inputs) {
+    if (name == "block_mask") continue;
     if (name.ends_with("_lengths")) {
       RETURN_IF_ERROR(CheckIntegers(input, 1, "[batch]"));
       RETURN_IF_ERROR(CheckRange("the size of " + name, input.tensor->shape(0), 1, kMaxSequences));
@@ -241,7 +269,7 @@ absl::StatusOr<AttentionInference> ParseAttentionInference(const ModelInferReque
       }
       continue;
     }
-    if (input.integral()) {
+    if (input.integral() || input.one_byte()) {
       return Invalid(name, " is ", input.tensor->datatype(), ", but must be FP32, FP16 or BF16");
     }
     v1::TensorInfo& info = *header.add_tensors();
@@ -251,6 +279,11 @@ absl::StatusOr<AttentionInference> ParseAttentionInference(const ModelInferReque
       if (input.tensor->datatype() == KServeName(dtype)) info.set_dtype(dtype);
     }
     inference.bytes[name] = input.bytes;
+  }
+  if (inputs.contains("block_mask")) {
+    RETURN_IF_ERROR(AddBlockMask(inputs.at("block_mask"), mask.block_size(), header));
+  } else if (request.parameters().contains("block_size")) {
+    return Invalid("parameters has block_size, but inputs has no 'block_mask'");
   }
   return inference;
 }
@@ -277,7 +310,7 @@ absl::StatusOr<EncoderInference> ParseEncoderInference(const ModelInferRequest& 
     if (output.name() == "logits") encode.set_pooling(v1::POOLING_LOGITS);
     if (output.name() == "scores") encode.set_pooling(v1::POOLING_SCORES);
   }
-  RETURN_IF_ERROR(SetParameters(request, encode, *encode.mutable_execution()));
+  RETURN_IF_ERROR(SetParameters(request, {&encode, encode.mutable_execution()}));
   for (int64_t row = 0; row < ids.tensor->shape(0); ++row) {
     ASSIGN_OR_RETURN(const int64_t first,
                      ReadRow(ids, optional("attention_mask"), optional("token_type_ids"), row,

@@ -6,6 +6,7 @@
 #include "coordinator/requests/encode_request.h"
 #include "coordinator/scheduling/fair_queue.h"
 #include "kernels/arithmetic.h"
+#include "ringattn/plan/kept_blocks.h"
 #include "ringattn/plan/plan.h"
 
 namespace ringattn::coordinator {
@@ -25,6 +26,11 @@ constexpr Tuning TuningFor(DeviceKind device) {
 
 constexpr double kSliceSeconds = 0.02;
 
+double FlopsPerPair(const internal::ValidSpec& spec) {
+  return 2.0 * spec->heads * (spec->head_size + spec->v_head_size);
+}
+
+// It leaves out any block mask.
 double FlopsOver(const internal::ValidSpec& spec, std::span<const int64_t> lengths,
                  std::span<const int64_t> kv_lengths) {
   double pairs = 0;
@@ -33,12 +39,13 @@ double FlopsOver(const internal::ValidSpec& spec, std::span<const int64_t> lengt
     const int64_t keys = kv_lengths[i];
     pairs += internal::VisiblePairs(spec.mask(), {keys - queries, queries}, {0, keys});
   }
-  return 2 * pairs * spec->heads * (spec->head_size + spec->v_head_size);
+  return pairs * FlopsPerPair(spec);
 }
 
 }  // namespace
 
 double AttentionFlops(const internal::ValidSpec& spec) {
+  if (spec.kept_blocks()) return spec.kept_blocks()->pairs() * FlopsPerPair(spec);
   return FlopsOver(spec, spec->lengths, spec->kv_lengths);
 }
 

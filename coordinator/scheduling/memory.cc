@@ -93,8 +93,10 @@ int64_t BytesOn(int rank, const Job& job, const ValidSpec& spec, const Layout& l
                 DeviceKind device) {
   if (job.kind == Job::Kind::kEncode) return EncodeBytes(job, spec, layout, rank);
   if (job.kind == Job::Kind::kAttend) {
-    return TensorBytes(spec, RowsOn(spec->lengths, layout, rank),
-                       RowsOn(spec->kv_lengths, layout, rank)) +
+    const auto rows = [&](internal::Side side) {
+      return internal::CountRows(internal::ShardOf(spec, side, layout, rank));
+    };
+    return TensorBytes(spec, rows(internal::Side::kQuery), rows(internal::Side::kKey)) +
            internal::ExecutorBytes(spec, layout, rank, /*strided=*/false);
   }
   const internal::Paging paging(job.context_tokens, layout.mesh.ranks());

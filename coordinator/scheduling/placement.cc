@@ -51,8 +51,9 @@ absl::Status ChooseMesh(const Job& job, const Epoch& epoch, int64_t budget, Plac
       }
     }
   }
-  return Measure(job, epoch, ChooseLayout(spec, std::max(ranks, job.ring_share), strategy),
-                 placement);
+  internal::Layout layout = ChooseLayout(spec, std::max(ranks, job.ring_share), strategy);
+  if (job.ring_share > 0) layout.head_order = layout.head_starts = {};  // It stands in for equals.
+  return Measure(job, epoch, layout, placement);
 }
 
 }  // namespace

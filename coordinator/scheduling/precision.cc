@@ -35,7 +35,8 @@ Precision::Precision(const internal::ValidSpec& exact, const v1::Execution& exec
   if (obstacle_) return;
   AttentionSpec spec = *exact;
   spec.sage = sage;
-  absl::StatusOr<internal::ValidSpec> valid = internal::ValidSpec::From(std::move(spec));
+  absl::StatusOr<internal::ValidSpec> valid =
+      internal::ValidSpec::From(std::move(spec), exact.kept_blocks());
   if (valid.ok()) {
     quantised_ = *std::move(valid);
   } else {

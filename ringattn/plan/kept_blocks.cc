@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "base/status_macros.h"
 #include "ringattn/plan/plan.h"
 #include "ringattn/plan/problem.h"
 
@@ -89,6 +90,7 @@ KeptBlocks::KeptBlocks(const ValidSpec& spec, std::string bits)
     const QuerySegment queries = SegmentOf(spec, {sequence, 0, spec->lengths[sequence]});
     const RowRun keys = {0, spec->kv_lengths[sequence]};
     pairs_ += Pairs(queries, keys);
+    unmasked_pairs_ += VisiblePairs(mask_, {queries.position, queries.length}, keys);
     for (int head = 0; head < shape_.heads && queries.length > 0; ++head) {
       const char* const plane = PlaneOf(head);
       head_blocks_[head] += SumBlocks({&plane, 1}, queries, keys);
@@ -209,7 +211,8 @@ std::vector<RowRun> KeptBlocks::SeenKeys(const QuerySegment& queries, int64_t ke
   return runs;
 }
 
-absl::StatusOr<ValidSpec> WithKeptBlocks(const ValidSpec& spec, std::string bits) {
+absl::StatusOr<ValidSpec> WithKeptBlocks(AttentionSpec given, std::string bits) {
+  ASSIGN_OR_RETURN(const ValidSpec spec, ValidSpec::From(std::move(given)));
   const BlockMask mask = spec->block_mask.value_or(BlockMask{});
   const int64_t bytes = mask.heads * mask.query_blocks * KeptBlocks::RowBytes(mask.key_blocks);
   if (!spec->block_mask || std::ssize(bits) != bytes) {

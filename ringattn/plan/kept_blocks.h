@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/types/span.h"
 #include "kernels/arithmetic.h"
 #include "kernels/block_attention.h"
 #include "ringattn/plan/sharding.h"
@@ -17,6 +18,14 @@ namespace ringattn::internal {
 
 // Kernels are fastest under a block mask if runs of queries and keys start at multiples of this.
 inline constexpr int64_t kMaskedRunAlignment = 128;
+
+absl::Status CheckBlockSize(int size);
+
+// These take a good block size, and a spec with good heads and lengths. The error has the shape
+// that is wanted, which reads like "[8 or 1, 5, 5] for 600 queries and 600 keys in blocks of 128".
+std::string WantedMaskShape(const AttentionSpec& spec, int block_size);
+absl::Status CheckMaskShape(const AttentionSpec& spec, int block_size,
+                            absl::Span<const int64_t> shape);
 
 kernels::QuerySegment SegmentOf(const ValidSpec& spec, const TokenRange& queries);
 
@@ -56,8 +65,10 @@ class KeptBlocks {
   double Pairs(const kernels::QuerySegment& queries, RowRun keys) const;
   double Pairs(const kernels::QuerySegment& queries, RowRun keys, int head) const;
 
-  // Of the whole job: the mean head's pairs, and the blocks of one of the job's heads.
+  // Of the whole job: the mean head's pairs, their share of those that the other masks keep, and
+  // the blocks of one of the job's heads.
   double pairs() const { return pairs_; }
+  double density() const { return unmasked_pairs_ > 0 ? pairs_ / unmasked_pairs_ : 1; }
   double BlocksOfHead(int head) const { return head_blocks_[shape_.heads == 1 ? 0 : head]; }
 
   // The positions of the keys that some query sees in some head, of a sequence with so many. The
@@ -85,9 +96,10 @@ class KeptBlocks {
   std::vector<const char*> head_counts_;  // Digits: how many heads keep each block.
   std::vector<double> head_blocks_;
   double pairs_ = 0;
+  double unmasked_pairs_ = 0;
 };
 
 // The spec with these values of its block mask, in the form of KeptBlocks, or INVALID_ARGUMENT.
-absl::StatusOr<ValidSpec> WithKeptBlocks(const ValidSpec& spec, std::string bits);
+absl::StatusOr<ValidSpec> WithKeptBlocks(AttentionSpec spec, std::string bits);
 
 }  // namespace ringattn::internal

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "base/status_macros.h"
 #include "kernels/arithmetic.h"
 #include "kernels/capabilities.h"
@@ -144,22 +145,15 @@ absl::Status CheckBias(const AttentionSpec& spec) {
   return absl::OkStatus();
 }
 
+int64_t MostKeys(const AttentionSpec& spec) {
+  return Longest(spec.kv_lengths.empty() ? spec.lengths : spec.kv_lengths);
+}
+
 absl::Status CheckBlockMask(const AttentionSpec& spec, const BlockMask& mask) {
-  if (mask.block_size != 64 && mask.block_size != 128) {
-    return Invalid("block_size is ", mask.block_size, ", but must be 64 or 128");
-  }
-  const int64_t queries = Longest(spec.lengths);
-  const int64_t keys = spec.kv_lengths.empty() ? queries : Longest(spec.kv_lengths);
-  const int64_t query_blocks = CeilDiv(queries, mask.block_size);
-  const int64_t key_blocks = CeilDiv(keys, mask.block_size);
-  if ((mask.heads != 1 && mask.heads != spec.heads) || mask.query_blocks != query_blocks ||
-      mask.key_blocks != key_blocks) {
-    return Invalid("block_mask is [", mask.heads, ", ", mask.query_blocks, ", ", mask.key_blocks,
-                   "], but must be [", spec.heads, spec.heads == 1 ? "" : " or 1", ", ",
-                   query_blocks, ", ", key_blocks, "] for ", queries, " queries and ", keys,
-                   " keys in blocks of ", mask.block_size);
-  }
-  const int64_t blocks = mask.heads * query_blocks * key_blocks;
+  RETURN_IF_ERROR(internal::CheckBlockSize(mask.block_size));
+  const int64_t shape[] = {mask.heads, mask.query_blocks, mask.key_blocks};
+  RETURN_IF_ERROR(internal::CheckMaskShape(spec, mask.block_size, shape));
+  const int64_t blocks = mask.heads * mask.query_blocks * mask.key_blocks;
   if (mask.kept && std::ssize(*mask.kept) != blocks) {
     return Invalid("block_mask.kept has ", mask.kept->size(), " values, but its shape has ",
                    blocks);
@@ -225,6 +219,33 @@ kernels::Mask ValidSpec::mask() const {
   }
   if (spec_.causal) mask.right = 0;
   return mask;
+}
+
+absl::Status CheckBlockSize(int size) {
+  if (size == 64 || size == 128) return absl::OkStatus();
+  return Invalid("block_size is ", size, ", but must be 64 or 128");
+}
+
+std::string WantedMaskShape(const AttentionSpec& spec, int block_size) {
+  const int64_t queries = Longest(spec.lengths);
+  const int64_t keys = MostKeys(spec);
+  return absl::StrCat("[", spec.heads, spec.heads == 1 ? "" : " or 1", ", ",
+                      CeilDiv(queries, block_size), ", ", CeilDiv(keys, block_size), "] for ",
+                      queries, " queries and ", keys, " keys in blocks of ", block_size);
+}
+
+absl::Status CheckMaskShape(const AttentionSpec& spec, int block_size,
+                            absl::Span<const int64_t> shape) {
+  if (shape.size() == 3 && (shape[0] == 1 || shape[0] == spec.heads) &&
+      shape[1] == CeilDiv(Longest(spec.lengths), block_size) &&
+      shape[2] == CeilDiv(MostKeys(spec), block_size)) {
+    return absl::OkStatus();
+  }
+  constexpr size_t kMostShown = 8;
+  const auto shown = shape.first(std::min(shape.size(), kMostShown));
+  return Invalid("block_mask is [", absl::StrJoin(shown, ", "),
+                 shown.size() < shape.size() ? ", ..." : "", "], but must be ",
+                 WantedMaskShape(spec, block_size));
 }
 
 int BiasRadius(const AttentionSpec& spec) {

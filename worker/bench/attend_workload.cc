@@ -1,6 +1,7 @@
 #include "worker/bench/attend_workload.h"
 
 #include "base/status_macros.h"
+#include "ringattn/plan/kept_blocks.h"
 #include "ringattn/plan/plan.h"
 #include "worker/bench/sample_check.h"
 
@@ -22,9 +23,10 @@ absl::StatusOr<AttendWorkload> PrepareAttend(kernels::Device& device, const inte
     RETURN_IF_ERROR(device.FillNormal(buffer.data(), spec->dtype, count, SeedOf(input, rank)));
     return buffer;
   };
-  const int64_t queries = internal::CountRows(ShardOf(spec->lengths, layout, rank)) * spec->heads;
+  const int64_t queries =
+      internal::CountRows(ShardOf(spec, internal::Side::kQuery, layout, rank)) * spec->heads;
   const int64_t keys =
-      internal::CountRows(ShardOf(spec->kv_lengths, layout, rank)) * spec->kv_heads;
+      internal::CountRows(ShardOf(spec, internal::Side::kKey, layout, rank)) * spec->kv_heads;
   ASSIGN_OR_RETURN(work.q, random(Input::kQ, queries * spec->head_size));
   ASSIGN_OR_RETURN(work.k, random(Input::kK, keys * spec->head_size));
   ASSIGN_OR_RETURN(work.v, random(Input::kV, keys * spec->v_head_size));
@@ -35,14 +37,20 @@ absl::StatusOr<AttendWorkload> PrepareAttend(kernels::Device& device, const inte
 
 double CountFlops(const ValidSpec& spec, const Layout& layout, int rank) {
   const int groups = layout.mesh.head_groups;
+  const internal::HeadRange heads = HeadsOfGroup(spec, layout, rank % groups).query;
+  const internal::KeptBlocks* const kept = spec.kept_blocks().get();
   double pairs = 0;
-  for (const TokenRange& range : PositionShard(spec->lengths, layout, rank / groups)) {
-    const int64_t keys = spec->kv_lengths[range.sequence];
-    const int64_t first = range.position + keys - spec->lengths[range.sequence];
-    pairs += internal::VisiblePairs(spec.mask(), {first, range.length}, {0, keys});
+  for (const TokenRange& range :
+       PositionShard(spec, internal::Side::kQuery, layout, rank / groups)) {
+    const kernels::QuerySegment queries = SegmentOf(spec, range);
+    const internal::RowRun keys = {0, spec->kv_lengths[range.sequence]};
+    for (int place = heads.first; place < heads.first + heads.count; ++place) {
+      pairs += kept != nullptr
+                   ? kept->Pairs(queries, keys, layout.HeadAt(place))
+                   : internal::VisiblePairs(spec.mask(), {queries.position, range.length}, keys);
+    }
   }
-  return 2 * pairs * HeadsOfGroup(spec, layout, rank % groups).query.count *
-         (spec->head_size + spec->v_head_size);
+  return 2 * pairs * (spec->head_size + spec->v_head_size);
 }
 
 }  // namespace ringattn::worker

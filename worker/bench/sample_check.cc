@@ -13,6 +13,7 @@
 #include "kernels/convert.h"
 #include "kernels/cpu/parallel.h"
 #include "kernels/random.h"
+#include "ringattn/plan/kept_blocks.h"
 #include "ringattn/plan/plan.h"
 #include "ringattn/plan/problem.h"
 
@@ -38,7 +39,7 @@ struct KeyRun {
 std::vector<KeyRun> KeysOfSequence(const ValidSpec& spec, const Layout& layout, int64_t sequence) {
   std::vector<KeyRun> runs;
   for (int rank = 0; rank < layout.mesh.ranks(); ++rank) {
-    const std::vector<TokenRange> shard = ShardOf(spec->kv_lengths, layout, rank);
+    const std::vector<TokenRange> shard = ShardOf(spec, internal::Side::kKey, layout, rank);
     for (const TokenRange& range : shard) {
       if (range.sequence != sequence) continue;
       runs.push_back({rank, internal::CountRows(shard), range.row, range.position, range.length});
@@ -50,7 +51,7 @@ std::vector<KeyRun> KeysOfSequence(const ValidSpec& spec, const Layout& layout, 
 std::vector<KeyRun> KeysSentToSelf(const ValidSpec& spec, const Layout& layout, int rank,
                                    int query_range) {
   const internal::Plan plan = MakePlan(spec, layout, rank / layout.mesh.head_groups);
-  const int64_t own_rows = internal::CountRows(ShardOf(spec->kv_lengths, layout, rank));
+  const int64_t own_rows = internal::CountRows(ShardOf(spec, internal::Side::kKey, layout, rank));
   std::vector<KeyRun> runs;
   for (const std::vector<kernels::Block>& step : plan.schedule.steps) {
     for (const kernels::Block& block : step) {
@@ -75,6 +76,7 @@ void Regenerate(DType dtype, uint64_t seed, int64_t index, std::vector<float>& v
 // One query of one head. Normal inputs keep scores small, but a bias may not, hence the maximum.
 struct SampledQuery {
   int64_t row;
+  int64_t index;
   int64_t position;
   std::vector<float> q;
   std::vector<double> sum;
@@ -110,9 +112,11 @@ void AttendPart(const ValidSpec& spec, int head, const std::vector<KeyRun>& runs
                 int parts, std::vector<SampledQuery>& queries) {
   const kernels::AttentionProblem problem =
       MakeProblem(spec, internal::HeadFormat(spec, DeviceKind::kCpu), {0, spec->heads});
+  const internal::KeptBlocks* const kept = spec.kept_blocks().get();
   const auto sees = [&](const SampledQuery& query, int64_t position) {
     const int64_t r = position - query.position;
-    return -problem.mask.left <= r && r <= problem.mask.right;
+    return -problem.mask.left <= r && r <= problem.mask.right &&
+           (kept == nullptr || kept->Keeps(head, query.index, position));
   };
   std::vector<float> k(spec->head_size);
   std::vector<float> v(spec->v_head_size);
@@ -159,7 +163,7 @@ std::vector<SampledQuery> SampleQueries(const ValidSpec& spec, int rank, const T
   std::vector<SampledQuery> queries;
   for (int64_t i = 0; i < count; ++i) {
     const int64_t offset = i * (range.length - 1) / std::max<int64_t>(count - 1, 1);
-    queries.push_back({range.row + offset, range.position + offset + shift,
+    queries.push_back({range.row + offset, range.position + offset, range.position + offset + shift,
                        std::vector<float>(spec->head_size),
                        std::vector<double>(spec->v_head_size)});
     Regenerate(spec->dtype, SeedOf(Input::kQ, rank), queries.back().row * spec->heads + head,
@@ -173,7 +177,7 @@ std::vector<SampledQuery> SampleQueries(const ValidSpec& spec, int rank, const T
 absl::StatusOr<double> SampleError(kernels::Device& device, const ValidSpec& spec,
                                    const Layout& layout, int rank, bool ring_share,
                                    const kernels::Buffer& out) {
-  const std::vector<TokenRange> shard = ShardOf(spec->lengths, layout, rank);
+  const std::vector<TokenRange> shard = ShardOf(spec, internal::Side::kQuery, layout, rank);
   if (shard.empty()) return 0.0;
   const int64_t head_bytes = spec->v_head_size * SizeOf(spec->dtype);
   alignas(float) std::array<std::byte, kMaxHeadBytes> stored;

@@ -9,8 +9,7 @@ namespace {
 class AttendTask final : public TensorTask {
  public:
   explicit AttendTask(const TaskContext& context) : TensorTask(context) {
-    ExpectKeys(
-        internal::CountRows(internal::ShardOf(spec_.kv_lengths, layout_, context.group.rank)));
+    ExpectKeys(RowsOf(internal::Side::kKey));
   }
 
   absl::Status Prepare() override {

@@ -3,6 +3,7 @@
 
 #include "base/status_macros.h"
 #include "daemon/wire.h"
+#include "daemon/wire_mask.h"
 #include "kernels/random.h"
 #include "worker/bench/bench.h"
 #include "worker/bench/bench_links.h"
@@ -71,7 +72,8 @@ class BenchTask final : public Task {
     }
     AttentionSpec spec = daemon::FromProto(context_.task.attention(), DType::kF32);
     InventBias(spec);
-    ASSIGN_OR_RETURN(const auto valid, internal::ValidSpec::From(std::move(spec)));
+    ASSIGN_OR_RETURN(const auto valid,
+                     daemon::WithBlockMask(std::move(spec), context_.task.attention()));
     return BenchAttend(*rank.device, context_.group, valid, daemon::LayoutOf(context_.task),
                        {.kernel = daemon::FromProto(context_.task.kernel()),
                         .ring_share = bench.ring_share(),

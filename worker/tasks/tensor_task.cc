@@ -6,6 +6,7 @@
 
 #include "base/status_macros.h"
 #include "daemon/wire.h"
+#include "daemon/wire_mask.h"
 #include "kernels/convert.h"
 
 namespace ringattn::worker {
@@ -19,8 +20,7 @@ TensorTask::TensorTask(const TaskContext& context)
       spec_(daemon::FromProto(context.task.attention(),
                               daemon::FromProto(context.task.bias_dtype()))),
       bias_dtype_(daemon::FromProto(context.task.bias_dtype())) {
-  const int rank = context.group.rank;
-  const int64_t queries = internal::CountRows(internal::ShardOf(spec_.lengths, layout_, rank));
+  const int64_t queries = RowsOf(internal::Side::kQuery);
   const int64_t element = SizeOf(spec_.dtype);
   inputs_[Input::Q].bytes = queries * spec_.heads * spec_.head_size * element;
   const auto& dense = spec_.dense_bias;
@@ -29,6 +29,14 @@ TensorTask::TensorTask(const TaskContext& context)
   if (!dense) table_bytes_ = std::make_unique<std::byte[]>(inputs_[Input::BIAS].bytes);
   out_.bytes = queries * spec_.heads * spec_.v_head_size * element;
   lse_.bytes = queries * spec_.heads * SizeOf(DType::kF32);
+}
+
+int64_t TensorTask::RowsOf(internal::Side side) const {
+  const bool keys = side == internal::Side::kKey;
+  const int rank = context_.group.rank;
+  return internal::CountRows(
+      layout_.shards ? (keys ? layout_.shards->keys : layout_.shards->queries)[rank]
+                     : internal::ShardOf(keys ? spec_.kv_lengths : spec_.lengths, layout_, rank));
 }
 
 void TensorTask::ExpectKeys(int64_t rows) {
@@ -84,7 +92,7 @@ absl::StatusOr<internal::ValidSpec> TensorTask::CompleteSpec() {
   if (!table().empty()) {
     kernels::ToFloat(bias_dtype_, table_bytes_.get(), table().data(), std::ssize(table()));
   }
-  return internal::ValidSpec::From(spec_);
+  return daemon::WithBlockMask(spec_, context_.task.attention());
 }
 
 AttentionTensors TensorTask::tensors() const {

@@ -27,9 +27,10 @@ class TensorTask : public Task {
   // It expects the rank's shard of the queries, any bias, and as yet no keys.
   explicit TensorTask(const TaskContext& context);
 
+  int64_t RowsOf(internal::Side side) const;
   void ExpectKeys(int64_t rows);
 
-  // Once the inputs have arrived: the spec with the values of its bias.
+  // Once the inputs have arrived: the spec with the values of its bias and its block mask.
   absl::StatusOr<internal::ValidSpec> CompleteSpec();
   AttentionTensors tensors() const;
 

@@ -147,6 +147,8 @@ class AttentionOptions:
     """Makes `relative_attention_bias` a table of T5's buckets."""
     plugin_config: Mapping[str, object] | None = None
     """The fields of TensorRT-LLM's BertAttention plugin, under its names."""
+    block_size: int | None = None
+    """Of the tensor `block_mask`: 128, which is the default, or 64."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -187,6 +189,8 @@ class Report:
     """What a model's matrices were multiplied in: "f32", "f16", "bf16" or "fp8"."""
     prefix: str = ""
     """Of a call with a prefix: "found" if the ranks still held it, or else "computed"."""
+    density: float | None = None
+    """Under a block mask, the share that it kept of the pairs that the other masks allow."""
 
 
 @dataclass(frozen=True, kw_only=True)

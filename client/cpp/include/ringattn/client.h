@@ -77,6 +77,12 @@ struct AttendResult {
   v1::Report report;
 };
 
+// For an AttendHeader, from a byte for each block in [heads, query_blocks, key_blocks], of which 0
+// hides. `heads` is 1 or the job's.
+absl::StatusOr<v1::BlockMask> PackBlockMask(std::span<const uint8_t> kept, int heads,
+                                            int64_t query_blocks, int64_t key_blocks,
+                                            int block_size = 128);
+
 // The bytes of each tensor that an AttendHeader describes, by name.
 using TensorBytes = std::map<std::string, std::span<const std::byte>>;
 

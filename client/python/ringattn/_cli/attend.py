@@ -21,6 +21,7 @@ def attend(
     ],
     causal: options.Causal = False,
     window: options.Window = None,
+    block_size: options.BlockSize = None,
     num_heads: Annotated[int | None, Option(metavar="N", help="Needed for a fused qkv.")] = None,
     q_scaling: Annotated[
         float | None, Option(metavar="S", help="Scores are divided by sqrt(size) * S.")
@@ -42,7 +43,8 @@ def attend(
 ) -> None:
     """Compute attention over the tensors in a safetensors file.
 
-    It may also hold input_lengths, kv_lengths, and relative_attention_bias or alibi_slopes.
+    It may also hold input_lengths, kv_lengths, block_mask, and relative_attention_bias or
+    alibi_slopes.
     """
     from .._sdk.attend import AttendJob
     from .._sdk.plugin import read_plugin_config
@@ -55,6 +57,7 @@ def attend(
         causal=causal,
         window=options.parse_window(window),
         max_distance=max_distance,
+        block_size=block_size,
         plugin_config=read_plugin_config(plugin_config) if plugin_config else None,
     )
     how = execution.read()  # A bad flag is named before any file is read.

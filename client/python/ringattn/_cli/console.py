@@ -101,6 +101,7 @@ def describe(report: Report) -> str:
     bits = describe_precision(report.precision)
     bits += ", FP8 weights" if report.weights == "fp8" else ""
     bits += f", prefix {report.prefix}" if report.prefix else ""
+    bits += "" if report.density is None else f", density {report.density:.3g}"
     return f"{counted(report.cp_size, 'rank')}{exchange}, {report.kernel} kernel{bits}"
 
 

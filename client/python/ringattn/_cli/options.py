@@ -58,6 +58,9 @@ Causal = Annotated[bool, Option("--causal", help="A query sees no later key.")]
 Window = Annotated[
     str | None, Option(metavar="L,R", help="A query sees L keys to its left and R to its right.")
 ]
+BlockSize = Annotated[
+    int | None, Option(min=1, metavar="B", help="Of the block mask: 128, the default, or 64.")
+]
 Timeout = Annotated[float | None, seconds_option("SECONDS", "Give the job up after this long.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 

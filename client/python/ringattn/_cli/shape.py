@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from .. import _types
+from .._errors import InvalidInputError
 from . import options
 
 if TYPE_CHECKING:
@@ -24,12 +25,22 @@ class Sequence:
     dtype: Annotated[_types.DType, Option(help="Of Q, K and V.")] = "bf16"
     causal: options.Causal = False
     window: options.Window = None
+    density: Annotated[
+        float | None, Option(metavar="P", help="Keep this share of each row's blocks, at random.")
+    ] = None
+    block_size: options.BlockSize = None
 
     def describe(self, **more: object) -> "AttendBench":
         from .._sdk.messages import build, to_enum, to_window
         from ..internal import bench_pb2
         from ..v1 import ringattn_pb2
 
+        if self.density is not None and not 0 < self.density <= 1:
+            raise InvalidInputError(
+                f"--density is {self.density:g}, and must be above 0 and at most 1"
+            )
+        if self.block_size is not None and self.density is None:
+            raise InvalidInputError("--block-size needs --density")
         more["dtype"] = to_enum(ringattn_pb2.DType, self.dtype)
         more["window"] = to_window(options.parse_window(self.window))
         return build(bench_pb2.AttendBench, **vars(self) | more)

@@ -15,6 +15,7 @@ from .._routes.regions import create_region
 from .._types import AttendResult, Report
 
 _DTYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "int32": "I32", "int64": "I64"}
+_MASK_DTYPES = {"bool": "BOOL", "uint8": "U8"}
 _NUMPY = {"F32": "<f4", "F16": "<f2", "BF16": ml_dtypes.bfloat16, "I32": "<i4", "I64": "<i8"}
 
 
@@ -25,6 +26,8 @@ def _is_torch(value: object, kind: str) -> bool:
 def _spell(name: str, dtype: Any) -> str:
     """As safetensors does."""
     given = str(dtype).removeprefix("torch.") if _is_torch(dtype, "dtype") else np.dtype(dtype).name
+    if name == "block_mask":  # A wrong type is refused later, with the shape that is wanted.
+        return (_DTYPES | _MASK_DTYPES).get(given, given)
     if given not in _DTYPES:
         raise InvalidInputError(
             f"{name} is {given}. Tensors are float32, float16 or bfloat16, "
@@ -54,6 +57,8 @@ def to_raw(name: str, values: Any) -> RawTensor:
     """Copies only what is not already on the host, row-major and little-endian."""
     array = _from_torch(name, values) if _is_torch(values, "Tensor") else np.asarray(values)
     layout = Layout(_spell(name, array.dtype), array.shape)
+    if array.dtype.hasobject:
+        return RawTensor(layout, memoryview(b""))
     if array.dtype.byteorder == ">":
         array = array.astype(array.dtype.newbyteorder("<"))
     return RawTensor(layout, _bytes_of(np.ascontiguousarray(array)))

@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Mapping
 
-from .._errors import InvalidInputError, unknown_name
+from .._errors import Error, InvalidInputError, unknown_name
 from .._files.tensors import Layout, RawTensor
 from .._routes.choice import Router, wants_plan
 from .._routes.link import Sink
@@ -18,6 +18,7 @@ from .tensor_call import TensorCall
 
 _STREAMED = ("q", "k", "v", "qkv", "relative_attention_bias", "alibi_slopes")
 _LENGTHS = ("input_lengths", "kv_lengths")
+_IN_HEADER = (*_LENGTHS, "block_mask")
 
 
 def _lengths(name: str, tensor: RawTensor) -> pb.Lengths:
@@ -30,7 +31,7 @@ def _lengths(name: str, tensor: RawTensor) -> pb.Lengths:
 
 def to_info(name: str, layout: Layout) -> pb.TensorInfo:
     if name not in _STREAMED:
-        raise unknown_name("tensor", name, _STREAMED + _LENGTHS)
+        raise unknown_name("tensor", name, _STREAMED + _IN_HEADER)
     if layout.dtype not in ("F32", "F16", "BF16"):
         raise InvalidInputError(f"{name} is {layout.dtype}, and must be F32, F16 or BF16")
     dtype = to_enum(pb.DType, layout.dtype.lower())
@@ -62,7 +63,7 @@ class AttendJob:
         self._route = route
         options = options or AttentionOptions()
         plugin = options.plugin_config
-        self._streamed = {name: x for name, x in tensors.items() if name not in _LENGTHS}
+        self._streamed = {name: x for name, x in tensors.items() if name not in _IN_HEADER}
         self._header = pb.AttendHeader(
             tensors=[to_info(name, tensor.layout) for name, tensor in self._streamed.items()],
             options=to_options(options),
@@ -71,6 +72,12 @@ class AttendJob:
             want_plan=wants_plan(route, self._streamed.values()),
             **{name: _lengths(name, tensors[name]) for name in _LENGTHS if name in tensors},
         )
+        if "block_mask" in tensors:
+            from .block_mask import add_block_mask
+
+            add_block_mask(self._header, tensors["block_mask"], options.block_size)
+        elif options.block_size is not None:
+            raise InvalidInputError("block_size is set, but there is no tensor block_mask")
 
     @property
     def ranks_needed(self) -> int:
@@ -98,4 +105,6 @@ class AttendJob:
         )
         with UnwrapErrors():
             report = retry.run(lambda left: call.attempt("Attend", header.want_plan, left))
+        if header.HasField("block_mask") and report.density is None:
+            raise Error("block_mask is set, but the service is of a release that takes none")
         return note_non_finite(report, sink.tensors(), header.options, header.input_lengths.values)

@@ -104,6 +104,9 @@ class Context:
         options = options or AttentionOptions()
         if options.plugin_config is not None:
             raise InvalidInputError("plugin_config is set, but a context takes none")
+        if "block_mask" in tensors or options.block_size is not None:
+            name = "block_mask" if "block_mask" in tensors else "block_size"
+            raise InvalidInputError(f"{name} is set, but a context takes no block mask")
         message, sink = to_options(options), ArraySink()
         retry, chosen = Retry(self._channel, timeout), to_enum(pb.Kernel, kernel)
         call = self._call(tensors, sink, priority, route, retry, options=message, kernel=chosen)

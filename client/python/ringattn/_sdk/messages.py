@@ -88,7 +88,8 @@ def _copy(kind: type[T], message: Message, **converted: object) -> T:
 
 
 def from_report(report: pb.Report) -> Report:
-    return _copy(Report, report, timings=_copy(Timings, report.timings))
+    density = report.density if report.HasField("density") else None
+    return _copy(Report, report, timings=_copy(Timings, report.timings), density=density)
 
 
 def from_status(status: pb.ServiceStatus) -> Status:

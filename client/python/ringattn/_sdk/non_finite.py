@@ -15,6 +15,7 @@ from .._types import Report
 from ..v1 import ringattn_pb2 as pb
 
 _EXPONENTS = {"F32": ("<u4", 0x7F800000), "F16": ("<u2", 0x7C00), "BF16": ("<u2", 0x7F80)}
+_SMALLEST_BLOCK = 64
 _NOTE = (
     "warning: the result holds NaN or infinity. Such a value in K or V also spoils nearby rows "
     "that the mask hides it from, so the first bad row may lie before the bad input"
@@ -29,7 +30,8 @@ def note_non_finite(
 ) -> Report:
     """Reads only a few rows, which between them see every key that any row sees."""
     out, (*batch, tokens, _) = results["out"], results["lse"].layout.shape
-    if not (options.causal or options.HasField("window")) or not out.layout.bytes:
+    blocks = report.density is not None
+    if not (options.causal or options.HasField("window") or blocks) or not out.layout.bytes:
         return report
     count = math.prod(batch) * tokens
     sizes = np.array(lengths or [tokens] * math.prod(batch))
@@ -38,6 +40,8 @@ def note_non_finite(
     if options.HasField("window"):
         reach = options.window.left + (0 if options.causal else options.window.right)
         sample.append(np.arange(0, count, min(reach + 1, count)))
+    if blocks:
+        sample.append(np.arange(0, count, _SMALLEST_BLOCK))
     word, exponent = _EXPONENTS[out.layout.dtype]
     rows, chosen = np.frombuffer(out.data, word).reshape(count, -1), np.concatenate(sample)
     step = max(1, (1 << 20) // rows[0].nbytes)
