@@ -55,6 +55,25 @@ void ExpectRefusals(const std::vector<Refusal>& refusals) {
   }
 }
 
+TEST(ParseAttend, RefusesBadBlockMasks) {
+  const auto mask = [](const std::string& text) {
+    return Packed() + "block_mask { " + text + " } ";
+  };
+  const std::string huge = Qkv("4194304,1,1", "4194304,1,1", "4194304,1,1");
+  const std::string many = Qkv("512,128,16384,1", "512,128,16384,1", "512,128,16384,1");
+  EXPECT_OK(Parse(mask("shape: [4, 1, 1] bits: 'abcd'")));
+  ExpectRefusals({
+      {mask(""), "block_mask is [], but must be [4 or 1, 1, 1] for 10 queries and 10 keys"},
+      {mask("shape: [4294967300, 1, 1]"), "block_mask is [4294967300, 1, 1], but must be"},
+      {mask("shape: [1, 1, 1, 1, 1, 1, 1, 1, 1]"), "1, ...], but must be"},
+      {mask("block_size: -64 shape: [1, 1, 1]"), "block_size is -64"},
+      {mask("shape: [4, 1, 1] bits: 'abc'"), "block_mask.bits has 3 bytes, but its shape needs 4"},
+      {Packed() + T("block_mask", "1,1,1"), "that goes in the header's field"},
+      {huge + "block_mask { shape: [1, 32768, 32768] }", "takes 134217728 bytes"},
+      {many + "block_mask { shape: [16384, 1, 1] }", "has 8388608 rows"},
+  });
+}
+
 TEST(ParseAttend, RefusesBadTensors) {
   const std::string kv = T("k", "10,4,8") + T("v", "10,4,8");
   ExpectRefusals({

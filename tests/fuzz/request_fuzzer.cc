@@ -70,7 +70,8 @@ void CheckJob(const AttendJob& job) {
       if (run.rank != kPadding) rows += run.count;
     }
     Require(rows == std::reduce(lengths.begin(), lengths.end()), "every row has a rank");
-    const auto keys = RowOwners(job.spec->kv_lengths, job.padded_keys, layout);
+    const auto keys =
+        RowOwners(job.spec->kv_lengths, job.padded_keys, layout, internal::Side::kKey);
     const int planned = PlanTransfers(job, keys, layout).ranks_size();
     Require(planned == 0 || planned == kRanks, "a plan has all ranks or none");
   }
@@ -112,6 +113,10 @@ void CheckEncode(const v1::EncodeRequest& request) {
 }
 
 void CheckBench(const internal::BenchRequest& bench) {
+  if (bench.attend().has_density() && bench.attend().tokens() * 1.0 * bench.attend().heads() *
+                                              std::max(bench.attend().ring_share(), 1) >
+                                          1 << 16)
+    return;  // Slow to draw.
   const absl::StatusOr<ValidSpec> spec = BenchSpec(bench.attend());
   if (!Taken(spec.status()) || !Taken(CheckExecution(bench.execution(), kRanks))) return;
   CheckPrecision(*spec, bench.execution(), internal::ChooseLayout(*spec, kRanks, Strategy::kRing));

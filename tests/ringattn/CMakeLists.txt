@@ -3,8 +3,9 @@ ringattn_library(ringattn_test_cluster
   PUBLIC ringattn ringattn_test_support GTest::gmock absl::strings)
 target_compile_options(ringattn_test_cluster PRIVATE -O1)
 
-ringattn_test(plan_test SOURCES context_plan_test.cc cost_model_test.cc plan_test.cc spec_test.cc
-  DEPS ringattn_plan ringattn_test_support)
+ringattn_test(plan_test
+  SOURCES balance_test.cc context_plan_test.cc cost_model_test.cc plan_test.cc spec_test.cc
+  DEPS ringattn_plan ringattn_test_support absl::str_format)
 ringattn_test(executor_test SOURCES executor_test.cc pacing_test.cc DEPS ringattn_test_cluster)
 ringattn_test(executor_gpu_test GPU SOURCES executor_gpu_test.cc DEPS ringattn_test_cluster)
 ringattn_test(bench_attend_test SOURCES bench_test.cc links_test.cc

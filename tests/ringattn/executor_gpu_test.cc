@@ -21,6 +21,8 @@ TEST_P(GpuExecutor, RandomJobsMatchTheReference) { Sweep(GetParam(), 200, Random
 
 TEST_P(GpuExecutor, TakesACallersShardsAndMemory) { Sweep(GetParam(), 80, RandomCallersJob); }
 
+TEST_P(GpuExecutor, MaskedJobsMatchTheReference) { Sweep(GetParam(), 90, RandomMaskedJob); }
+
 TEST_P(GpuExecutor, RandomContextsMatchTheReference) { Sweep(GetParam(), 40, RandomContextJob); }
 
 // Every block takes many tiles in quick succession, each with very few keys.
@@ -35,6 +37,8 @@ TEST(GpuHopper, ManyShortSequencesMatchTheReference) {
 }
 
 TEST(GpuSage, RandomJobsMatchTheReference) { Sweep(KernelKind::kHopper, 200, RandomSageJob); }
+
+TEST(GpuSage, MaskedJobsMatchTheReference) { Sweep(KernelKind::kHopper, 90, RandomMaskedSageJob); }
 
 TEST(GpuSage, TakesACallersShardsAndMemory) {
   Sweep(KernelKind::kHopper, 80, RandomCallersSageJob);

@@ -3,6 +3,7 @@
 
 #include "tests/ringattn/sweep.h"
 #include "tests/ringattn/transport_checks.h"
+#include "tests/support/reference.h"
 #include "tests/support/status_matchers.h"
 
 namespace ringattn::test {
@@ -34,6 +35,33 @@ TEST(Executor, TakesACallersShardsAndMemory) {
                        Cluster::Create(DeviceKind::kCpu, kMaxRanks, {}, /*paged=*/true));
   ExpectCorrectSweep(*paged, KernelKind::kCpu, 50, 50, RandomCallersJob);
   ExpectCorrectSweep(*paged, KernelKind::kCpu, 0, 40, RandomCallersSageJob);
+}
+
+TEST(Executor, MaskedJobsMatchTheReference) {
+  ASSERT_OK_AND_ASSIGN(const auto gloo, GlooCluster(5));
+  ExpectCorrectSweep(*gloo, KernelKind::kCpu, 0, 60, RandomMaskedJob);
+  ASSERT_OK_AND_ASSIGN(const auto paged, Cluster::Create(DeviceKind::kCpu, 5, {}, /*paged=*/true));
+  ExpectCorrectSweep(*paged, KernelKind::kCpu, 60, 60, RandomMaskedJob);
+  ExpectCorrectSweep(*paged, KernelKind::kCpu, 0, 45, RandomMaskedSageJob);
+}
+
+TEST(Executor, TakesAMasksValuesFromExactlyOnePlace) {
+  ASSERT_OK_AND_ASSIGN(const auto device, kernels::OpenDevice({}));
+  ASSERT_OK_AND_ASSIGN(const kernels::Buffer buffer, device->Allocate(4096));
+  std::byte* data = buffer.data();
+  AttentionSpec spec = {.heads = 1, .head_size = 64, .lengths = {8}};
+  const auto run = [&](const uint8_t* late) -> absl::Status {
+    ASSIGN_OR_RETURN(const auto executor,
+                     Executor::Create(*device, {}, *ValidSpec::From(spec), {}, {}));
+    return executor->Run(
+        {.q = {data}, .k = {data}, .v = {data}, .out = {data}, .block_mask = late});
+  };
+  const uint8_t late = 1;
+  EXPECT_TRUE(FailsWith(run(&late), StatusCode::kInvalidArgument, "but the spec has none"));
+  spec.block_mask = RandomBlockMask(spec, 128, 1, 1, 0);
+  EXPECT_TRUE(FailsWith(run(&late), StatusCode::kInvalidArgument, "already has its values"));
+  spec.block_mask->kept = nullptr;
+  EXPECT_TRUE(FailsWith(run(nullptr), StatusCode::kInvalidArgument, "block_mask is null"));
 }
 
 TEST(ContextExecutor, RandomJobsMatchTheReference) {

@@ -8,6 +8,7 @@
 #include "ringattn/plan/plan.h"
 #include "ringattn/plan/slices.h"
 #include "tests/ringattn/sweep.h"
+#include "tests/support/reference.h"
 #include "tests/support/status_matchers.h"
 
 namespace ringattn::test {
@@ -31,7 +32,8 @@ absl::StatusOr<std::vector<float>> Attend(kernels::Device& device, internal::Gro
                                           internal::Pacer* pacer) {
   group.pacer = pacer;
   const internal::Layout layout = ChooseLayout(spec, group.size(), strategy);
-  const int64_t rows = internal::CountRows(ShardOf(spec->lengths, layout, group.rank));
+  const int64_t rows =
+      internal::CountRows(ShardOf(spec, internal::Side::kQuery, layout, group.rank));
   std::vector<float> out(rows * spec->heads * spec->head_size);
   std::vector<std::vector<float>> inputs(3, out);
   for (int i = 0; i < 3; ++i) {
@@ -55,9 +57,10 @@ TEST(Pacing, SlicesChangeNoBitAndRanksMayStopAnywhere) {
   // Enough for several slices, however many cores there are.
   const int heads = 8 * cluster->device(0).info().processors;
   std::vector<AttentionSpec> specs(
-      3, {.dtype = DType::kF32, .heads = heads, .head_size = 2, .lengths = {1700, 3, 0, 600}});
+      4, {.dtype = DType::kF32, .heads = heads, .head_size = 2, .lengths = {1700, 3, 0, 600}});
   specs[1].causal = true;
   specs[2].window = {300, 20};
+  specs[3].block_mask = RandomBlockMask(specs[3], 64, heads, 0.3, 1);
   for (const AttentionSpec& given : specs) {
     ASSERT_OK_AND_ASSIGN(const ValidSpec spec, ValidSpec::From(given));
     for (const Strategy strategy : {Strategy::kRing, Strategy::kUlysses}) {

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "ringattn/plan/workspace.h"
+#include "tests/support/reference.h"
 #include "tests/support/status_matchers.h"
 
 namespace ringattn::internal {
@@ -40,11 +41,21 @@ struct Case {
   bool Sees(Token query, Token key) const {
     const int64_t r =
         key.second - (query.second + spec->kv_lengths[query.first] - spec->lengths[query.first]);
-    return query.first == key.first && (!spec->causal || r <= 0) &&
+    return query.first == key.first && Keeps(query, key) && (!spec->causal || r <= 0) &&
            (!spec->window || (-spec->window->left <= r && r <= spec->window->right));
   }
+  // In any head.
+  bool Keeps(Token query, Token key) const {
+    if (!spec->block_mask) return true;
+    const BlockMask& mask = *spec->block_mask;
+    for (int head = 0; head < mask.heads; ++head) {
+      const int64_t row = head * mask.query_blocks + query.second / mask.block_size;
+      if ((*mask.kept)[row * mask.key_blocks + key.second / mask.block_size] != 0) return true;
+    }
+    return false;
+  }
   Tokens Queries(int position) const {
-    return TokensOf(PositionShard(spec->lengths, layout, position));
+    return TokensOf(PositionShard(spec, Side::kQuery, layout, position));
   }
 };
 
@@ -62,6 +73,27 @@ Case RandomCase(uint64_t seed) {
   if (below(2) == 0) spec.window = {below(limit) / (1 + below(8)), below(limit) / (1 + below(8))};
   return {Valid(spec),
           {{1 + below(3), 1 + below(9)}, below(2) ? TokenOrder::kZigzag : TokenOrder::kContiguous}};
+}
+
+// On the library's shards or on even ones, which cut through blocks. A few have keys enough for a
+// transfer to be cut into more runs than it may have.
+Case RandomMaskedCase(uint64_t seed) {
+  std::mt19937_64 bits(seed);
+  const auto below = [&](int limit) { return static_cast<int>(bits() % limit); };
+  AttentionSpec spec = {.heads = 3, .causal = below(2) == 0};
+  const bool wide = seed % 10 == 0;
+  const bool cross = wide || below(3) == 0;
+  for (int sequences = wide ? 1 : 1 + below(3), i = 0; i < sequences; ++i) {
+    spec.lengths.push_back(below(wide ? 150 : 1500 / sequences));
+    if (cross) spec.kv_lengths.push_back(wide ? 25'000 : below(1500 / sequences));
+  }
+  if (!wide && below(3) == 0) spec.window = {below(600), below(300)};
+  const double density = wide ? 0.1 : 0.03 * (1 << below(5));
+  spec.block_mask = test::RandomBlockMask(spec, 64 << below(2), below(2) ? 1 : 3, density, seed);
+  const ValidSpec valid = Valid(spec);
+  const int ranks = wide ? 2 : 1 + below(8);
+  if (below(3) == 0) return {valid, {{1, ranks}, TokenOrder::kZigzag}};
+  return {valid, ChooseLayout(valid, ranks, below(3) == 0 ? Strategy::kHybrid : Strategy::kRing)};
 }
 
 // The keys that each position holds at each step.
@@ -95,7 +127,7 @@ void Simulate(const Case& job, std::vector<Plan>& plans, Holdings& held) {
   const int size = job.layout.mesh.ring_size;
   for (int position = 0; position < size; ++position) {
     plans.push_back(MakePlan(job.spec, job.layout, position));
-    held.push_back({TokensOf(PositionShard(job.spec->kv_lengths, job.layout, position))});
+    held.push_back({TokensOf(PositionShard(job.spec, Side::kKey, job.layout, position))});
     ASSERT_EQ(plans.back().steps.size(), plans[0].steps.size());
     ASSERT_EQ(plans.back().schedule.steps.size(), plans[0].steps.size());
   }
@@ -161,10 +193,10 @@ TEST(Sharding, ChoosesTheMeshOfEachStrategy) {
   EXPECT_EQ(mesh(8, 8, 7, Strategy::kHybrid), (Mesh{1, 7}));
 }
 
-TEST(Plan, CoversEveryVisiblePairExactlyOnce) {
-  for (uint64_t seed = 0; seed < 300; ++seed) {
+void ExpectEveryVisiblePairOnce(Case (*make)(uint64_t seed), uint64_t count) {
+  for (uint64_t seed = 0; seed < count; ++seed) {
     SCOPED_TRACE(seed);
-    const Case job = RandomCase(seed);
+    const Case job = make(seed);
     std::vector<Plan> plans;
     Holdings held;
     ASSERT_NO_FATAL_FAILURE(Simulate(job, plans, held));
@@ -179,6 +211,22 @@ TEST(Plan, CoversEveryVisiblePairExactlyOnce) {
         }
       }
     }
+  }
+}
+
+TEST(Plan, CoversEveryVisiblePairExactlyOnce) { ExpectEveryVisiblePairOnce(RandomCase, 300); }
+
+TEST(Plan, CoversEveryPairThatABlockMaskKeepsExactlyOnce) {
+  ExpectEveryVisiblePairOnce(RandomMaskedCase, 200);
+}
+
+TEST(Sharding, GivesEveryTokenOfAMaskedJobToOneRank) {
+  for (uint64_t seed = 0; seed < 200; ++seed) {
+    const Case job = RandomMaskedCase(seed);
+    if (!job.layout.shards) continue;
+    const Shards& shards = *job.layout.shards;
+    EXPECT_OK(CheckShards(job.spec, job.layout.mesh.ranks(), shards)) << seed;
+    EXPECT_TRUE(job.spec->lengths != job.spec->kv_lengths || shards.queries == shards.keys) << seed;
   }
 }
 

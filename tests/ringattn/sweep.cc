@@ -5,6 +5,7 @@
 #include <limits>
 #include <numeric>
 #include <random>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
@@ -12,6 +13,7 @@
 #include "kernels/convert.h"
 #include "ringattn/context_executor.h"
 #include "ringattn/executor.h"
+#include "ringattn/plan/kept_blocks.h"
 #include "ringattn/plan/sage_policy.h"
 #include "ringattn/plan/workspace.h"
 #include "tests/support/reference.h"
@@ -217,7 +219,13 @@ absl::Status RunPasses(kernels::Device& device, const internal::Group& group, Sh
 
 absl::Status RunRank(kernels::Device& device, const internal::Group& group, const Job& job,
                      KernelKind kernel, const Inputs& inputs, std::span<Results> passes) {
-  ASSIGN_OR_RETURN(const ValidSpec spec, ValidSpec::From(job.spec));
+  AttentionSpec given = job.spec;
+  kernels::Buffer late_mask;
+  if (job.late_mask) {
+    const auto kept = std::exchange(given.block_mask->kept, nullptr);
+    ASSIGN_OR_RETURN(late_mask, device.AllocateFrom<uint8_t>(*kept));
+  }
+  ASSIGN_OR_RETURN(const ValidSpec spec, ValidSpec::From(std::move(given)));
   internal::Layout layout = ChooseLayout(spec, job.ranks, job.strategy);
   layout.head_chunks = job.head_chunks;
   if (job.shards) {
@@ -262,7 +270,8 @@ absl::Status RunRank(kernels::Device& device, const internal::Group& group, cons
                           .v = {v.data(), v.stride()},
                           .out = {out.data(), out.stride()},
                           .lse = job.wants_lse ? static_cast<float*>(lse.data()) : nullptr,
-                          .dense_bias = bias.data()});
+                          .dense_bias = bias.data(),
+                          .block_mask = late_mask.data<uint8_t>()});
   });
 }
 
@@ -352,7 +361,47 @@ Job AsACallerRunsIt(Job job, uint64_t seed) {
   return job;
 }
 
+// Draws jobs until one is long enough for several blocks, and its mask leaves enough to judge.
+Job WithBlockMask(Job (*make)(uint64_t seed), uint64_t seed) {
+  constexpr Strategy kStrategies[] = {Strategy::kRing, Strategy::kUlysses, Strategy::kHybrid};
+  Dice dice(seed + 2000);
+  for (uint64_t draw = seed << 16;; ++draw) {
+    Job job = make(draw);
+    AttentionSpec& spec = job.spec;
+    const int scale = dice.Pick({1, 2, 3});
+    for (auto* lengths : {&spec.lengths, &spec.kv_lengths}) {
+      for (int64_t& length : *lengths) length *= scale;
+    }
+    if (spec.dense_bias)
+      spec.dense_bias = {spec.dense_bias->dtype, spec.dense_bias->queries * scale,
+                         spec.dense_bias->keys * scale};
+    if (std::min(std::ranges::max(spec.lengths), std::ranges::max(spec.kv_lengths)) < 150 ||
+        !IsWorthRunning(spec))
+      continue;
+
+    BlockMask mask = RandomBlockMask(spec, dice.Pick({64, 64, 128}), dice.OneIn(3) ? 1 : spec.heads,
+                                     dice.Pick({0.2, 0.5, 0.9}), draw);
+    std::vector<uint8_t> kept = *mask.kept;
+    for (int64_t row = 0; row < mask.heads * mask.query_blocks; ++row) {
+      const bool sparse_head = row / mask.query_blocks % 3 == 1;
+      if (dice.OneIn(sparse_head ? 2 : 8))
+        std::fill_n(&kept[row * mask.key_blocks], mask.key_blocks, 0);
+    }
+    mask.kept = std::make_shared<const std::vector<uint8_t>>(std::move(kept));
+    spec.block_mask = mask;
+    if (ValidSpec::From(spec)->kept_blocks()->density() < 0.1) continue;
+
+    job.ranks = 1 + static_cast<int>(seed % 5);
+    job.strategy = kStrategies[seed % 3];
+    job.late_mask = dice.OneIn(3);
+    return dice.OneIn(4) ? AsACallerRunsIt(std::move(job), draw) : job;
+  }
+}
+
 }  // namespace
+
+Job RandomMaskedJob(uint64_t seed) { return WithBlockMask(RandomJob, seed); }
+Job RandomMaskedSageJob(uint64_t seed) { return WithBlockMask(RandomSageJob, seed); }
 
 Job RandomCallersJob(uint64_t seed) { return AsACallerRunsIt(RandomJob(seed), seed); }
 Job RandomCallersSageJob(uint64_t seed) { return AsACallerRunsIt(RandomSageJob(seed), seed); }
@@ -426,7 +475,11 @@ std::string Describe(const Job& job) {
       spec.dense_bias ? ", dense" : "", job.strided ? ", strided" : "",
       spec.sage ? absl::StrCat(", sage with V blocks of ", spec.sage->v_block) : "", ", values ",
       static_cast<int>(job.values), ", head chunks ", job.head_chunks,
-      job.shards ? ", own shards" : "");
+      job.shards ? ", own shards" : "",
+      spec.block_mask ? absl::StrCat(", blocks of ", spec.block_mask->block_size, " for ",
+                                     spec.block_mask->heads, " heads")
+                      : "",
+      job.late_mask ? ", late" : "");
 }
 
 void ExpectCorrect(Cluster& cluster, const Job& job, KernelKind kernel) {

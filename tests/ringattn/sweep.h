@@ -30,7 +30,8 @@ struct Job {
   Values values = Values::kNormal;
   std::optional<Shards> shards;
   int head_chunks = 0;
-  bool lent = false;  // Each pass gets a workspace of its own, full of NaN.
+  bool lent = false;       // Each pass gets a workspace of its own, full of NaN.
+  bool late_mask = false;  // The block mask's values come with the tensors.
 };
 
 // Any mix of features and shapes, on up to kMaxRanks ranks.
@@ -46,6 +47,11 @@ Job RandomSageJob(uint64_t seed);
 // shards of its own.
 Job RandomCallersJob(uint64_t seed);
 Job RandomCallersSageJob(uint64_t seed);
+
+// Either kind under a block mask, known or late, on 1 to 5 ranks, and in part as a framework runs
+// it. Some rows see nothing, and heads have unequal work.
+Job RandomMaskedJob(uint64_t seed);
+Job RandomMaskedSageJob(uint64_t seed);
 
 // Jobs with fewer queries or keys than ranks, under each strategy.
 inline constexpr int kEmptyJobs = 18;

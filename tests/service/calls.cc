@@ -49,6 +49,12 @@ AttendCall::AttendCall(AttentionSpec given, int cp_size, TensorForm form)
     options.mutable_window()->set_left(spec.window->left);
     options.mutable_window()->set_right(spec.window->right);
   }
+  if (const auto& mask = spec.block_mask) {
+    *header.mutable_block_mask() =
+        client::PackBlockMask(*mask->kept, mask->heads, mask->query_blocks, mask->key_blocks,
+                              mask->block_size)
+            .value();
+  }
 
   if (form.fused) {
     const int64_t width = int64_t{spec.heads} * spec.head_size;

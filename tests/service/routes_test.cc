@@ -58,8 +58,11 @@ TEST(Routes, GiveTheSameBitsUnderTls) {
   const AttentionSpec spec = {.heads = 2, .head_size = 8, .lengths = {70, 0, 9}, .causal = true};
   AttentionSpec biased = spec;
   biased.alibi_slopes = {0.5, 0.25};
-  for (const AttendCall& call :
-       {AttendCall(biased, 3), AttendCall(spec, 3, {.padded = true, .fused = true})}) {
+  AttentionSpec masked = biased;
+  masked.lengths = {700, 0, 90};
+  masked.block_mask = RandomBlockMask(masked, 64, 2, 0.5, 1);
+  for (const AttendCall& call : {AttendCall(biased, 3), AttendCall(masked, 3),
+                                 AttendCall(spec, 3, {.padded = true, .fused = true})}) {
     const auto relayed = call.Run(client);
     for (const auto& [route, name] : kRoutes) {
       const auto result = call.Run(client, By(route));
