@@ -107,6 +107,11 @@ absl::StatusOr<Request> ReadHeader(Call& call) {
 
 Outcome Attend(const Caller& caller, Call& call, v1::AttendResponse&) {
   ASSIGN_OR_RETURN(const auto first, ReadHeader<v1::AttendRequest>(call));
+  Lease held;
+  if (const int64_t mask_bytes = std::ssize(first.header().block_mask().bits()); mask_bytes > 0) {
+    // The job keeps a copy of the mask, and at most as much again for its counts over the heads.
+    ASSIGN_OR_RETURN(held, Hold(caller, first, 2 * mask_bytes));
+  }
   return RunAttend(caller, first.header(),
                    {std::bind_front(&Call::Read, &call), std::bind_front(&Call::Write, &call),
                     first.header().want_plan()});
