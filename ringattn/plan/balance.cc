@@ -18,6 +18,7 @@ namespace {
 
 // The busiest part's work over the mean, that counts as even.
 constexpr double kEven = 1.03;
+constexpr double kEvenEnough = 1.05;  // Where no trade of a tile gets that far.
 // A kernel computes about so many pairs while a key and its value travel. It is fixed, and not
 // measured, so that the same job on the same mesh always has the same shards and the same bits.
 constexpr double kPairsPerKey = 8192;
@@ -176,17 +177,26 @@ std::vector<std::vector<TokenRange>> JoinTiles(std::span<const TokenRange> tiles
   return shards;
 }
 
+double PairsPerKey(const ValidSpec& spec) { return kPairsPerKey * spec->kv_heads / spec->heads; }
+
 // In pairs of one head. Each step lasts as long as its slowest kernel or transfer, and the rank
 // with most rows takes longest to fill.
 double TimeOf(const ValidSpec& spec, const Layout& layout) {
   const std::vector<StepLoad> steps = SurveySteps(spec, layout);
-  const double pairs_per_key = kPairsPerKey * spec->kv_heads / spec->heads;
+  const double pairs_per_key = PairsPerKey(spec);
   double time = pairs_per_key * steps[0].query_rows;
   for (size_t step = 0; step < steps.size(); ++step) {
     const int64_t arriving = step + 1 < steps.size() ? steps[step + 1].key_rows : 0;
     time += std::max(steps[step].pairs, pairs_per_key * arriving);
   }
   return time;
+}
+
+// No layout has a shorter TimeOf.
+double LeastTime(const ValidSpec& spec, int positions) {
+  const double pairs = spec.kept_blocks() ? spec.kept_blocks()->pairs() : 0;
+  return (pairs + PairsPerKey(spec) * std::reduce(spec->lengths.begin(), spec->lengths.end())) /
+         positions;
 }
 
 // The groups' first places, from each place's group.
@@ -227,11 +237,12 @@ std::shared_ptr<const Shards> DealTokens(const ValidSpec& spec, const Mesh& mesh
     shards->keys = spec->kv_lengths == spec->lengths
                        ? shards->queries
                        : JoinTiles(keys, DealRuns(LengthsOf(keys), positions, rounds).owners, mesh);
-    const double skew = std::max(deal.Skew(), kEven);
+    const double skew = std::max(deal.Skew(), kEvenEnough);
     const double time = TimeOf(spec, {.mesh = mesh, .shards = shards});
     if (best && std::pair(skew, time * kFewRunsAdvantage) >= best_merit) continue;
     best = std::move(shards);
     best_merit = {skew, time};
+    if (skew <= kEvenEnough && time <= kFewRunsAdvantage * LeastTime(spec, positions)) break;
   }
   return best;
 }

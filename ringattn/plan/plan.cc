@@ -1,6 +1,8 @@
 #include "ringattn/plan/plan.h"
 
 #include <algorithm>
+#include <functional>
+#include <numeric>
 #include <span>
 #include <utility>
 
@@ -15,8 +17,12 @@ namespace {
 constexpr int64_t kForwardedGap = 32;
 // How many more messages a block mask may cut a transfer into than its owner has ranges of keys.
 constexpr size_t kMostExtraRuns = 16;
-// Fetching uses links between all positions, and not only neighbours. It must save so much.
+// Fetching uses links between all positions, and not only neighbours. A block mask must leave
+// at most this share of a whole ring's rows to move for that.
 constexpr double kMostFetchedShare = 0.75;
+// The rows, in mean shards, that a position's two buffers may hold together when shifts share
+// steps.
+constexpr int64_t kMostGatheredShards = 4;
 
 int64_t PageRows(const ValidSpec& spec) { return spec->sage ? kernels::kPageKeys : 1; }
 
@@ -76,11 +82,7 @@ class RowSet {
 class Ring {
  public:
   Ring(const ValidSpec& spec, const Layout& layout)
-      : spec_(spec),
-        kept_(spec.kept_blocks().get()),
-        size_(layout.mesh.ring_size),
-        direct_(spec->window.has_value()),
-        seen_(size_) {
+      : spec_(spec), kept_(spec.kept_blocks().get()), size_(layout.mesh.ring_size), seen_(size_) {
     for (int position = 0; position < size_; ++position) {
       queries_.push_back(PositionShard(spec, Side::kQuery, layout, position));
       keys_.push_back(StoredKeys(spec, layout, position));
@@ -90,11 +92,17 @@ class Ring {
             kept_->SeenKeys(SegmentOf(spec, range), spec->kv_lengths[range.sequence]));
       }
     }
-    held_ = FindHeldRows(direct_);
-    if (kept_ == nullptr || direct_) return;
-    Holdings fetched = FindHeldRows(/*direct=*/true);
-    direct_ = MovedRows(fetched) < kMostFetchedShare * MovedRows(held_);
-    if (direct_) held_ = std::move(fetched);
+    const int64_t keys = std::reduce(spec->kv_lengths.begin(), spec->kv_lengths.end());
+    direct_ = spec->window || kept_ != nullptr;
+    FindHeldRows();
+    if (direct_ && !spec->window && moved_rows() > kMostFetchedShare * keys * (size_ - 1)) {
+      direct_ = false;
+      FindHeldRows();
+    }
+    const bool gathers = kept_ != nullptr && direct_;
+    const int64_t room = gathers ? kMostGatheredShards * keys / size_ : 0;
+    steps_ = GroupShifts(room);
+    if (gathers && steps_.size() > 2) steps_ = GroupShifts(room / 2);
   }
 
   int size() const { return size_; }
@@ -105,7 +113,28 @@ class Ring {
 
   // The rows of `owner` that position owner + shift holds.
   const RowSet& held(int owner, int shift) const { return held_[owner][shift]; }
-  int64_t moved_rows() const { return MovedRows(held_); }
+  int64_t moved_rows() const {
+    int64_t rows = 0;
+    for (const std::vector<RowSet>& shifts : held_) {
+      for (int shift = 1; shift < size_; ++shift) rows += shifts[shift].rows();
+    }
+    return rows;
+  }
+
+  int steps() const { return static_cast<int>(steps_.size()); }
+  const std::vector<int>& shifts(int step) const { return steps_[step]; }
+
+  // A step's buffer has the rows of its shifts one after another. This is where those of `shift`
+  // start, or with kEnd where they all end.
+  static constexpr int kEnd = -1;
+  int64_t RowOfShift(int position, int step, int shift) const {
+    int64_t row = 0;
+    for (const int earlier : steps_[step]) {
+      if (earlier == shift) break;
+      row += held(Wrap(position - earlier), earlier).rows();
+    }
+    return row;
+  }
 
   // Calls visit(index of a query range, the part of a key range within its window), in order.
   template <typename Visit>
@@ -145,20 +174,10 @@ class Ring {
   }
 
  private:
-  using Holdings = std::vector<std::vector<RowSet>>;  // By owner and shift.
-
   static TokenRange Within(const TokenRange& keys, RowRun positions) {
     const int64_t begin = std::max(keys.position, positions.row);
     const int64_t end = std::min(keys.position + keys.length, positions.end());
     return {keys.sequence, begin, end - begin, keys.row + begin - keys.position};
-  }
-
-  static int64_t MovedRows(const Holdings& held) {
-    int64_t rows = 0;
-    for (const std::vector<RowSet>& shifts : held) {
-      for (size_t shift = 1; shift < shifts.size(); ++shift) rows += shifts[shift].rows();
-    }
-    return rows;
   }
 
   std::span<const RowRun> SeenAmong(int viewer, int index, const TokenRange& keys) const {
@@ -172,89 +191,117 @@ class Ring {
     return {first, RoundUp(run.end(), PageRows(spec_)) - first};
   }
 
-  Holdings FindHeldRows(bool direct) const {
-    Holdings all(size_, std::vector<RowSet>(size_));
+  void FindHeldRows() {
+    held_.assign(size_, std::vector<RowSet>(size_));
     for (int owner = 0; owner < size_; ++owner) {
-      std::vector<RowSet>& held = all[owner];
+      std::vector<RowSet>& held = held_[owner];
       held[0] = RowSet({WholePages({0, CountRows(keys_[owner])})}, 0);
       const size_t most_runs = kept_ != nullptr ? keys_[owner].size() + kMostExtraRuns : SIZE_MAX;
       for (int shift = size_ - 1; shift > 0; --shift) {
         std::vector<RowRun> runs;
-        if (!direct && shift + 1 < size_) runs = held[shift + 1].runs();
+        if (!direct_ && shift + 1 < size_) runs = held[shift + 1].runs();
         const int viewer = Wrap(owner + shift);
         ForEachInWindow(viewer, owner, [&](int queries, const TokenRange& near) {
           ForEachSeen(viewer, queries, near, [&](const TokenRange& keys) {
             runs.push_back(WholePages({keys.row, keys.length}));
           });
         });
-        held[shift] = RowSet(std::move(runs), direct ? 0 : kForwardedGap).Coarsened(most_runs);
+        held[shift] = RowSet(std::move(runs), direct_ ? 0 : kForwardedGap).Coarsened(most_runs);
       }
     }
-    return all;
+  }
+
+  // Shifts share a step for as long as no position then receives more than `room` rows in it.
+  std::vector<std::vector<int>> GroupShifts(int64_t room) const {
+    std::vector<std::vector<int>> steps = {{0}};
+    std::vector<int64_t> filled(size_);
+    for (int shift = 1; shift < size_; ++shift) {
+      std::vector<int64_t> rows(size_);
+      for (int owner = 0; owner < size_; ++owner)
+        rows[Wrap(owner + shift)] = held(owner, shift).rows();
+      if (std::ranges::max(rows) == 0) continue;
+      std::ranges::transform(filled, rows, filled.begin(), std::plus());
+      if (steps.size() == 1 || std::ranges::max(filled) > room) {
+        steps.emplace_back();
+        filled = rows;
+      }
+      steps.back().push_back(shift);
+    }
+    return steps;
   }
 
   const ValidSpec& spec_;
   const KeptBlocks* const kept_;
   const int size_;
-  bool direct_;
+  bool direct_ = false;
   std::vector<std::vector<TokenRange>> queries_;
   std::vector<std::vector<TokenRange>> keys_;
   std::vector<std::vector<std::vector<RowRun>>> seen_;  // SeenKeys, by position and query range.
-  Holdings held_;
+  std::vector<std::vector<RowSet>> held_;               // By owner and shift.
+  std::vector<std::vector<int>> steps_;                 // The shifts of each.
 };
 
 // A kernel skips hidden blocks by itself, so a segment ends only where the step's rows do.
-std::vector<kernels::Block> BlocksAt(const Ring& ring, int position, int shift) {
-  const int owner = ring.Wrap(position - shift);
-  std::vector<kernels::Block> blocks;
-  ring.ForEachInWindow(position, owner, [&](int queries, const TokenRange& near) {
-    kernels::KeySegment* open = nullptr;
-    ring.ForEachSeen(position, queries, near, [&](const TokenRange& keys) {
-      const kernels::KeySegment segment = {
-          .row = static_cast<int32_t>(ring.held(owner, shift).PackedRow(keys.row)),
-          .length = static_cast<int32_t>(keys.length),
-          .position = static_cast<int32_t>(keys.position)};
-      if (open != nullptr && segment.row - open->row == segment.position - open->position) {
-        open->length = segment.row + segment.length - open->row;
-        return;
-      }
-      if (blocks.empty() || blocks.back().queries != queries)
-        blocks.push_back({.queries = queries});
-      open = &blocks.back().keys.emplace_back(segment);
+std::vector<kernels::Block> BlocksAt(const Ring& ring, int position, int step) {
+  std::vector<std::vector<kernels::KeySegment>> segments(ring.queries(position).size());
+  for (const int shift : ring.shifts(step)) {
+    const int owner = ring.Wrap(position - shift);
+    const int64_t first_row = ring.RowOfShift(position, step, shift);
+    ring.ForEachInWindow(position, owner, [&](int queries, const TokenRange& near) {
+      kernels::KeySegment* open = nullptr;
+      ring.ForEachSeen(position, queries, near, [&](const TokenRange& keys) {
+        const kernels::KeySegment segment = {
+            .row = static_cast<int32_t>(first_row + ring.held(owner, shift).PackedRow(keys.row)),
+            .length = static_cast<int32_t>(keys.length),
+            .position = static_cast<int32_t>(keys.position)};
+        if (open != nullptr && segment.row - open->row == segment.position - open->position) {
+          open->length = segment.row + segment.length - open->row;
+        } else {
+          open = &segments[queries].emplace_back(segment);
+        }
+      });
     });
-  });
+  }
+  std::vector<kernels::Block> blocks;
+  for (int queries = 0; queries < std::ssize(segments); ++queries) {
+    if (segments[queries].empty()) continue;
+    std::ranges::sort(segments[queries], {}, &kernels::KeySegment::position);
+    blocks.push_back({queries, std::move(segments[queries])});
+  }
   return blocks;
 }
 
-// Turns the rows of `owner` that are held at one shift into those held at a later one.
-std::vector<Transfer> TransfersOf(const Ring& ring, int owner, int from_shift, int to_shift,
-                                  int peer) {
-  const RowSet& from = ring.held(owner, from_shift);
-  const RowSet& to = ring.held(owner, to_shift);
-  std::vector<Transfer> transfers;
+// Brings `receiver` the rows that it holds at one shift of a step, from the position `hop` before
+// it.
+void AddTransfers(const Ring& ring, int receiver, int step, int shift, int hop, int peer,
+                  std::vector<Transfer>& transfers) {
+  const int owner = ring.Wrap(receiver - shift);
+  const RowSet& from = ring.held(owner, shift - hop);
+  const RowSet& to = ring.held(owner, shift);
+  const int64_t first_row = ring.RowOfShift(receiver, step, shift);
   for (const RowRun& run : to.runs()) {
-    transfers.push_back({peer, from.PackedRow(run.row), to.PackedRow(run.row), run.length});
+    transfers.push_back(
+        {peer, from.PackedRow(run.row), first_row + to.PackedRow(run.row), run.length});
   }
-  return transfers;
 }
 
-PlanStep ExchangeAt(const Ring& ring, int position, int shift) {
-  const int owner = ring.Wrap(position - shift);
-  PlanStep step = {.key_rows = ring.held(owner, shift).rows()};
-  if (shift == 0) return step;
-  const int from_shift = ring.direct() ? 0 : shift - 1;
-  const int hop = shift - from_shift;
-  step.forwards = from_shift > 0;
-  step.sends = TransfersOf(ring, ring.Wrap(position - from_shift), from_shift, shift,
-                           ring.Wrap(position + hop));
-  step.receives = TransfersOf(ring, owner, from_shift, shift, ring.Wrap(position - hop));
-  return step;
+PlanStep ExchangeAt(const Ring& ring, int position, int step) {
+  PlanStep exchange = {.key_rows = ring.RowOfShift(position, step, Ring::kEnd)};
+  if (step == 0) return exchange;
+  for (const int shift : ring.shifts(step)) {
+    const int hop = ring.direct() ? shift : 1;
+    const int next = ring.Wrap(position + hop);
+    exchange.forwards = hop < shift;
+    AddTransfers(ring, next, step, shift, hop, next, exchange.sends);
+    AddTransfers(ring, position, step, shift, hop, ring.Wrap(position - hop), exchange.receives);
+  }
+  return exchange;
 }
 
-int64_t MostRowsHeld(const Ring& ring, int shift) {
+int64_t MostRowsHeld(const Ring& ring, int step) {
   int64_t most = 0;
-  for (int owner = 0; owner < ring.size(); ++owner) {
-    most = std::max(most, ring.held(owner, shift).rows());
+  for (int position = 0; position < ring.size(); ++position) {
+    most = std::max(most, ring.RowOfShift(position, step, Ring::kEnd));
   }
   return most;
 }
@@ -281,14 +328,11 @@ Plan MakePlan(const ValidSpec& spec, const Layout& layout, int position) {
   for (const TokenRange& queries : ring.queries(position)) {
     plan.schedule.queries.push_back(SegmentOf(spec, queries));
   }
-  for (int shift = 0; shift < ring.size(); ++shift) {
-    if (shift > 0) {
-      const int64_t received = MostRowsHeld(ring, shift);
-      if (received == 0) continue;
-      plan.max_received_rows = std::max(plan.max_received_rows, received);
-    }
-    plan.steps.push_back(ExchangeAt(ring, position, shift));
-    plan.schedule.steps.push_back(BlocksAt(ring, position, shift));
+  for (int step = 0; step < ring.steps(); ++step) {
+    if (step > 0)
+      plan.max_received_rows = std::max(plan.max_received_rows, MostRowsHeld(ring, step));
+    plan.steps.push_back(ExchangeAt(ring, position, step));
+    plan.schedule.steps.push_back(BlocksAt(ring, position, step));
   }
   return plan;
 }
@@ -322,21 +366,28 @@ absl::StatusOr<Plan> WithSelfSends(Plan plan) {
 std::vector<StepLoad> SurveySteps(const ValidSpec& spec, const Layout& layout) {
   const Ring ring(spec, layout);
   std::vector<StepLoad> loads;
-  for (int shift = 0; shift < ring.size(); ++shift) {
-    StepLoad load = {.key_rows = MostRowsHeld(ring, shift)};
-    if (shift > 0 && load.key_rows == 0) continue;
+  std::vector<double> before(ring.size());  // Each position's pairs in the previous step.
+  double last_two = 0;
+  for (int step = 0; step < ring.steps(); ++step) {
+    StepLoad load = {.key_rows = MostRowsHeld(ring, step)};
+    last_two = 0;
     for (int position = 0; position < ring.size(); ++position) {
-      const std::vector<TokenRange>& queries = ring.queries(position);
       double pairs = 0;
-      ring.ForEachInWindow(
-          position, ring.Wrap(position - shift),
-          [&](int i, const TokenRange& keys) { pairs += ring.Pairs(position, i, keys); });
-      load.query_rows = std::max(load.query_rows, CountRows(queries));
+      for (const int shift : ring.shifts(step)) {
+        ring.ForEachInWindow(
+            position, ring.Wrap(position - shift),
+            [&](int i, const TokenRange& keys) { pairs += ring.Pairs(position, i, keys); });
+      }
+      load.query_rows = std::max(load.query_rows, CountRows(ring.queries(position)));
       load.own_keys = std::max(load.own_keys, CountTokens(ring.keys(position)));
       load.pairs = std::max(load.pairs, pairs);
+      last_two = std::max(last_two, std::exchange(before[position], pairs) + pairs);
     }
     loads.push_back(load);
   }
+  // The last transfer starts before the second last kernel, so no position waits for another's.
+  // What one has more of there, another may have more of in the last step.
+  if (spec.kept_blocks() && loads.size() > 1) loads.end()[-2].pairs = last_two - loads.back().pairs;
   return loads;
 }
 

@@ -5,9 +5,9 @@
 // is filled while step s - 1 computes. Shifts at which no position holds anything have no step.
 //
 // Without a window, rows go from neighbour to neighbour for as long as a position further on can
-// see them. With one, each position fetches from the owner exactly the rows that it can see. Under
-// a known block mask, rows in hidden blocks are not seen, and fetching is used if it moves clearly
-// fewer. The smallest hidden gaps travel too, where leaving them out would take many messages.
+// see them. With one, each position fetches from the owner exactly the rows that it can see. So it
+// does under a known block mask that hides enough, and then several shifts may share a step. The
+// smallest hidden gaps travel too, where leaving them out would take many messages.
 //
 // In 8 bits, keys are stored in pages (kernels/pages.h), and only whole pages move. Each range of a
 // position's keys then starts a page, and rows are counted with the gaps that this leaves.

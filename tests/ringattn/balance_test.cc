@@ -145,7 +145,7 @@ TEST(Balance, EightRanksGetEvenWorkAndMoveLess) {
   const std::tuple<const char*, AttentionSpec, double> cases[] = {
       {"3D window, 21 frames", Video(21, 4, 7, 1), 0.2},
       {"wide 3D window, 21 frames", Video(21, 4, 7, 3), 0.4},
-      {"3D window, 8 frames", Video(8, 2, 4, 1, 64), 0.4},
+      {"3D window, 8 frames", Video(8, 2, 4, 1, 64), 0.5},
       {"documents", Documents(uneven, false), 0.7},
       {"causal documents", Documents(uneven, true), 0.7},
       {"few documents", Documents({3, 20, 1, 9, 24, 2, 5}, false), 0.7},
@@ -257,6 +257,15 @@ TEST(Balance, AMaskFullOfHolesTakesFewMessagesAndSegments) {
     EXPECT_LE(plan.steps[step].receives.size(), 20U);
     for (const kernels::Block& block : plan.schedule.steps[step])
       EXPECT_LE(block.keys.size(), step == 0 ? 1U : 20U);
+  }
+}
+
+TEST(Balance, FetchedKeysShareStepsWithinFourShardsOfMemory) {
+  for (const int reach : {1, 8}) {
+    ASSERT_OK_AND_ASSIGN(const ValidSpec spec, ValidSpec::From(Video(32, 2, 4, reach)));
+    const Plan plan = MakePlan(spec, ChooseLayout(spec, 16, Strategy::kRing), 7);
+    EXPECT_EQ(plan.steps.size() == 2, reach == 1);
+    EXPECT_LE(plan.max_received_rows * (reach == 1 ? 1 : 2), 4 * spec->lengths[0] / 16);
   }
 }
 

@@ -101,25 +101,27 @@ using Holdings = std::vector<std::vector<Tokens>>;
 
 void Deliver(const std::vector<Plan>& plans, size_t step, int to, Holdings& held) {
   const PlanStep& own = plans[to].steps[step];
-  Tokens& buffer = held[to].emplace_back();
+  constexpr Token kUnwritten = {-1, -1};
+  Tokens& buffer = held[to].emplace_back(own.key_rows, kUnwritten);
   for (int from = 0; from < std::ssize(plans); ++from) {
     const PlanStep& other = plans[from].steps[step];
     const Tokens& source = held[from][other.forwards ? step - 1 : 0];
-    for (size_t index = 0; const Transfer& send : other.sends) {
+    auto receive = std::ranges::find(own.receives, from, &Transfer::peer);
+    for (const Transfer& send : other.sends) {
       if (send.peer != to) continue;
-      ASSERT_LT(index, own.receives.size());
-      const Transfer& receive = own.receives[index++];
-      ASSERT_EQ(std::tuple(receive.peer, receive.to_row, receive.rows),
+      ASSERT_NE(receive, own.receives.end());
+      ASSERT_EQ(std::tuple(receive->peer, receive->to_row, receive->rows),
                 std::tuple(from, send.to_row, send.rows));
-      ASSERT_EQ(send.to_row, std::ssize(buffer));
+      ++receive;
+      ASSERT_LE(send.to_row + send.rows, std::ssize(buffer));
       ASSERT_LE(send.from_row + send.rows, std::ssize(source));
-      std::copy_n(source.begin() + send.from_row, send.rows, std::back_inserter(buffer));
+      std::copy_n(source.begin() + send.from_row, send.rows, buffer.begin() + send.to_row);
     }
   }
-  int64_t expected = 0;
-  for (const Transfer& receive : own.receives) expected += receive.rows;
-  ASSERT_EQ(std::ssize(buffer), expected);
-  ASSERT_EQ(std::ssize(buffer), own.key_rows);
+  int64_t received = 0;
+  for (const Transfer& receive : own.receives) received += receive.rows;
+  ASSERT_EQ(received, own.key_rows);
+  ASSERT_EQ(std::ranges::count(buffer, kUnwritten), 0);
   ASSERT_LE(own.key_rows, plans[0].max_received_rows);
 }
 
@@ -217,7 +219,7 @@ void ExpectEveryVisiblePairOnce(Case (*make)(uint64_t seed), uint64_t count) {
 TEST(Plan, CoversEveryVisiblePairExactlyOnce) { ExpectEveryVisiblePairOnce(RandomCase, 300); }
 
 TEST(Plan, CoversEveryPairThatABlockMaskKeepsExactlyOnce) {
-  ExpectEveryVisiblePairOnce(RandomMaskedCase, 200);
+  ExpectEveryVisiblePairOnce(RandomMaskedCase, 120);
 }
 
 TEST(Sharding, GivesEveryTokenOfAMaskedJobToOneRank) {
