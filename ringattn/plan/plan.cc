@@ -19,7 +19,7 @@ constexpr int64_t kForwardedGap = 32;
 constexpr size_t kMostExtraRuns = 16;
 // Fetching uses links between all positions, and not only neighbours. A block mask must leave
 // at most this share of a whole ring's rows to move for that.
-constexpr double kMostFetchedShare = 0.75;
+constexpr double kMostFetchedShare = 0.7;
 // The rows, in mean shards, that a position's two buffers may hold together when shifts share
 // steps.
 constexpr int64_t kMostGatheredShards = 4;
