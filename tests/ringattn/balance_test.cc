@@ -143,8 +143,8 @@ TEST(KeptBlocks, CountsWhatTheDefinitionDoes) {
 TEST(Balance, EightRanksGetEvenWorkAndMoveLess) {
   const std::vector<int> uneven = {230, 12, 3, 96, 40, 7, 1, 150, 25, 2, 60, 18, 330, 5, 45};
   const std::tuple<const char*, AttentionSpec, double> cases[] = {
-      {"3D window, 21 frames", Video(21, 4, 7, 1), 0.2},
-      {"wide 3D window, 21 frames", Video(21, 4, 7, 3), 0.4},
+      {"3D window, 24 frames", Video(24, 4, 6, 1), 0.2},
+      {"wide 3D window, 24 frames", Video(24, 4, 6, 3), 0.4},
       {"3D window, 8 frames", Video(8, 2, 4, 1, 64), 0.5},
       {"documents", Documents(uneven, false), 0.7},
       {"causal documents", Documents(uneven, true), 0.7},
@@ -160,17 +160,18 @@ TEST(Balance, EightRanksGetEvenWorkAndMoveLess) {
     EXPECT_LE(Skew(spec, hybrid), 1.05);
     EXPECT_LE(Traffic(spec, ring), most_traffic);
     EXPECT_LT(Traffic(spec, hybrid), 1);
-    double steps = 0;
-    for (const StepLoad& step : SurveySteps(spec, ring)) steps += step.pairs;
-    const double mean =
-        spec.kept_blocks()->BlocksOfHead(0) * std::pow(given.block_mask->block_size, 2) / kRanks;
+    double pairs = 0;
+    for (const StepLoad& step : SurveySteps(spec, ring)) pairs += step.pairs;
+    const double waits = pairs / std::pow(given.block_mask->block_size, 2) /
+                         (spec.kept_blocks()->BlocksOfHead(0) / kRanks);
+    if (spec->lengths[0] > 10'000) {
+      EXPECT_LE(waits, 1.05);
+    }
     absl::PrintF(
-        "%s: density %.3f, skew %.3f (%.3f in the plain order), steps %.2f, traffic %.3f\n", name,
-        spec.kept_blocks()->density(), Skew(spec, ring),
-        spec->lengths[0] % (2 * kRanks * given.block_mask->block_size) == 0
-            ? Skew(spec, ChooseLayout(Unmasked(given), kRanks, Strategy::kRing))
-            : 0.0,
-        steps / mean, Traffic(spec, ring));
+        "%s: density %.3f, skew %.3f (%.3f on equal shards, %.3f step by step), traffic %.3f\n",
+        name, spec.kept_blocks()->density(), Skew(spec, ring),
+        Skew(spec, ChooseLayout(Unmasked(given), kRanks, Strategy::kRing)), waits,
+        Traffic(spec, ring));
   }
 }
 

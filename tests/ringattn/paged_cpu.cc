@@ -181,7 +181,9 @@ class PagedCpu final : public Device {
 
   absl::StatusOr<std::unique_ptr<BlockKernel>> PrepareAttention(
       KernelKind kind, const AttentionProblem& problem, const BlockSchedule& schedule) override {
-    ASSIGN_OR_RETURN(auto exact, cpu_->PrepareAttention(kind, problem, schedule));
+    AttentionProblem decoded = problem;
+    decoded.quantized = false;
+    ASSIGN_OR_RETURN(auto exact, cpu_->PrepareAttention(kind, decoded, schedule));
     if (!problem.quantized) return exact;
     return std::make_unique<PageReader>(problem, schedule, std::move(exact));
   }
