@@ -64,13 +64,15 @@ class AttendJob:
         options = options or AttentionOptions()
         plugin = options.plugin_config
         self._streamed = {name: x for name, x in tensors.items() if name not in _IN_HEADER}
+        lengths = {name: _lengths(name, tensors[name]) for name in _LENGTHS if name in tensors}
         self._header = pb.AttendHeader(
             tensors=[to_info(name, tensor.layout) for name, tensor in self._streamed.items()],
             options=to_options(options),
             execution=to_execution(execution),
             plugin_config=None if plugin is None else to_plugin_config(plugin),
             want_plan=wants_plan(route, self._streamed.values()),
-            **{name: _lengths(name, tensors[name]) for name in _LENGTHS if name in tensors},
+            input_lengths=lengths.get("input_lengths"),
+            kv_lengths=lengths.get("kv_lengths"),
         )
         if "block_mask" in tensors:
             from .block_mask import add_block_mask
