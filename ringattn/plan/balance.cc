@@ -192,11 +192,13 @@ double TimeOf(const ValidSpec& spec, const Layout& layout) {
   return time;
 }
 
-// No layout has a shorter TimeOf.
-double LeastTime(const ValidSpec& spec, int positions) {
+// The same if the layout's work, rows and traffic were all spread evenly. Shorter runs cannot beat
+// it, since they move no fewer keys.
+double EvenTimeOf(const ValidSpec& spec, const Layout& layout) {
   const double pairs = spec.kept_blocks() ? spec.kept_blocks()->pairs() : 0;
-  return (pairs + PairsPerKey(spec) * std::reduce(spec->lengths.begin(), spec->lengths.end())) /
-         positions;
+  const int64_t queries = std::reduce(spec->lengths.begin(), spec->lengths.end());
+  const double transfers = PairsPerKey(spec) * CountMovedRows(spec, layout);
+  return (PairsPerKey(spec) * queries + std::max(pairs, transfers)) / layout.mesh.ring_size;
 }
 
 // The groups' first places, from each place's group.
@@ -238,11 +240,12 @@ std::shared_ptr<const Shards> DealTokens(const ValidSpec& spec, const Mesh& mesh
                        ? shards->queries
                        : JoinTiles(keys, DealRuns(LengthsOf(keys), positions, rounds).owners, mesh);
     const double skew = std::max(deal.Skew(), kEvenEnough);
-    const double time = TimeOf(spec, {.mesh = mesh, .shards = shards});
+    const Layout layout = {.mesh = mesh, .shards = shards};
+    const double time = TimeOf(spec, layout);
     if (best && std::pair(skew, time * kFewRunsAdvantage) >= best_merit) continue;
     best = std::move(shards);
     best_merit = {skew, time};
-    if (skew <= kEvenEnough && time <= kFewRunsAdvantage * LeastTime(spec, positions)) break;
+    if (skew <= kEvenEnough && time <= kFewRunsAdvantage * EvenTimeOf(spec, layout)) break;
   }
   return best;
 }
