@@ -365,25 +365,26 @@ absl::StatusOr<Plan> WithSelfSends(Plan plan) {
 
 std::vector<StepLoad> SurveySteps(const ValidSpec& spec, const Layout& layout) {
   const Ring ring(spec, layout);
-  std::vector<StepLoad> loads;
-  std::vector<double> before(ring.size());  // Each position's pairs in the previous step.
-  double last_two = 0;
-  for (int step = 0; step < ring.steps(); ++step) {
-    StepLoad load = {.key_rows = MostRowsHeld(ring, step)};
-    last_two = 0;
-    for (int position = 0; position < ring.size(); ++position) {
+  std::vector<StepLoad> loads(ring.steps());
+  double last_two = 0;  // The most pairs of any position in those steps together.
+  for (int position = 0; position < ring.size(); ++position) {
+    const int64_t own_keys = CountTokens(ring.keys(position));
+    double late_pairs = 0;
+    for (int step = 0; step < ring.steps(); ++step) {
       double pairs = 0;
       for (const int shift : ring.shifts(step)) {
         ring.ForEachInWindow(
             position, ring.Wrap(position - shift),
             [&](int i, const TokenRange& keys) { pairs += ring.Pairs(position, i, keys); });
       }
+      StepLoad& load = loads[step];
       load.query_rows = std::max(load.query_rows, CountRows(ring.queries(position)));
-      load.own_keys = std::max(load.own_keys, CountTokens(ring.keys(position)));
+      load.key_rows = std::max(load.key_rows, ring.RowOfShift(position, step, Ring::kEnd));
+      load.own_keys = std::max(load.own_keys, own_keys);
       load.pairs = std::max(load.pairs, pairs);
-      last_two = std::max(last_two, std::exchange(before[position], pairs) + pairs);
+      if (step + 2 >= ring.steps()) late_pairs += pairs;
     }
-    loads.push_back(load);
+    last_two = std::max(last_two, late_pairs);
   }
   // The last transfer starts before the second last kernel, so no position waits for another's.
   // What one has more of there, another may have more of in the last step.
