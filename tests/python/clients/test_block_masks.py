@@ -63,11 +63,27 @@ def test_every_route_takes_a_mask(client, strategy):
     check_routes(client, strategy, np.float32, 2e-5)
 
 
-@pytest.mark.parametrize("device", [pytest.param("cuda", marks=ON_GPU)])
-def test_every_route_takes_a_mask_on_a_gpu(device):
-    with ringattn.LocalService(ranks=3, device=device) as service, service.client() as client:
+def check_window(client, dtype, tolerance):
+    """The middle rank fetches keys from both of its neighbours in one step."""
+    tensors = random_qkv(1500, heads=2, size=64, dtype=dtype)
+    tensors["block_mask"] = abs(np.arange(12) - np.arange(12)[None, :, None]) <= 2
+    result = client.attend(tensors, execution=Execution(cp_size=3, strategy="ring"))
+    assert_matches(result.out, result.lse, reference(**tensors), tolerance)
+
+
+def test_a_window_of_blocks_is_fetched_from_both_sides(client):
+    check_window(client, np.float32, 2e-5)
+
+
+@pytest.mark.parametrize(
+    "transport", [pytest.param(x, marks=ON_GPU) for x in ("nccl", "peer-copy")]
+)
+def test_every_route_takes_a_mask_on_a_gpu(transport):
+    service = ringattn.LocalService(ranks=3, device="cuda", transport=transport)
+    with service, service.client() as client:
         for strategy in ("ring", "ulysses"):
             check_routes(client, strategy, np.float16, 4e-3)
+        check_window(client, np.float16, 4e-3)
 
 
 @pytest.mark.parametrize("route", ROUTES)
