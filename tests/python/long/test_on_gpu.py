@@ -188,3 +188,16 @@ def test_a_prefix_that_is_lost_with_a_rank_is_computed_again(device, tmp_path):
         assert "computed" in (got.report.prefix, again.report.prefix)
         np.testing.assert_array_equal(again.logprobs, want.logprobs)
         assert families.relative_error(got.logprobs, np.tile(want.logprobs, 100)) <= 1e-2
+
+
+def test_prefixes_give_way_within_the_budget(device, tmp_path):
+    """Each takes 32 MiB, and twelve do not fit."""
+    sizes = {"num_hidden_layers": 128, "num_key_value_heads": 2, "head_dim": 128}
+    tiny.write(tmp_path / "config.json", tiny.config_of("llama", **sizes))
+    prefixes = families.random_ids(*[256] * 12)
+    options = {"random_weights": True, "max_tokens": 2048, "memory_budget": "400MB"}
+    with connect(tmp_path, device, "bf16", 1, **options) as client:
+        results = [client.encode([[1, 2]], prefix=ids) for ids in [*prefixes, *prefixes[::-11]]]
+    assert [each.report.prefix for each in results] == ["computed"] * 12 + ["found", "computed"]
+    np.testing.assert_array_equal(results[-1].values, results[0].values)
+    np.testing.assert_array_equal(results[-2].values, results[11].values)
