@@ -343,19 +343,19 @@ def test_prefixes_give_way_to_each_other_and_to_jobs(ranks, tmp_path, monkeypatc
         np.testing.assert_array_equal(again.values, want)
 
 
-def test_a_job_fits_in_the_memory_that_it_is_said_to_need(tmp_path, monkeypatch):
+def test_a_job_fits_in_the_memory_that_it_is_said_to_need(tmp_path):
     language.save(language.MODELS["gemma3"], tmp_path)
+    budget = 40 << 20  # It holds all the weights, so any more goes to jobs.
 
-    def encode(budget):
-        monkeypatch.setenv("RINGATTN_MEMORY_BUDGET", str(budget))
-        with tiny.serve(tmp_path, 2) as client:
+    def encode(size):
+        with tiny.serve(tmp_path, 2, memory_budget=size) as client:
             options = {"pooling": "none", "layers": LAYERS, **tiny.on(2)}
             return client.encode(IDS[1:2], prefix=fresh(14, 1200), **options)
 
     with pytest.raises(ringattn.Error, match="the job needs") as refusal:
-        encode(16 << 20)
+        encode(budget)
     need, limit = map(int, re.findall(r"(\d+) bytes", str(refusal.value)))
-    assert encode((16 << 20) + need - limit).report.prefix == "computed"
+    assert encode(budget + need - limit).report.prefix == "computed"
 
 
 def test_credentials_stay_apart(mixtral, mixtral_folder, keys, tmp_path):
