@@ -12,3 +12,6 @@ ringattn_library(ringattn_encoder
   PUBLIC ringattn
   PRIVATE ringattn_encoder_ops absl::cleanup absl::strings absl::time
           nlohmann_json::nlohmann_json PkgConfig::RapidJSON)
+# The GPU is idle while these loop over a batch's tokens and vectors.
+set_source_files_properties(pass.cc pooling.cc positions.cc
+  PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")

@@ -37,6 +37,14 @@ absl::Status CheckBatch(const ModelInfo& info, const internal::Group& group,
   return absl::OkStatus();
 }
 
+// Unlike std::all_of it never stops early, and so runs in vector instructions.
+template <typename T, typename Predicate>
+bool Every(std::span<const T> values, Predicate holds) {
+  int failed = 0;
+  for (const T value : values) failed |= holds(value) ? 0 : 1;
+  return failed == 0;
+}
+
 // Each token's `what` is a row of `table`, which has `entries`.
 absl::Status CheckIds(std::span<const TokenRange> shard, std::span<const int32_t> ids,
                       const char* what, const char* table, int64_t entries) {
@@ -45,9 +53,13 @@ absl::Status CheckIds(std::span<const TokenRange> shard, std::span<const int32_t
                                                    "s, but the lengths give this rank ",
                                                    internal::CountRows(shard)));
   }
+  const auto exists = [last = static_cast<int32_t>(entries - 1)](int32_t id) {
+    return id >= 0 && id <= last;
+  };
   for (const TokenRange& range : shard) {
+    if (Every(ids.subspan(range.row, range.length), exists)) continue;
     for (int64_t i = 0; i < range.length; ++i) {
-      if (const int32_t id = ids[range.row + i]; id < 0 || id >= entries) {
+      if (const int32_t id = ids[range.row + i]; !exists(id)) {
         return absl::InvalidArgumentError(
             absl::StrCat("token ", range.position + i, " of sequence ", range.sequence, " has ",
                          what, " ", id, ", but ", table, " has ", entries, " entries"));
@@ -58,9 +70,7 @@ absl::Status CheckIds(std::span<const TokenRange> shard, std::span<const int32_t
 }
 
 absl::Status CheckFinite(std::span<const float> values, DType dtype) {
-  if (std::ranges::all_of(values, [](float value) { return std::isfinite(value); })) {
-    return absl::OkStatus();
-  }
+  if (Every(values, [](float value) { return std::isfinite(value); })) return absl::OkStatus();
   return absl::OutOfRangeError(absl::StrCat(
       "the model's output is not finite in ", std::string(Name(dtype)),
       dtype == DType::kF16 ? ": try --dtype bf16 or f32" : ": the checkpoint may be damaged"));

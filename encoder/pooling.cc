@@ -41,11 +41,14 @@ std::vector<double> EmptyTotals(size_t count, Pooling pooling) {
   return std::vector<double>(count, pooling == Pooling::kMax ? -INFINITY : 0);
 }
 
-void Combine(Pooling pooling, double term, double& total) {
-  if (pooling != Pooling::kMax) {
-    total += term;
-  } else if (term > total || std::isnan(term)) {
-    total = term;
+void Combine(Pooling pooling, double scale, const float* terms, std::span<double> totals) {
+  for (size_t i = 0; i < totals.size(); ++i) {
+    const double term = scale * terms[i];
+    if (pooling != Pooling::kMax) {
+      totals[i] += term;
+    } else if (term > totals[i] || std::isnan(term)) {
+      totals[i] = term;
+    }
   }
 }
 
@@ -58,7 +61,7 @@ absl::Status CombineRanks(kernels::Device& device, const internal::Group& group,
   std::vector<double> total = EmptyTotals(terms.size(), pooling);
   for (int rank = 0; rank < group.size(); ++rank) {
     std::memcpy(terms.data(), all.data() + rank * terms.size_bytes(), terms.size_bytes());
-    for (size_t i = 0; i < terms.size(); ++i) Combine(pooling, terms[i], total[i]);
+    Combine(pooling, 1, terms.data(), total);
   }
   std::ranges::copy(total, terms.begin());
   return absl::OkStatus();
@@ -146,9 +149,8 @@ absl::StatusOr<std::vector<float>> Pooler::OwnShare(const void* hidden, std::spa
     const float* total = totals.data();
     for (const Piece& piece : round) {
       const double scale = ScaleOf(Narrow(spans[piece.span], pooling), pooling);
-      for (int i = 0; i < width_; ++i) {
-        Combine(pooling, scale * *total++, share[piece.span * width_ + i]);
-      }
+      Combine(pooling, scale, total, std::span(share).subspan(piece.span * width_, width_));
+      total += width_;
     }
   }
   return std::vector<float>(share.begin(), share.end());
