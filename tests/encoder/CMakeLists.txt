@@ -9,6 +9,6 @@ ringattn_test(encoder_test
 
 if(RINGATTN_CUDA)
   ringattn_test(encoder_gpu_test GPU
-    SOURCES encoder_gpu_test.cc streaming_gpu_test.cc
+    SOURCES encoder_gpu_test.cc product_gpu_test.cc streaming_gpu_test.cc
     DEPS ringattn_encoder_test_support)
 endif()

@@ -7,6 +7,7 @@
 namespace ringattn::kernels::encoder_cuda {
 
 using hopper::Barrier;
+using hopper::Cluster;
 using hopper::E4m3;
 using hopper::SharedAddress;
 
@@ -17,6 +18,17 @@ __device__ inline void LoadPanels(void* to, const CUtensorMap& map, int row, int
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, %3, %2, %4}], [%5];" ::"r"(SharedAddress(to)),
       "l"(&map), "r"(0), "r"(row), "r"(panel), "r"(barrier.address())
+      : "memory");
+}
+
+// One read of one half fills `to`, and counts on `barrier`, in both blocks of a pair.
+__device__ inline void LoadPanelForPair(void* to, const CUtensorMap& map, int row, int half,
+                                        int panel, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(SharedAddress(to)),
+      "l"(&map), "r"(0), "r"(row), "r"(half), "r"(panel), "r"(barrier.address()),
+      "h"(uint16_t{0b11})
       : "memory");
 }
 

@@ -7,11 +7,17 @@
 
 namespace ringattn::kernels::encoder_cuda {
 
+// Each block of a pair loads half of the weights.
 template <ProductTile kTile>
 __device__ void LoadTiles(const ProductArguments& arguments, ProductMemory<kTile>& memory) {
-  const int columns = arguments.linear.gated() ? kTile.columns / 2 : kTile.columns;
+  static_assert(!kTile.may_pair() || kTile.panels == 1);
+  const bool gated = arguments.linear.gated();
+  const int columns = gated ? kTile.columns / 2 : kTile.columns;
+  const int half = Cluster::Rank();
+  const int skip = half * kTile.columns / 2;
   StageCursor<kTile.stages> cursor;
   ForEachTile<kTile>(arguments, [&](int row, int column_tile) {
+    const int column = column_tile * columns;
     for (int panel = 0; panel < arguments.panels; panel += kTile.panels, cursor.Advance()) {
       auto& stage = memory.stages[cursor.index];
       Barrier& loaded = memory.loaded[cursor.index];
@@ -19,7 +25,12 @@ __device__ void LoadTiles(const ProductArguments& arguments, ProductMemory<kTile
       if (hopper::Lane() == 0) {
         loaded.ArriveAndExpect(kTile.stage_bytes());
         LoadPanels(stage.in, arguments.in, row, panel, loaded);
-        LoadPanels(stage.weight, arguments.weight, column_tile * columns, panel, loaded);
+        if (IsPaired<kTile>()) {
+          LoadPanelForPair(stage.weight[0][skip], arguments.weight, gated ? column : column + skip,
+                           gated ? half : 0, panel, loaded);
+        } else {
+          LoadPanels(stage.weight, arguments.weight, column, panel, loaded);
+        }
       }
       __syncwarp();
     }
@@ -123,7 +134,11 @@ class Multiplier {
   }
 
   __device__ void Release(int stage) {
-    if (hopper::Lane() == 0) memory_.used[stage].Arrive();
+    if (IsPaired<kTile>()) {
+      if (hopper::Lane() < 2) memory_.used[stage].ArriveIn(hopper::Lane());
+    } else if (hopper::Lane() == 0) {
+      memory_.used[stage].Arrive();
+    }
   }
 
   __device__ float2 ScalesOf(int first_row, int block) const {
@@ -196,7 +211,7 @@ __global__ void __launch_bounds__(Size::kThreads, 1)
     hopper::PrefetchMap(arguments.weight);
     memory.InitBarriers();
   }
-  __syncthreads();
+  IsPaired<kTile>() ? Cluster::Sync() : __syncthreads();
 
   if (warp <= kTile.finishers) {
     if (kTile.trades_registers()) hopper::ShrinkRegistersTo<96>();
@@ -214,6 +229,8 @@ __global__ void __launch_bounds__(Size::kThreads, 1)
     LetNextKernelStart();
     Multiplier<T, kFp8, kTile>(arguments, memory, warp - kTile.finishers - 1).Run();
   }
+  // A block must outlive the other's arrivals on its barriers.
+  if (IsPaired<kTile>()) Cluster::Sync();
 }
 
 template <typename T, bool kFp8, int... kSizes>

@@ -82,13 +82,26 @@ absl::Status Describe(CUtensorMap& map, const void* data, int row_bytes, Extent 
                                           " bytes (driver error ", result, ")"));
 }
 
-absl::Status DescribeOperands(const ProductTile& tile, ProductArguments& arguments) {
+absl::Status DescribeOperands(const ProductTile& tile, int cluster_size,
+                              ProductArguments& arguments) {
   const LinearArgs& args = arguments.linear;
   RETURN_IF_ERROR(
       Describe(arguments.in, args.in, RowBytes(args), {args.rows, 1}, {tile.rows, 1}, tile.panels));
   const int halves = args.gated() ? 2 : 1;
+  const int box_halves = std::max(halves, cluster_size);
   return Describe(arguments.weight, args.weight, RowBytes(args), {args.outputs / halves, halves},
-                  {tile.columns / halves, halves}, tile.panels);
+                  {tile.columns / box_halves, box_halves / cluster_size}, tile.panels);
+}
+
+// A pair of blocks reads its weights once, which saves power, but it starts and ends more slowly.
+// The gain has been measured only in 16 bits.
+int ClusterSize(const ProductTile& tile, const LinearArgs& args, int processors) {
+  constexpr int kFewestTurns = 4;
+  const auto turns = [&](int size) {
+    return CeilDiv(CeilDiv(args.rows, size * tile.rows) * CeilDiv(args.outputs, tile.columns),
+                   processors / size);
+  };
+  return tile.may_pair() && !args.fp8() && turns(1) >= kFewestTurns && turns(2) == turns(1) ? 2 : 1;
 }
 
 int WarmBytes(const LinearArgs& args) {
@@ -125,24 +138,28 @@ absl::Status HopperProducts::Run(const LinearArgs& args) const {
   const int processors = device_->info().processors;
   const ProductVariant& variant = Choose(variants_, args, processors);
   const ProductTile& tile = variant.tile;
+  const int cluster_size = ClusterSize(tile, args, processors);
   ProductArguments arguments = {
       .linear = args,
       .panels = RowBytes(args) / kPanelBytes,
-      .row_tiles = static_cast<int>(CeilDiv(args.rows, tile.rows)),
+      .row_tiles = static_cast<int>(CeilDiv(args.rows, cluster_size * tile.rows)),
       .column_tiles = static_cast<int>(CeilDiv(args.outputs, tile.columns)),
       .warm_bytes = WarmBytes(args)};
   cudaStream_t stream = cuda::Activate(*device_);
-  RETURN_IF_ERROR(DescribeOperands(tile, arguments));
+  RETURN_IF_ERROR(DescribeOperands(tile, cluster_size, arguments));
 
-  cudaLaunchAttribute early = {.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-  early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config = {
-      .gridDim = dim3(std::min(arguments.row_tiles * arguments.column_tiles, processors)),
-      .blockDim = dim3(tile.threads()),
-      .dynamicSmemBytes = static_cast<size_t>(variant.shared_bytes),
-      .stream = stream,
-      .attrs = &early,
-      .numAttrs = 1};
+  cudaLaunchAttribute attributes[] = {{.id = cudaLaunchAttributeProgrammaticStreamSerialization},
+                                      {.id = cudaLaunchAttributeClusterDimension}};
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].val.clusterDim = {2, 1, 1};
+  const int clusters =
+      std::min(arguments.row_tiles * arguments.column_tiles, processors / cluster_size);
+  const cudaLaunchConfig_t config = {.gridDim = dim3(clusters * cluster_size),
+                                     .blockDim = dim3(tile.threads()),
+                                     .dynamicSmemBytes = static_cast<size_t>(variant.shared_bytes),
+                                     .stream = stream,
+                                     .attrs = attributes,
+                                     .numAttrs = cluster_size == 2 ? 2U : 1U};
   void* parameters[] = {&arguments};
   return cuda::ToStatus(cudaLaunchKernelExC(&config, variant.kernel, parameters),
                         "launching a product");

@@ -6,6 +6,11 @@
 
 namespace ringattn::kernels::encoder_cuda {
 
+template <ProductTile kTile>
+__device__ bool IsPaired() {
+  return kTile.may_pair() && Cluster::Size() == 2;
+}
+
 // FP8's sums still lack the weights' scales, so they need bf16's range.
 template <typename T, bool kFp8>
 using SumType = std::conditional_t<kFp8, __nv_bfloat16, T>;
@@ -30,7 +35,7 @@ struct ProductMemory {
     constexpr int kMultiplierWarps = 4 * kTile.multipliers();
     for (int stage = 0; stage < kTile.stages; ++stage) {
       loaded[stage].Init(1);
-      used[stage].Init(kMultiplierWarps);
+      used[stage].Init(IsPaired<kTile>() ? 2 * kMultiplierWarps : kMultiplierWarps);
     }
     summed.Init(kMultiplierWarps);
     finished.Init(kTile.finishers);
@@ -55,14 +60,16 @@ struct StageCursor {
 // and then across, so that the tiles in flight share their operands in the cache.
 template <ProductTile kTile, typename Visit>
 __device__ void ForEachTile(const ProductArguments& arguments, Visit visit) {
-  constexpr unsigned kBand = 16;
-  const unsigned band_tiles = kBand * arguments.column_tiles;
+  const unsigned paired = IsPaired<kTile>() ? 1 : 0;
+  const unsigned band = 16 >> paired;
+  const unsigned band_tiles = band * arguments.column_tiles;
   const unsigned tiles = arguments.row_tiles * arguments.column_tiles;
-  for (unsigned tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
-    const unsigned top = tile / band_tiles * kBand;
-    const unsigned height = min(kBand, arguments.row_tiles - top);
+  for (unsigned tile = blockIdx.x >> paired; tile < tiles; tile += gridDim.x >> paired) {
+    const unsigned top = tile / band_tiles * band;
+    const unsigned height = min(band, arguments.row_tiles - top);
     const unsigned within = tile % band_tiles;
-    visit((top + within % height) * kTile.rows, within / height);
+    const unsigned row_tile = ((top + within % height) << paired) + (blockIdx.x & paired);
+    visit(row_tile * kTile.rows, within / height);
   }
 }
 

@@ -28,14 +28,16 @@ struct ProductTile {
   constexpr int stage_bytes() const { return (rows + columns) * panels * kPanelBytes; }
   // Whether the multipliers need more registers than an equal share.
   constexpr bool trades_registers() const { return columns > 192 && finishers > 3; }
+  // Whether two blocks can take one tile above the other, and read its weights once for both.
+  constexpr bool may_pair() const { return columns >= 192; }
 };
 
 struct ProductArguments {
   CUtensorMap in;      // [panels, 1, rows, kPanelBytes]
   CUtensorMap weight;  // The same, or for a gate [panels, 2, outputs / 2, kPanelBytes].
   LinearArgs linear;
-  int panels;  // In a row.
-  int row_tiles;
+  int panels;     // In a row.
+  int row_tiles;  // Each is as high as a cluster's tiles together.
   int column_tiles;
   int warm_bytes;  // Of the weights, which are fetched to the cache while the last kernel ends.
 };
