@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <cmath>
-#include <ranges>
 
 #include "base/status_macros.h"
 #include "coordinator/jobs/jobs.h"
@@ -64,10 +63,11 @@ void AddStreamingCost(const Cluster& cluster, const internal::Hardware& hardware
   };
   cost.set_compute_ms(compute_ms(tokens));
   cost.set_added_ms(std::max(cost.copy_ms() - cost.compute_ms(), 0.0));
-  const auto lengths = std::views::iota(1, int{kMaxLength});
-  const auto hidden = std::ranges::partition_point(
-      lengths, [&](int length) { return compute_ms(length) < cost.copy_ms(); });
-  cost.set_hidden_from_tokens(1 + (hidden - lengths.begin()));
+  int64_t exposed = 0;  // The longest sequence that waits for the copies.
+  for (int64_t step = (kMaxLength + 1) / 2; step > 0; step /= 2) {
+    if (compute_ms(exposed + step) < cost.copy_ms()) exposed += step;
+  }
+  cost.set_hidden_from_tokens(exposed + 1);
 }
 
 }  // namespace
