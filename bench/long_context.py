@@ -105,7 +105,7 @@ def main() -> None:
     )
     streaming.add_argument("--model", type=Path, default=SHAPES / "qwen3-8b")
     streaming.add_argument("--memory-budget", default="8GiB")
-    streaming.add_argument("--tokens", type=int, nargs="+", default=[32768, 16384, 8192, 512])
+    streaming.add_argument("--tokens", type=int, nargs="+", default=[32768, 8192, 512])
     streaming.add_argument("--rounds", type=int, default=4)
     million = cases.add_parser("million", help="encodes and scores one sequence, once each")
     million.add_argument("--model", type=Path, default=SHAPES / "genos-1.2b")
