@@ -68,17 +68,6 @@ class Dispatcher {
 
   // In 16 bits, a work ends with the span that brings it to kLongestSum keys. A block mask's spans
   // count as full.
-  __device__ uint32_t EndOfWork(uint32_t first, uint32_t end) const {
-    if constexpr (kShape.quantized) {
-      return end;
-    } else if constexpr (kShape.sparse) {
-      return first + min(end - first, uint32_t{kLongestSum / kSparseTile});
-    } else {
-      for (int keys = 0; first < end && keys < kLongestSum;) keys += step_.spans[first++].length;
-      return first;
-    }
-  }
-
   __device__ void DispatchItem(const cuda::KeptItem& item) {
     const Tile& tile = step_.tiles[item.tile];
     const int head = item.head;
@@ -87,12 +76,20 @@ class Dispatcher {
     const uint32_t end = item.first + item.count;
     uint32_t next = item.first;
     do {
-      const uint32_t first = next;
-      next = EndOfWork(first, end);
+      const uint32_t first = next++;
       // Queries that see nothing get one tile of no keys, from outside the tensor.
       int hidden = 0;
       const KeySegment span =
           first < end ? SpanAt<kShape>(step_, first, hidden) : KeySegment{-kShape.keys, 0, 0};
+      if constexpr (kShape.sparse) {
+        constexpr uint32_t kMostSpans = kShape.quantized ? ~0U : kLongestSum / kSparseTile;
+        next = first + min(end - first, kMostSpans);
+      } else {
+        for (int keys = span.length; next < end && (kShape.quantized || keys < kLongestSum);
+             ++next) {
+          keys += step_.spans[next].length;
+        }
+      }
       const QuerySegment queries = tile.queries.From(Cluster::Rank() * kShape.rows());
       Announce({.kv_head = step_.KvHead(head),
                 .query_position = queries.position,

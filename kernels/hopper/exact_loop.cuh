@@ -86,7 +86,7 @@ class ExactLoop : public Consumer<ExactLoop<T, kShape, kAdjusted>, kShape, kAdju
     const KeyTile keys = shared_.key_tiles[k_stage_.slot];
     tile_.key_position = keys.position;
     tile_.keys = keys.keys;
-    hidden_ = keys.hidden;
+    if constexpr (kShape.sparse) hidden_ = shared_.hidden[k_stage_.slot];
     whole_ = __all_sync(~0U, keys.whole);
     last_ = __any_sync(~0U, keys.last);  // Votes show the compiler that branches are uniform.
   }
@@ -156,7 +156,7 @@ class ExactLoop : public Consumer<ExactLoop<T, kShape, kAdjusted>, kShape, kAdju
   const Turn<kShape.consumers> turn_{Base::warpgroup_};
   Cursor<kShape.stages> k_stage_, v_stage_;
   cuda::ScoreTile tile_;
-  int hidden_;
+  int hidden_ = 0;
   bool whole_;
   bool last_;
   float decay_[2];

@@ -66,8 +66,8 @@ class Producer {
                                     .rows = kShape.rows(),
                                     .key_position = span.position,
                                     .keys = min(span.length, kShape.keys)};
-      shared_.key_tiles[slot] = {span.position, static_cast<uint8_t>(tile.keys),
-                                 static_cast<uint8_t>(hidden),
+      if constexpr (kShape.sparse) shared_.hidden[slot] = hidden;
+      shared_.key_tiles[slot] = {span.position, static_cast<uint16_t>(tile.keys),
                                  work.spans_left <= 0 && span.length <= kShape.keys,
                                  hidden == 0 && tile.IsWhole(step_.scoring.mask, kShape.keys)};
       const Extra scales = {shared_.run_scales[slot], format().scales_offset(),

@@ -112,6 +112,7 @@ class SageLoop : public Consumer<SageLoop<kShape, kAdjusted>, kShape, kAdjusted>
       tile.keys = keys.keys;
       return tile;
     };
+    const int hidden = kShape.sparse ? shared_.hidden[stage_.slot] : 0;
     const bool near = kAdjusted && cuda::IsNear(far_bias_, describe());
     cuda::Affine affine = cuda::Plain<kAdjusted>(scoring, far_bias_, describe());
     const float steps[2] = {q_scale_[0] * (run.k * affine.factor),
@@ -142,7 +143,7 @@ class SageLoop : public Consumer<SageLoop<kShape, kAdjusted>, kShape, kAdjusted>
       }
       const cuda::ScoreTile tile = describe();
       if (near) affine = cuda::Adjust<cuda::KeysInPage>(scoring, tile, products);
-      Base::template ApplyMasks<cuda::KeysInPage>(tile, keys.hidden, products);
+      Base::template ApplyMasks<cuda::KeysInPage>(tile, hidden, products);
       weights.FromFloats(products, affine.factor, run.log2_boost);
     }
     weights.Pack(weights_);

@@ -38,10 +38,9 @@ __device__ inline int ThreadQuery(int half) { return WarpQuery() + Lane() / 4 + 
 
 struct alignas(8) KeyTile {
   int position;
-  uint8_t keys;
-  uint8_t hidden;  // As a KeptSpan's.
-  bool last;       // Of this work.
-  bool whole;      // It is full, and all of the block's queries see all of it.
+  uint16_t keys;
+  bool last;   // Of this work.
+  bool whole;  // It is full, and all of the block's queries see all of it.
 };
 
 // A place in a circular buffer, and the parity of the lap.
@@ -99,6 +98,8 @@ struct Shared {
   Barrier item_full[2];
   Barrier work_known[kWorks];  // For the mover, which may be more than one Q behind.
   Barrier state_loaded, state_used;
+
+  uint8_t hidden[kStages];  // In a sparse shape, that of each key tile's KeptSpan.
 
   // For a whole warp.
   __device__ void InitBarriers() {
