@@ -215,8 +215,14 @@ class PeerCopyTransport final : public MixedTransport {
   SharedInbox& own() const { return *peers_[rank_].inbox; }
   bool UsesRemote() const { return !remote_sends_.empty() || !remote_receives_.empty(); }
 
+  // A model's resident weights may leave less than the usual quarter.
+  int64_t DefaultInboxBytes() {
+    const int64_t budget = device_.memory_budget();
+    return device_.Charge(budget / 4).ok() ? budget / 4 : (budget - device_.allocated_bytes()) / 2;
+  }
+
   absl::Status CreateInbox(int64_t bytes) {
-    if (bytes <= 0) bytes = device_.memory_budget() / 4;
+    if (bytes <= 0 && size() > 1) bytes = DefaultInboxBytes();
     if (size() == 1) bytes = 0;  // With no peer, any memory can be an inbox.
     bytes = std::max(bytes, size() * kTrialBytes);
     kernels::cuda::Activate(device_);

@@ -254,3 +254,19 @@ def test_three_ranks_of_one_device_give_the_resident_bits(device, tmp_path):
             want = score().logprobs
             np.testing.assert_array_equal(kill_a_rank_during(client, score).logprobs, want)
         assert_one_host_copy(client)
+
+
+@pytest.mark.parametrize(
+    "device",
+    [pytest.param("cuda", marks=harness.ON_GPU), pytest.param("cpu", marks=pytest.mark.slow)],
+)
+def test_a_ring_forms_beside_weights_that_nearly_fill_the_budget(device, tmp_path):
+    config = {"model_type": "qwen3", "vocab_size": 200_000, "hidden_size": 1024}
+    config |= {"intermediate_size": 1024, "num_hidden_layers": 2, "num_attention_heads": 8}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"num_key_value_heads": 4}))
+    options = {"device": device, "dtype": "bf16", "ranks": 2, "random_weights": True}
+    ids = families.random_ids(100)
+    with connect(tmp_path, **options, memory_budget="560MB", max_tokens=128) as client:
+        assert all(rank.resident_weight_bytes > 0.75 * 560e6 for rank in client.status().ranks)
+        alone, ring = (client.encode(ids, pooling="mean", **tiny.on(n)).values for n in (1, 2))
+    assert families.relative_error(ring, alone) <= 2**-6
