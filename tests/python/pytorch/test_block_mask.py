@@ -77,6 +77,10 @@ def test_takes_flex_attentions_masks(device, size):
     listed = BlockMask.from_kv_blocks(mask.sum(-1).int()[None], order[None], BLOCK_SIZE=size)
     for flex in (made, made, listed):
         assert torch.equal(rt.attention(q, k, v, block_mask=flex), want)
+    for flex in (made, listed):
+        compiled = torch.compile(rt.attention, backend="aot_eager", fullgraph=flex is listed)
+        assert torch.equal(compiled(q, k, v, block_mask=flex), want)
+        torch.compiler.reset()
 
 
 def test_compiles_whole(device):

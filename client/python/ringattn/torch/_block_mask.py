@@ -24,7 +24,6 @@ def _listed(counts: torch.Tensor, indices: torch.Tensor, columns: int) -> torch.
     return dense[..., :columns].reshape(-1, counts.shape[-1], columns)
 
 
-@torch.compiler.disable
 def _partial_block(mask: BlockMask, listed: torch.Tensor) -> list[int] | None:
     """The head, row and column of a listed block in which `mask_mod` hides a pair.
 
@@ -56,7 +55,8 @@ def _from_flex(mask: BlockMask, block_size: int | None) -> tuple[torch.Tensor, i
         return f"block_mask is {list(mask.shape)}, but its batch must be 1: all sequences share it"
     columns = -(-mask.seq_lengths[1] // size)
     kept = _listed(mask.kv_num_blocks, mask.kv_indices, columns)
-    if mask.mask_mod is not noop_mask and (block := _partial_block(mask, kept)):
+    whole = mask.mask_mod is noop_mask
+    if not whole and (block := torch.compiler.disable(_partial_block)(mask, kept)):
         return (
             f"block_mask's mask_mod hides only a part of block {block}, but blocks must be whole. "
             "Give any causal mask or window as an option of its own"
