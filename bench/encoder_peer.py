@@ -49,7 +49,7 @@ def prepare(folder: str, batch: int, tokens: int, dtype: str, mode: str, device:
     def forward() -> torch.Tensor:
         return torch.mean(model(input_ids=ids).last_hidden_state, dim=1)
 
-    forward()
+    forward().cpu()  # It must end before any other case is timed.
     run = _captured(forward) if mode == "graph" and device == "cuda" else forward
 
     def call() -> object:
