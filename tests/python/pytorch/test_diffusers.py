@@ -166,7 +166,7 @@ def _planned_jobs(group, device):
         inputs = {"hidden_states": torch.randn(2, 4, 1, 2, 62), "timestep": cases[0]["timestep"]}
         model(**moved(inputs | {"encoder_hidden_states": torch.randn(2, 19, 24)}, device, None))
     return [
-        (job.shape.strategy, job.keys.lengths, {held[0] for held in job.keys.ranges})
+        (job.options.strategy, job.keys.lengths, {held[0] for held in job.keys.ranges})
         for job in jobs
     ]
 

@@ -10,7 +10,8 @@ from torch.nn.attention.flex_attention import BlockMask
 
 from .._errors import InvalidInputError
 from . import _block_mask
-from ._call import UNBOUNDED, Options, describe
+from ._call import UNBOUNDED, describe
+from ._job import Options
 from ._ring import Tensors, alone, ring_of
 
 if TYPE_CHECKING:

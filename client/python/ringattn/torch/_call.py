@@ -9,25 +9,15 @@ import numpy as np
 import torch
 
 from .._errors import InvalidInputError
-from ._job import DTYPES, LAYOUTS, STRATEGIES, MaskShape, Part, Run, Shape
+from ._job import DTYPES, LAYOUTS, STRATEGIES, Options, Part, Run, Shape
 from ._peers import Message
 
 UNBOUNDED = 1 << 62  # A side of a window.
 
 
-class Options(NamedTuple):
-    causal: bool
-    scale: float | None
-    window: tuple[int, ...] | None
-    softcap: float | None
-    sage: bool
-    strategy: str
-    layout: str
-    block_mask: MaskShape | None
-
-
 class Call(NamedTuple):
     shape: Shape
+    options: Options
     queries: Part
     keys: Part
     key_mask: bytes | None  # A byte for each row of k. None if every key is seen.
@@ -155,12 +145,11 @@ def _describe(
         kv_heads=k.shape[-2],
         head_size=q.shape[-1],
         v_head_size=v.shape[-1],
-        **options._asdict(),
     )
     # Masks that leave as many keys still differ in the rows that they leave.
     own = [queries, keys, q.device.index, mask and hashlib.blake2b(mask).hexdigest()]
-    message = Message.of("attention", shape._asdict(), own)
-    return Call(shape, queries, keys, mask, message)
+    message = Message.of("attention", shape._asdict() | options._asdict(), own)
+    return Call(shape, options, queries, keys, mask, message)
 
 
 def describe(

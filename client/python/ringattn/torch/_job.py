@@ -22,8 +22,19 @@ class MaskShape(NamedTuple):
     digest: str | None  # Of its values, if the plan holds them.
 
 
+class Options(NamedTuple):
+    causal: bool
+    scale: float | None
+    window: tuple[int, ...] | None
+    softcap: float | None
+    sage: bool
+    strategy: str
+    layout: str
+    block_mask: MaskShape | None
+
+
 class Shape(NamedTuple):
-    """What all ranks must give alike."""
+    """All ranks must give it alike, and their options too."""
 
     device: str
     dtype: str
@@ -33,14 +44,6 @@ class Shape(NamedTuple):
     kv_heads: int
     head_size: int
     v_head_size: int
-    causal: bool
-    scale: float | None
-    window: tuple[int, ...] | None
-    softcap: float | None
-    sage: bool
-    strategy: str
-    layout: str
-    block_mask: MaskShape | None
 
 
 class Part(NamedTuple):
@@ -58,6 +61,7 @@ class Tokens(NamedTuple):
 
 class Job(NamedTuple):
     shape: Shape
+    options: Options
     queries: Tokens
     keys: Tokens
 

@@ -173,16 +173,16 @@ class Rank:
 
     def prepare(self, job: Job, kept: torch.Tensor | None) -> Plan:
         """`kept` has the bytes of the job's block mask, on the CPU, if the plan is to hold them."""
-        shape = job.shape
+        shape, options = job.shape, job.options
         given = _Job(
-            *(DTYPES.index(shape.dtype), STRATEGIES.index(shape.strategy)),
+            *(DTYPES.index(shape.dtype), STRATEGIES.index(options.strategy)),
             *(shape.heads, shape.kv_heads, shape.head_size, shape.v_head_size),
-            *(shape.causal, shape.sage, *(shape.window or (-1, -1))),
-            1 if shape.scale is None else 1 / (shape.scale * shape.head_size**0.5),
-            shape.softcap or 0,
+            *(options.causal, options.sage, *(options.window or (-1, -1))),
+            1 if options.scale is None else 1 / (options.scale * shape.head_size**0.5),
+            options.softcap or 0,
             *(len(job.queries.lengths), _to_c(job.queries), _to_c(job.keys)),
         )
-        if (mask := shape.block_mask) is not None:
+        if (mask := options.block_mask) is not None:
             values = None if kept is None else kept.data_ptr()
             given.block_mask = _BlockMask(mask.block_size, *mask.shape, values)
         prepared = _Prepared()

@@ -103,13 +103,16 @@ class Ring:
     def _prepare(
         self, call: Call, tensors: Tensors, queries: list[Part], keys: list[Part]
     ) -> _Entry:
-        rank, layout = self.ranks[tensors.q.device], call.shape.layout
+        rank, layout = self.ranks[tensors.q.device], call.options.layout
         job = Job(
-            call.shape, join(queries, layout, "cu_seqlens_q"), join(keys, layout, "cu_seqlens_k")
+            call.shape,
+            call.options,
+            join(queries, layout, "cu_seqlens_q"),
+            join(keys, layout, "cu_seqlens_k"),
         )
         seen_rows = _seen_rows(call, rank.device)
         kept = None
-        if (mask := call.shape.block_mask) is not None:
+        if (mask := call.options.block_mask) is not None:
             _block_mask.check(mask, job)
             kept = None if mask.digest is None else tensors.block_mask
         plan = rank.prepare(job, kept)
@@ -192,7 +195,7 @@ class GroupRing(Ring):
         parts = self.peers.bodies(call.message, headers)
         if device not in self.ranks:
             self.ranks[device] = self.peers.connect(device)
-        if call.shape.strategy == "auto" and device not in self._measured:
+        if call.options.strategy == "auto" and device not in self._measured:
             with self.peers.all_or_nothing():
                 self.ranks[device].measure_rates()
             self._measured.add(device)
