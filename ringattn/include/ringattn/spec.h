@@ -116,12 +116,12 @@ struct Shards {
 
 // One rank's shard of a job, in its device's memory.
 struct AttentionTensors {
-  ConstRows q;                       // [query rows, heads, head_size]
-  ConstRows k;                       // [key rows, kv_heads, head_size]
-  ConstRows v;                       // [key rows, kv_heads, v_head_size]
-  Rows out;                          // [query rows, heads, v_head_size]
-  float* lse = nullptr;              // [query rows, heads], or null if it is not wanted.
-  const void* dense_bias = nullptr;  // The whole table, on every rank.
+  ConstRows q;                          // [query rows, heads, head_size]
+  ConstRows k;                          // [key rows, kv_heads, head_size]
+  ConstRows v;                          // [key rows, kv_heads, v_head_size]
+  Rows out;                             // [query rows, heads, v_head_size]
+  float* lse = nullptr;                 // [query rows, heads], or null if it is not wanted.
+  const void* dense_bias = nullptr;     // The whole table, on every rank.
   const uint8_t* block_mask = nullptr;  // Likewise, unless the spec holds its values.
 };
 
