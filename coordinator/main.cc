@@ -6,6 +6,7 @@
 #include <string>
 #include <thread>
 
+#include "base/host_name.h"
 #include "base/status_macros.h"
 #include "coordinator/requests/request_limits.h"
 #include "coordinator/server/metrics_server.h"
@@ -119,8 +120,7 @@ bool MeetsWorkersThroughMpi(const Options& options) {
 
 absl::Status Announce(const Options& options, int port, bool mpi) {
   const daemon::Address bound = {options.server.listen.host, port};
-  const daemon::Address dialled = {bound.IsWildcard() ? daemon::HostName() : bound.host,
-                                   bound.port};
+  const daemon::Address dialled = {bound.IsWildcard() ? HostName() : bound.host, bound.port};
   if (mpi) RETURN_IF_ERROR(daemon::FinishIntroduction(dialled.ToString()).status());
   if (!options.address_file.empty()) {
     std::string lines = absl::StrCat(bound.ToString(), "\n", dialled.ToString(), "\n");

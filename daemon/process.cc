@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <atomic>
-#include <climits>
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
@@ -45,11 +44,6 @@ void Exit(const absl::Status& status) {
                          absl::IsFailedPrecondition(status) || absl::IsUnimplemented(status) ||
                          absl::IsUnauthenticated(status);
   std::_Exit(bad_input ? 2 : 1);
-}
-
-std::string HostName() {
-  char name[HOST_NAME_MAX + 1] = {};
-  return gethostname(name, HOST_NAME_MAX) == 0 ? name : "localhost";
 }
 
 }  // namespace ringattn::daemon

@@ -1,8 +1,6 @@
 // How a daemon starts, how it is asked to stop, and how it ends.
 #pragma once
 
-#include <string>
-
 #include "absl/status/status.h"
 
 namespace ringattn::daemon {
@@ -22,7 +20,5 @@ bool StopRequested();
 // Ends the process without unwinding: with 0 if `status` is OK, and otherwise with its message as
 // the last line and 2 for bad input or 1 for anything else.
 [[noreturn]] void Exit(const absl::Status& status);
-
-std::string HostName();
 
 }  // namespace ringattn::daemon

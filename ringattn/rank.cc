@@ -12,6 +12,7 @@
 #include "ringattn/transports/connect.h"
 
 #ifdef RINGATTN_CUDA
+#include "base/host_name.h"
 #include "kernels/cuda/device.h"
 #endif
 

@@ -5,6 +5,8 @@
 #include <fstream>
 
 #include "absl/strings/str_cat.h"
+#include "base/host_name.h"
+#include "base/invalid.h"
 #include "base/status_macros.h"
 #include "daemon/address.h"
 #include "daemon/flags.h"
@@ -31,11 +33,6 @@ struct RawFlags {
   std::string dtype;
   std::string quantize;
 };
-
-template <typename... Parts>
-absl::Status Invalid(const Parts&... parts) {
-  return absl::InvalidArgumentError(absl::StrCat(parts...));
-}
 
 absl::Status ParseFlags(int argc, char** argv, RawFlags& raw, Options& options) {
   constexpr int64_t kMany = 1 << 16;
@@ -143,7 +140,7 @@ absl::Status ChooseDevice(const RawFlags& raw, const std::vector<Gpu>& gpus, Opt
   device.threads = static_cast<int>(raw.threads);
   device.ordinal = assigned.ordinal;
   device.sharers = assigned.sharers;
-  daemon::Log("rank ", options.rank, " is local rank ", raw.local_rank, " of ", daemon::HostName(),
+  daemon::Log("rank ", options.rank, " is local rank ", raw.local_rank, " of ", HostName(),
               ", and takes ", gpus.empty() ? "the CPU" : absl::StrCat("GPU ", assigned.ordinal));
   if (cpu_set_t allowed; !gpus.empty() && sched_getaffinity(0, sizeof allowed, &allowed) == 0) {
     if (const auto cores = CoresNear(gpus[assigned.ordinal], allowed)) BindProcess(*cores);

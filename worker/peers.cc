@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
+#include "base/host_name.h"
 #include "base/status_macros.h"
 #include "daemon/address.h"
 #include "ringattn/transports/connect.h"
@@ -31,7 +32,7 @@ absl::StatusOr<Peers> Peers::Meet(const internal::TransportOptions& options) {
   if (!daemon::Address{options.address}.IsLoopback()) {
     peers.listener_ = link::ListenTcp(options.address, port).value_or(link::Descriptor());
   }
-  const std::string own = absl::StrCat(internal::HostName(), "\n", options.address, "\n", port);
+  const std::string own = absl::StrCat(HostName(), "\n", options.address, "\n", port);
   ASSIGN_OR_RETURN(const std::vector<std::string> cards, internal::Meet(options, own));
   for (int rank = 0; rank < options.size; ++rank) {
     const std::vector<std::string> card = absl::StrSplit(cards[rank], '\n');

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include "base/host_name.h"
 #include "base/status_macros.h"
 #include "daemon/process.h"
 #include "daemon/wire.h"
@@ -83,7 +84,7 @@ internal::Hello Rank::Introduce() const {
   const kernels::DeviceInfo& info = device->info();
   v1::Rank& rank = *hello.mutable_rank();
   rank.set_rank(options.rank);
-  rank.set_host(daemon::HostName());
+  rank.set_host(HostName());
   rank.set_pid(getpid());
   rank.set_device(info.kind == DeviceKind::kCpu ? "cpu" : absl::StrCat("cuda:", info.ordinal));
   rank.set_device_name(info.name);

@@ -5,6 +5,7 @@
 
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
+#include "base/invalid.h"
 #include "ringattn/v1/ringattn.pb.h"
 
 namespace ringattn::coordinator {
@@ -17,11 +18,6 @@ inline constexpr int64_t kMaxTensorBytes = int64_t{1} << 42;
 inline constexpr int64_t kMaxBucketValues = int64_t{1} << 22;
 inline constexpr int64_t kMaxChunkBytes = int64_t{3} << 20;
 inline constexpr double kMaxBenchSeconds = 300;
-
-template <typename... Parts>
-absl::Status Invalid(const Parts&... parts) {
-  return absl::InvalidArgumentError(absl::StrCat(parts...));
-}
 
 absl::Status CheckRange(const std::string& field, int64_t value, int64_t low, int64_t high);
 

@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "base/invalid.h"
 #include "base/status_macros.h"
 #include "kernels/arithmetic.h"
 #include "kernels/capabilities.h"
@@ -21,11 +22,6 @@ static_assert(kMaxLength < kernels::kUnbounded);
 // The entries of a bucketed bias once it is spelt out by offset: 256 MiB of fp32.
 constexpr int64_t kMaxBiasEntries = int64_t{1} << 26;
 constexpr int64_t kMaxInt = std::numeric_limits<int>::max();
-
-template <typename... Parts>
-absl::Status Invalid(const Parts&... parts) {
-  return absl::InvalidArgumentError(absl::StrCat(parts...));
-}
 
 absl::Status CheckRange(const std::string& field, int64_t value, int64_t low, int64_t high) {
   if (value >= low && value <= high) return absl::OkStatus();

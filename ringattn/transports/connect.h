@@ -27,8 +27,6 @@ absl::StatusOr<std::unique_ptr<Transport>> ConnectPeerCopy(kernels::Device& devi
 // INVALID_ARGUMENT unless the options name a rank, and a way to meet the others.
 absl::Status CheckRanks(const TransportOptions& options);
 
-std::string HostName();
-
 // One round of the rendezvous, with exactly one entry for each rank.
 absl::StatusOr<std::vector<std::string>> Meet(const TransportOptions& options, std::string own);
 

@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
+#include "base/host_name.h"
 #include "kernels/cuda/runtime.h"
 #include "ringattn/transports/connect.h"
 #include "ringattn/transports/shared_gpu.h"

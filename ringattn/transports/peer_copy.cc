@@ -15,6 +15,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/synchronization/notification.h"
+#include "base/host_name.h"
 #include "kernels/cuda/narrow_copy.h"
 #include "kernels/cuda/runtime.h"
 #include "ringattn/transports/connect.h"

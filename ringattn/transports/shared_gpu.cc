@@ -5,6 +5,7 @@
 #include <cstdlib>
 
 #include "absl/strings/str_cat.h"
+#include "base/host_name.h"
 #include "ringattn/transports/connect.h"
 
 namespace ringattn::internal {

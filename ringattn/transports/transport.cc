@@ -1,9 +1,6 @@
 #include "ringattn/transports/transport.h"
 
-#include <unistd.h>
-
 #include <algorithm>
-#include <array>
 
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
@@ -33,12 +30,6 @@ absl::StatusOr<std::vector<std::string>> Meet(const TransportOptions& options, s
         absl::StrCat("the rendezvous gave ", all.size(), " entries for ", options.size, " ranks"));
   }
   return all;
-}
-
-std::string HostName() {
-  std::array<char, 256> name = {};
-  gethostname(name.data(), name.size() - 1);
-  return name.data();
 }
 
 absl::Status CheckRanks(const TransportOptions& options) {

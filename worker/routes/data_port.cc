@@ -8,6 +8,7 @@
 
 #include "absl/strings/escaping.h"
 #include "absl/time/clock.h"
+#include "base/invalid.h"
 #include "base/status_macros.h"
 #include "daemon/log.h"
 #include "link/rows.h"
@@ -38,11 +39,6 @@ std::jthread AcceptConnections(link::Descriptor listener,
       }
     }
   });
-}
-
-template <typename... Parts>
-absl::Status Invalid(const Parts&... parts) {
-  return absl::InvalidArgumentError(absl::StrCat(parts...));
 }
 
 }  // namespace
