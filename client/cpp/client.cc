@@ -1,6 +1,5 @@
 #include "ringattn/client.h"
 
-#include <grpcpp/client_context.h>
 #include <grpcpp/create_channel.h>
 #include <grpcpp/security/credentials.h>
 #include <grpcpp/support/channel_arguments.h>
@@ -19,16 +18,15 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "base/status_macros.h"
+#include "client/cpp/call.h"
 #include "client/cpp/results.h"
 #include "client/cpp/retry.h"
 #include "client/cpp/routes.h"
+#include "client/cpp/tensor_call.h"
 #include "ringattn/v1/ringattn.grpc.pb.h"
 
 namespace ringattn::client {
 namespace {
-
-constexpr size_t kChunkBytes = size_t{2} << 20;
-constexpr char kPushback[] = "grpc-retry-pushback-ms";
 
 std::string RandomName() {
   std::random_device random;
@@ -54,76 +52,6 @@ absl::Status Check(const Credentials& credentials) {
   return absl::OkStatus();
 }
 
-// One attempt's context, with its headers, its deadline and its cancellation.
-class Call {
- public:
-  Call(const std::string& client, const std::string& token, const CallOptions& options,
-       absl::Time deadline)
-      : options_(options), on_stop_(options.stop, [this] { context_.TryCancel(); }) {
-    context_.AddMetadata("ringattn-client", client);
-    if (!token.empty()) context_.AddMetadata("authorization", "Bearer " + token);
-    if (deadline != absl::InfiniteFuture()) context_.set_deadline(absl::ToChronoTime(deadline));
-  }
-
-  // Takes how gRPC says that the call has ended.
-  absl::Status End(const grpc::Status& end) {
-    auto code = static_cast<absl::StatusCode>(end.error_code());
-    // gRPC has several codes for a call that a stopping server drops.
-    const bool dropped = end.error_message() == "CANCELLED" ||
-                         end.error_message().starts_with("Stream removed") ||
-                         end.error_message().starts_with("Received RST_STREAM");
-    if (dropped && !cancelled_ && Wanted().ok()) code = absl::StatusCode::kUnavailable;
-    end_ = absl::Status(code, end.error_message());
-    if (absl::IsResourceExhausted(end_)) {
-      for (const auto& [key, value] : context_.GetServerTrailingMetadata()) {
-        if (key == kPushback)
-          end_.SetPayload(kPushback, absl::Cord(std::string(value.begin(), value.end())));
-      }
-    }
-    return end_;
-  }
-
-  const absl::Status& end() const { return end_; }
-  grpc::ClientContext* context() { return &context_; }
-
-  // For any thread.
-  absl::Status Wanted() const {
-    if (options_.stop.stop_requested()) return absl::CancelledError("the call was cancelled");
-    if (absl::Now() < absl::FromChrono(context_.deadline())) return absl::OkStatus();
-    return absl::DeadlineExceededError("the call's deadline has passed");
-  }
-
-  // Reads a stream to its end, and hands `take` every response but progress and the report.
-  template <typename Response, typename Stream, typename Take>
-  absl::Status Read(Stream& stream, v1::Report& report, Take take) {
-    absl::Status taken;
-    bool reported = false;
-    Response response;
-    while (taken.ok() && stream.Read(&response)) {
-      if (response.has_report()) {
-        report = response.report();
-        reported = true;
-      } else if (!response.has_progress()) {
-        taken = take(response);
-      } else if (options_.on_progress) {
-        options_.on_progress(response.progress().done(), response.progress().total());
-      }
-    }
-    cancelled_ = !taken.ok();
-    if (cancelled_) context_.TryCancel();
-    taken.Update(End(stream.Finish()));
-    if (!reported) taken.Update(BadReply("no report"));
-    return taken;
-  }
-
- private:
-  const CallOptions& options_;
-  grpc::ClientContext context_;
-  std::stop_callback<std::function<void()>> on_stop_;
-  bool cancelled_ = false;
-  absl::Status end_;
-};
-
 // Copies fp32 rows into a result of `rows` rows, whose width the first block sets.
 absl::Status PlaceRows(int64_t rows, int64_t first, int width, const void* data, size_t bytes,
                        EncodeResult& result) {
@@ -137,35 +65,6 @@ absl::Status PlaceRows(int64_t rows, int64_t first, int width, const void* data,
   }
   if (bytes > 0) std::memcpy(result.values.data() + first * width, data, bytes);
   return absl::OkStatus();
-}
-
-// The coordinator makes the same checks of the chunks that it relays.
-template <typename Header>
-absl::Status CheckSizes(const Header& header, const TensorBytes& tensors) {
-  for (const v1::TensorInfo& info : header.tensors()) {
-    const auto given = tensors.find(info.name());
-    const size_t bytes = given == tensors.end() ? 0 : given->second.size();
-    if (bytes != BytesOf(info) || given == tensors.end()) {
-      return absl::InvalidArgumentError(
-          absl::StrCat(info.name(), " has ", bytes, " bytes, but its shape needs ", BytesOf(info)));
-    }
-  }
-  if (std::ssize(tensors) == header.tensors_size()) return absl::OkStatus();
-  return absl::InvalidArgumentError("there are bytes of a tensor that the header lacks");
-}
-
-template <typename Request, typename Stream>
-void Upload(const TensorBytes& tensors, Stream& stream) {
-  Request request;
-  for (const auto& [name, bytes] : tensors) {
-    request.mutable_chunk()->set_tensor(name);
-    for (size_t at = 0; at < bytes.size(); at += kChunkBytes) {
-      request.mutable_chunk()->set_data(bytes.data() + at,
-                                        std::min(kChunkBytes, bytes.size() - at));
-      if (!stream.Write(request)) return;
-    }
-  }
-  stream.WritesDone();
 }
 
 absl::Status CheckRoute(v1::Route route) {
@@ -183,103 +82,6 @@ auto OnContext(v1::Route asked, const TensorBytes& tensors, Run run) -> decltype
   const bool unknown = absl::IsUnimplemented(result.status());
   return planned && unknown && asked == v1::ROUTE_UNSPECIFIED ? run(false) : result;
 }
-
-// Gathers the results that come through the coordinator.
-class Download {
- public:
-  explicit Download(AttendResult& result) : result_(result) {}
-
-  absl::Status Take(const v1::AttendResponse& response) {
-    RETURN_IF_ERROR(AllocateResults(response.header(), result_));
-    const v1::Chunk& chunk = response.chunk();
-    const Tensor* tensor = FindResult(result_, chunk.tensor());
-    if (tensor == nullptr) return absl::OkStatus();
-    size_t& received = received_[chunk.tensor()];
-    if (received + chunk.data().size() > tensor->data.size()) {
-      return BadReply("more of a tensor than it described");
-    }
-    std::memcpy(tensor->data.data() + received, chunk.data().data(), chunk.data().size());
-    received += chunk.data().size();
-    return absl::OkStatus();
-  }
-
-  absl::Status Finish() {
-    if (received_["out"] != result_.out.data.size() ||
-        received_["lse"] != result_.lse.data.size()) {
-      return BadReply("less of a tensor than it described");
-    }
-    return absl::OkStatus();
-  }
-
- private:
-  AttendResult& result_;
-  std::map<std::string, size_t> received_;
-};
-
-// One attempt at an Attend, or at a call on a context. A write that fails is passed over: the
-// call's status then says why.
-template <typename Request>
-class TensorCall {
- public:
-  using Stream = std::unique_ptr<grpc::ClientReaderWriter<Request, v1::AttendResponse>>;
-  using Header = std::decay_t<decltype(Request().header())>;
-
-  TensorCall(Call& call, Stream stream, Router& router, const TensorBytes& tensors, v1::Route asked)
-      : call_(call),
-        router_(router),
-        tensors_(tensors),
-        asked_(asked),
-        stream_(std::move(stream)) {}
-
-  // After an append.
-  const v1::Context& context() const { return context_; }
-
-  absl::StatusOr<AttendResult> Run(const Header& header, bool planned) {
-    Request request;
-    *request.mutable_header() = header;
-    if (stream_->Write(request) && !planned) Upload<Request>(tensors_, *stream_);
-    RETURN_IF_ERROR(call_.Read<v1::AttendResponse>(
-        *stream_, result_.report, [&](const v1::AttendResponse& reply) {
-          if (reply.has_plan()) return Follow(header, reply.plan());
-          if (reply.has_context()) context_ = reply.context();
-          return transfer_ == nullptr ? download_.Take(reply) : absl::OkStatus();
-        }));
-    if (transfer_ != nullptr) {
-      RETURN_IF_ERROR(transfer_->Finish());
-      FillPadding(*plan_, result_);
-    } else {
-      RETURN_IF_ERROR(download_.Finish());
-    }
-    return std::move(result_);
-  }
-
- private:
-  absl::Status Follow(const Header& header, const v1::TransferPlan& plan) {
-    if (plan_) return BadReply("a second plan");
-    RETURN_IF_ERROR(CheckSizes(header, tensors_));
-    const TransferJob job = {plan_.emplace(plan), tensors_, result_,
-                             [this] { return call_.Wanted(); }};
-    ASSIGN_OR_RETURN(Router::Choice choice, router_.Choose(asked_, job));
-    transfer_ = std::move(choice.transfer);
-    Request request;
-    request.set_route(choice.route);
-    if (stream_->Write(request) && transfer_ == nullptr) {
-      Upload<Request>(tensors_, *stream_);
-    }
-    return absl::OkStatus();
-  }
-
-  Call& call_;
-  Router& router_;
-  const TensorBytes& tensors_;
-  const v1::Route asked_;
-  const Stream stream_;
-  v1::Context context_;
-  AttendResult result_;
-  Download download_{result_};
-  std::optional<v1::TransferPlan> plan_;
-  std::unique_ptr<Transfer> transfer_;
-};
 
 }  // namespace
 
