@@ -67,6 +67,22 @@ absl::Status PlaceRows(int64_t rows, int64_t first, int width, const void* data,
   return absl::OkStatus();
 }
 
+absl::Status NotInRelease(const char* field) {
+  return absl::UnimplementedError(
+      absl::StrCat(field, " is set, but the service is of a release that takes none"));
+}
+
+// A service of release 0.1.0 ignores the fields that it does not know, and reports no weights.
+absl::Status CheckObeyed(const v1::EncodeRequest& request, const v1::Report& report) {
+  if (!report.weights().empty()) return absl::OkStatus();
+  if (!request.layers().empty()) return NotInRelease("layers");
+  if (!request.prefix_ids().empty()) return NotInRelease("prefix_ids");
+  if (std::ranges::any_of(request.sequences(), &v1::Sequence::token_types_size)) {
+    return NotInRelease("token_types");
+  }
+  return absl::OkStatus();
+}
+
 absl::Status CheckRoute(v1::Route route) {
   if (v1::Route_IsValid(route)) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrCat("route is ", route, ", which is none"));
@@ -215,6 +231,7 @@ absl::StatusOr<EncodeResult> Client::Encode(const v1::EncodeRequest& request,
     RETURN_IF_ERROR(call.Read<v1::EncodeResponse>(
         *stream, result.report,
         [&](const v1::EncodeResponse& reply) { return place(reply, result); }));
+    RETURN_IF_ERROR(CheckObeyed(request, result.report));
     return result;
   };
   return connection_->Run(options, Connection::Repeat::kAfterLoss, attempt);
@@ -233,10 +250,7 @@ absl::StatusOr<AttendResult> Client::Attend(const v1::AttendHeader& header,
   };
   ASSIGN_OR_RETURN(AttendResult result,
                    connection_->Run(options, Connection::Repeat::kAfterLoss, attempt));
-  if (header.has_block_mask() && !result.report.has_density()) {
-    return absl::UnimplementedError(
-        "block_mask is set, but the service is of a release that takes none");
-  }
+  if (header.has_block_mask() && !result.report.has_density()) return NotInRelease("block_mask");
   NoteNonFinite(header.options(), header.input_lengths(), result);
   return result;
 }

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <csignal>
 #include <future>
+#include <map>
 
 #include "absl/strings/str_cat.h"
 #include "ringattn/v1/ringattn.grpc.pb.h"
@@ -35,13 +36,48 @@ class Busy final : public v1::RingAttention::Service {
   }
 };
 
+// As a service of release 0.1.0, its reports say nothing of weights.
+class Earlier final : public v1::RingAttention::Service {
+  grpc::Status Encode(grpc::ServerContext*, const v1::EncodeRequest*,
+                      grpc::ServerWriter<v1::EncodeResponse>* writer) override {
+    v1::EncodeResponse response;
+    response.mutable_report()->set_cp_size(1);
+    writer->Write(response);
+    return grpc::Status::OK;
+  }
+};
+
+std::unique_ptr<grpc::Server> Serve(grpc::Service& service, int& port) {
+  return grpc::ServerBuilder()
+      .AddListeningPort("127.0.0.1:0", grpc::InsecureServerCredentials(), &port)
+      .RegisterService(&service)
+      .BuildAndStart();
+}
+
+TEST(Client, RefusesAResultThatIgnoresASetting) {
+  Earlier earlier;
+  int port = 0;
+  const auto server = Serve(earlier, port);
+  const client::Client client(absl::StrCat("127.0.0.1:", port));
+  v1::EncodeRequest plain;
+  plain.add_sequences()->add_ids(1);
+  EXPECT_OK(client.Encode(plain));
+
+  std::map<std::string, v1::EncodeRequest> requests;
+  (requests["layers"] = plain).add_layers(0);
+  (requests["prefix_ids"] = plain).add_prefix_ids(0);
+  (requests["token_types"] = plain).mutable_sequences(0)->add_token_types(1);
+  for (const auto& [field, request] : requests) {
+    const absl::Status status = client.Encode(request).status();
+    EXPECT_EQ(status.code(), StatusCode::kUnimplemented);
+    EXPECT_THAT(status.message(), HasSubstr(field));
+  }
+}
+
 TEST(Client, NamesItselfAndTellsWhenToReturn) {
   Busy busy;
   int port = 0;
-  const auto server = grpc::ServerBuilder()
-                          .AddListeningPort("127.0.0.1:0", grpc::InsecureServerCredentials(), &port)
-                          .RegisterService(&busy)
-                          .BuildAndStart();
+  const auto server = Serve(busy, port);
   const client::Client one(absl::StrCat("127.0.0.1:", port));
   const client::Client other(absl::StrCat("127.0.0.1:", port));
   EXPECT_EQ(one.GetModel().value().name(), one.GetModel().value().name());

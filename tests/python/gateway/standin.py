@@ -102,7 +102,8 @@ class StandIn:
             context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "the queue holds 30 s of work")
         rows = [(each.ids[0], len(each.ids), self.model) for each in request.sequences]
         yield pb.EncodeResponse(embeddings={"width": 3, "values": [x for r in rows for x in r]})
-        yield pb.EncodeResponse(report={"job_id": "job", "timings": {"compute_ms": -0.001}})
+        report = {"job_id": "job", "weights": "f32", "timings": {"compute_ms": -0.001}}
+        yield pb.EncodeResponse(report=report)
 
 
 @contextlib.contextmanager

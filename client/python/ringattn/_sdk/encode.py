@@ -171,6 +171,10 @@ class EncodeJob:
             execution=execution and to_execution(execution),
             model_fingerprint=tokenizer.model.fingerprint,
         )
+        newer = {"layers": self._settings.layers, "prefix": self._settings.prefix_ids}
+        self._newer_settings = {name for name, values in newer.items() if values}
+        if not tokenizer.model.fingerprint:
+            self._refuse_newer_settings()
         self.width = _width(tokenizer.model, pooling)
         if dimensions is not None:
             if not 1 <= dimensions <= self.width:
@@ -204,6 +208,8 @@ class EncodeJob:
         """Takes all of the group, or none."""
         ready = list(tokenizer.prepare(group, self._options))
         self._requests += serialize_sequences(ready)
+        if any(isinstance(item.content, Pair) for item in group):
+            self._newer_settings.add("pairs of texts")
         by_token = self._settings.pooling in TOKEN_ROWS
         for prepared in ready:
             tokens, vectors = len(prepared.ids), max(len(prepared.spans), 1)
@@ -280,6 +286,8 @@ class EncodeJob:
             case "progress":
                 self._show_progress(reply.progress.done)
             case "report":
+                if not reply.report.weights:
+                    self._refuse_newer_settings()
                 self._reports.append(from_report(reply.report))
 
     def result(self) -> EncodeResult:
@@ -294,6 +302,11 @@ class EncodeJob:
             if self._layers
             else {},
         )
+
+    def _refuse_newer_settings(self) -> None:
+        """For a service of release 0.1.0, which would ignore them."""
+        if names := " or ".join(sorted(self._newer_settings)):
+            raise Error(f"the service is of a release that takes no {names}")
 
     def _show_progress(self, tokens: int) -> None:
         if on_progress := self.on_progress:
