@@ -1,8 +1,12 @@
 // Request validation, and the arithmetic that a valid request then reaches. An input is tried as
 // each kind of request, in protobuf's text format or else its binary one.
+#include <algorithm>
+#include <memory>
 #include <numeric>
 #include <string>
+#include <vector>
 
+#include "coordinator/jobs/prefixed_batch.h"
 #include "coordinator/jobs/row_owners.h"
 #include "coordinator/jobs/transfer_plan.h"
 #include "coordinator/requests/attend_request.h"
@@ -12,6 +16,7 @@
 #include "coordinator/requests/footprint.h"
 #include "coordinator/requests/kserve_request.h"
 #include "coordinator/requests/request_limits.h"
+#include "coordinator/scheduling/cost.h"
 #include "coordinator/scheduling/memory.h"
 #include "coordinator/scheduling/precision.h"
 #include "google/protobuf/text_format.h"
@@ -82,13 +87,44 @@ void CheckAttend(const v1::AttendHeader& header) {
   if (Taken(job.status())) CheckJob(*job);
 }
 
+// Causal, with a window in one of its layers.
+std::shared_ptr<const internal::ServedModel> TinyModel() {
+  auto served = std::make_shared<internal::ServedModel>();
+  Require(google::protobuf::TextFormat::ParseFromString(
+              R"(description { vocab_size: 100 max_tokens: 16 width: 8 embedding_width: 4
+                               pooling: POOLING_MEAN token_types: 2 labels: "a" layers: 3 }
+                 layers: 3 flops_per_token: 1000 bytes_per_token: 100
+                 layer_kinds { layers: 2 attention { dtype: DTYPE_F32 heads: 2 head_size: 4
+                                                     q_scaling: 1 causal: true } }
+                 layer_kinds { layers: 1 attention { dtype: DTYPE_F32 heads: 2 head_size: 4
+                                                     q_scaling: 1 causal: true
+                                                     window { left: 3 } } })",
+              served.get()),
+          "the model's description parses");
+  return served;
+}
+
+void CheckPrefixed(const v1::EncodeRequest& request, const std::vector<int64_t>& lengths,
+                   const std::shared_ptr<const internal::ServedModel>& model) {
+  if (request.prefix_ids().empty() || !Taken(CheckPrefix(request, lengths, *model))) return;
+  for (const int id : request.prefix_ids()) {
+    Require(id >= 0 && id < 100, "a prefix's ids are in the vocabulary");
+  }
+  Require(request.prefix_ids_size() + std::ranges::max(lengths) <= 16,
+          "a prefix and an input are within the limit together");
+  absl::StatusOr<Job> job = EncodeJob(model, {request.prefix_ids_size()}, request.execution());
+  Require(job.ok(), "a valid prefix makes a job");
+  job->extent = ExtentOf(request, model->description());
+  job->followers = {.lengths = lengths,
+                    .position = request.prefix_ids_size() - CountLeadTokens(request)};
+  const internal::Layout layout = internal::ChooseLayout(job->spec, kRanks, Strategy::kRing);
+  Require(MemoryOf(*job, job->spec, layout, DeviceKind::kCuda).bytes > 0, "a job needs memory");
+  Require(CostOf(*job).flops > 0, "a job takes time");
+}
+
 void CheckEncode(const v1::EncodeRequest& request) {
-  v1::Model model;
-  model.set_vocab_size(100);
-  model.set_max_tokens(16);
-  model.set_width(8);
-  model.set_embedding_width(4);
-  model.set_pooling(v1::POOLING_MEAN);
+  static const auto served = TinyModel();
+  const v1::Model& model = served->description();
   const absl::StatusOr<std::vector<int64_t>> lengths = ParseEncode(request, model, kRanks);
   if (!Taken(lengths.status())) return;
   for (const v1::Sequence& sequence : request.sequences()) {
@@ -99,7 +135,10 @@ void CheckEncode(const v1::EncodeRequest& request) {
     }
   }
   const int width = VectorWidth(request, model);
-  Require(width > 0 && width <= model.width(), "a vector fits the model");
+  Require(width > 0 && width <= CountStates(request) * model.width(), "a vector fits the model");
+  for (const int layer : LayersOf(request, model)) {
+    Require(layer >= 0 && layer <= model.layers(), "the model has each layer");
+  }
   size_t sequences = 0;
   for (const Batch& batch : CutIntoBatches(*lengths, 10)) sequences += batch.lengths.size();
   Require(sequences == lengths->size(), "every sequence has a batch");
@@ -110,6 +149,7 @@ void CheckEncode(const v1::EncodeRequest& request) {
   if (!IsQuick(*spec)) return;
   CheckPrecision(*spec, request.execution(),
                  internal::ChooseLayout(*spec, kRanks, Strategy::kRing));
+  CheckPrefixed(request, *lengths, served);
 }
 
 void CheckBench(const internal::BenchRequest& bench) {
