@@ -1,4 +1,4 @@
-# docker build -t ringattn:0.1.0 .
+# docker build -t ringattn:0.2.0 .
 # For the CPU alone: --build-arg BUILDER=ubuntu:24.04 --build-arg RUNTIME=ubuntu:24.04
 ARG BUILDER=nvidia/cuda:13.0.1-devel-ubuntu24.04
 ARG RUNTIME=nvidia/cuda:13.0.1-runtime-ubuntu24.04

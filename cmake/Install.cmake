@@ -14,7 +14,7 @@ install(TARGETS ringattn_shared EXPORT ringattnTargets
   INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(DIRECTORY ringattn/include/ kernels/include/ TYPE INCLUDE COMPONENT library)
 install(EXPORT ringattnTargets NAMESPACE ringattn:: DESTINATION ${package_dir} COMPONENT library)
-write_basic_package_version_file(ringattnConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(ringattnConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES cmake/ringattnConfig.cmake ${PROJECT_BINARY_DIR}/ringattnConfigVersion.cmake
   DESTINATION ${package_dir} COMPONENT library)
 

@@ -174,3 +174,12 @@ def test_a_cmake_project_uses_the_installed_libraries(root, prefix, service, tmp
     values = np.array(check([build / "example_client", service.address]).split(), dtype=float)
     hello = service.run_json("encode", "--text", "hello")["embeddings"][0]
     np.testing.assert_allclose(values, hello, atol=1e-5)
+
+
+def test_a_cmake_project_that_names_a_release_finds_this_one(root, prefix, tmp_path):
+    releases = [record.parent.name for record in root.glob("tests/release/*/cpp.txt")]
+    assert releases
+    finds = [f"find_package(ringattn {release} CONFIG REQUIRED)" for release in releases]
+    lines = ["cmake_minimum_required(VERSION 3.25)", "project(user CXX)", *finds]
+    (tmp_path / "CMakeLists.txt").write_text("\n".join(lines))
+    check(["cmake", "-S", tmp_path, "-B", tmp_path / "build", f"-DCMAKE_PREFIX_PATH={prefix}"])

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+import ringattn
 import surface
 
 
@@ -18,6 +19,15 @@ def broken(part):
 def test_all_that_was_released_still_holds(part):
     if facts := broken(part):
         pytest.fail("\n  ".join(["These were released, and are gone or changed:", *facts]))
+
+
+@pytest.mark.parametrize("part", surface.PARTS)
+def test_a_released_version_number_stands_for_that_release_alone(part):
+    """The number is all that keeps the daemons, and the shared libraries, of two releases apart."""
+    record = surface.HERE / ringattn.__version__ / f"{part}.txt"
+    if record.exists():
+        added = set(surface.PARTS[part]()) - set(record.read_text().splitlines())
+        assert not added, f"{ringattn.__version__} lacked these, so raise __version__"
 
 
 PROTO = "proto/ringattn/v1/ringattn.proto"

@@ -15,4 +15,4 @@ resources:
 #   - ../rdma/locked-memory
 images:
   - name: ringattn
-    newTag: 0.1.0
+    newTag: 0.2.0
