@@ -22,8 +22,8 @@ _ENCODINGS = [
     *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
     "cp1252",
 ]
-# Without a whole word of its letters, as where "à" stands alone, Windows-1251 is no candidate.
-_CYRILLIC_WORD = re.compile(rb"(?<![A-Za-z\xc0-\xff])[\xc0-\xff]{2,}(?![A-Za-z\xc0-\xff])")
+# Windows-1251 is a candidate only with a word of four letters. "Çà" and "äöü" would pass for fewer.
+_CYRILLIC_WORD = re.compile(rb"(?<![A-Za-z\xc0-\xff])[\xc0-\xff]{4,}(?![A-Za-z\xc0-\xff])")
 _REMEDY = "Save it as UTF-8, or name its encoding with `ringattn encode --encoding`."
 
 _LINE_END = re.compile(r"\r{0,3}\n|\r")  # On Windows, each text-mode write of CR LF adds a CR.
