@@ -19,6 +19,7 @@ def mixtral_folder(tmp_path_factory):
 def mixtral(mixtral_folder):
     model = language.save(language.MODELS["mixtral"], mixtral_folder)
     tiny.save_bpe(mixtral_folder, chat_template=TEMPLATE)
+    tiny.save_chat_modules(mixtral_folder)
     decoder = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False}
     tiny.edit(mixtral_folder / "tokenizer.json", decoder=decoder)
     return model

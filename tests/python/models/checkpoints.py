@@ -104,6 +104,14 @@ def save_modules(folder: Path, **pooling) -> None:
     write(folder / "sentence_bert_config.json", {"max_seq_length": 128})
 
 
+def save_chat_modules(folder: Path) -> None:
+    """As sentence-transformers saves a chat model, whose template then wraps each text."""
+    save_modules(folder, pooling_mode_lasttoken=True)
+    forward = {"method": "forward", "method_output_name": "last_hidden_state"}
+    modalities = {"text": forward, "message": forward | {"format": "flat"}}
+    write(folder / "sentence_bert_config.json", {"modality_config": modalities})
+
+
 def save_bert(folder: Path, **pooling) -> Path:
     save_model(folder, "bert")
     save_wordpiece(folder)

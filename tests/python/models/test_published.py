@@ -15,6 +15,7 @@ TEXTS = [
     "A sentence that is repeated until it passes a limit. " * 70,
 ]
 SLOW = pytest.mark.slow
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.mark.parametrize(
@@ -25,17 +26,19 @@ SLOW = pytest.mark.slow
         pytest.param("distilbert/distilbert-base-uncased", marks=SLOW),
         pytest.param("google/flan-t5-small", marks=SLOW),
         pytest.param("ibm-granite/granite-embedding-small-english-r2", marks=SLOW),
-        pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", marks=SLOW),
+        pytest.param(CHAT_MODEL, marks=SLOW),
     ],
 )
-def test_embeddings_match_sentence_transformers(name):
+def test_embeddings_match_sentence_transformers(name, tmp_path):
     import torch
     from sentence_transformers import SentenceTransformer
 
     folder = find_checkpoint(name)
+    model = SentenceTransformer(str(folder), device="cpu", model_kwargs={"dtype": torch.float32})
+    if name == CHAT_MODEL:
+        model.save(str(folder := tmp_path), create_model_card=False)
     with tiny.serve(folder, 3) as client:
         got = client.encode(TEXTS, truncate=True, **tiny.on(3)).values
-    model = SentenceTransformer(str(folder), device="cpu", model_kwargs={"dtype": torch.float32})
     print(f"\n{name}: {tiny.assert_close(got, model.encode(TEXTS, batch_size=1)):.1e}")
 
 

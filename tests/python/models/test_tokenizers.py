@@ -130,13 +130,29 @@ def test_a_chat_model_wraps_each_text_and_a_cut_keeps_the_ending(chat, tmp_path_
     tiny.assert_same_embeddings(saved, [*TEXTS, LONG_TEXT], prompt=prompt)
 
 
-def test_only_older_modules_leave_a_chat_template_out(chat):
-    tiny.assert_same_embeddings(chat)
+def test_a_plain_chat_model_wraps_only_pairs(chat):
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(chat)
+    with tiny.serve(chat) as client:
+        inputs = [TEXTS[0], ringattn.Pair("a", "b"), TEXTS[2]]
+        got = client.encode(inputs, prompt="p: ")
+    singles = tokenizer(["p: " + TEXTS[0], "p: " + TEXTS[2]]).input_ids
+    pair = tokenizer(
+        "<s>system: p: </s><s>query: a</s><s>document: b</s>", add_special_tokens=False
+    )
+    ids = [singles[0], pair.input_ids, singles[1]]
+    assert got.input_lengths == list(map(len, ids))
+    tiny.assert_close(got.values, [rows[-1] for rows in families.reference(chat, ids)])
+
+
+def test_older_modules_leave_a_chat_template_out(chat):
     tiny.save_modules(chat, pooling_mode_lasttoken=True)
     tiny.assert_same_embeddings(chat)
 
 
 def test_offsets_and_spans_point_into_the_text_itself(chat):
+    tiny.save_chat_modules(chat)
     text = "ring of four"
     with tiny.serve(chat) as client:
         rows = client.encode([text, [5, 6]], pooling="none", return_tokens=True)

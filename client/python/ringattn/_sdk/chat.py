@@ -1,4 +1,4 @@
-"""Wraps texts in a checkpoint's chat template, where sentence-transformers would."""
+"""Wraps texts in a checkpoint's chat template, as sentence-transformers does."""
 
 import functools
 import json
@@ -28,7 +28,7 @@ _QWEN3_QUESTION = (
 class Chat:
     @staticmethod
     def of(model: pb.Model, files: Mapping[str, bytes], rules: Rules) -> "Chat | None":
-        """A saved module says whether it takes messages. A plain model does if it can."""
+        """A saved module says whether it takes messages. A plain model takes pairs as such."""
         saved = files.get("sentence_bert_config.json")
         module = {} if saved is None else json.loads(saved)
         if saved is None and rules.chat_template is None:
@@ -41,8 +41,8 @@ class Chat:
         self._name = model.name
         if rules.chat_template is None:
             raise InvalidInputError(f"{model.name} takes messages, but has no chat_template")
-        if rules.sanitizes_chats:
-            raise InvalidInputError(f"{model.name} sets sanitize_control_tokens: not supported")
+        self.wraps_single_texts = bool(module)
+        self._sanitizes = rules.sanitizes_chats
         self._template = rules.chat_template
         form = module.get("modality_config", {}).get("message", {}).get("format", "auto")
         signs = any(sign in self._template for sign in _SIGNS_OF_PARTS)
@@ -56,6 +56,8 @@ class Chat:
 
     def render(self, texts: Sequence[str], prompt: str) -> str:
         """Of one text, or of a query and a document. The prompt is the system's message."""
+        if self._sanitizes:
+            raise InvalidInputError(f"{self._name} sets sanitize_control_tokens: not supported")
         if len(texts) == 1 or self._takes_pairs:
             return self._apply(texts, prompt)
         if self._may_be_qwen3_reranker:

@@ -66,7 +66,8 @@ class TextTokenizer:
             self.backend = self.rules.parse(model.lowercase)
         except Exception as error:  # The library raises nothing narrower.
             raise Error(f"the tokenizer.json of {model.name} is broken: {error}") from None
-        self._chat = Chat.of(model, files, self.rules)
+        self._pair_chat = chat = Chat.of(model, files, self.rules)
+        self._chat = chat if chat is not None and chat.wraps_single_texts else None
         self._by_words = self._chat is None and goes_word_by_word(self.backend)
         self._left_out = 0  # How many of the special tokens that open a text.
         self._last_prefix: dict[str, NDArray[np.uint32]] = {}  # Copies share it.
@@ -80,7 +81,14 @@ class TextTokenizer:
 
     def without_template(self) -> Self:
         other = copy.copy(self)
-        other._chat = None
+        other._chat = other._pair_chat = None
+        return other
+
+    def for_pairs(self) -> Self:
+        if self._chat is self._pair_chat:
+            return self
+        other = copy.copy(self)
+        other._chat, other._by_words = self._pair_chat, False
         return other
 
     def after_prefix(self) -> Self:

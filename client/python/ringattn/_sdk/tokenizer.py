@@ -88,6 +88,10 @@ def _texts(item: Item) -> list[str]:
     return [_checked_text(item.content, item.label)] if isinstance(item.content, str) else []
 
 
+def _is_pair(item: Item) -> bool:
+    return isinstance(item.content, Pair)
+
+
 def _not_ids(item: Item) -> InvalidInputError:
     what = "bytes" if isinstance(item.content, bytes) else f"{item.content!r:.40}"
     return InvalidInputError(f"{item.label} is {what}, not text or token ids")
@@ -194,18 +198,24 @@ class Tokenizer:
 
     def prepare(self, items: Sequence[Item], options: EncodeOptions) -> Iterator[Prepared]:
         """Any prefix has been through `tokenize_prefix`."""
-        prefix = options.get("prefix")
-        if options.get("pooling") != "logprobs" and not prefix:
-            return self._prepare(items, options)
+        for _, group in itertools.groupby(items, _is_pair):
+            run = list(group)
+            yield from self._suited_to(run, options)._prepare(run, options)
+
+    def _suited_to(self, items: Sequence[Item], options: EncodeOptions) -> Self:
+        """The items are all pairs, or none is."""
+        prefix, paired = options.get("prefix"), _is_pair(items[0])
+        if options.get("pooling") != "logprobs" and not prefix and not paired:
+            return self
+        if prefix and paired:
+            raise InvalidInputError(f"{items[0].label} is a pair, which cannot follow a prefix")
         other = copy.copy(self)
         other._prefix_tokens = len(prefix or ())
-        for item in items if prefix else ():
-            if isinstance(item.content, Pair):
-                raise InvalidInputError(f"{item.label} is a pair, which cannot follow a prefix")
         if has_vocabulary(self._files) and (options.get("truncate") or any(map(_texts, items))):
             text = self._text_for(options)
+            text = text.for_pairs() if paired else text
             vars(other)["_loaded"] = text.after_prefix() if prefix else text
-        return other._prepare(items, options)
+        return other
 
     def _text_for(self, options: EncodeOptions) -> TextTokenizer:
         """A language model scores a text as it is, without a template or a default prompt."""
