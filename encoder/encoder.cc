@@ -84,11 +84,6 @@ absl::StatusOr<ModelInfo> Summarize(const kernels::DeviceInfo& device, const Des
   }
   if (architecture.token_types) info.token_types = static_cast<int>(architecture.token_types->rows);
   if (model.embedding.poolings.size() == 1) info.pooling = model.embedding.poolings.front();
-  if (model.head) {
-    info.labels = model.head->labels;
-    info.score_activation = absl::AsciiStrToLower(NameOf(model.head->score_function));
-    info.classifier = model.head->declared;
-  }
   for (const AttentionKind& kind : architecture.kinds) {
     info.layer_kinds.push_back({kind.attention});
     info.layer_kinds.back().attention.dtype = info.dtype;
@@ -184,6 +179,28 @@ absl::Status PlaceWeights(const WeightSource& source, Network& network) {
   return absl::OkStatus();
 }
 
+// Weights that were saved without their head, or with another one, still give embeddings.
+absl::Status LoadHead(const Head& head, Tensors* checkpoint, Network& network) {
+  ModelInfo& info = network.info;
+  absl::StatusOr<Readout> readout =
+      Readout::Load(*network.device, head.readout, info.width, checkpoint, info.batch_invariant);
+  const bool of_modules = std::ranges::any_of(
+      head.readout.steps, [](const StepSpec& step) { return !step.folder.empty(); });
+  if (absl::IsInvalidArgument(readout.status()) && !of_modules) {
+    if (head.declared) {
+      info.warnings.push_back(
+          absl::StrCat("this model gives no scores: ", readout.status().message()));
+    }
+    return absl::OkStatus();
+  }
+  ASSIGN_OR_RETURN(network.head, std::move(readout));
+  network.score_function = head.score_function;
+  info.labels = head.labels;
+  info.score_activation = absl::AsciiStrToLower(NameOf(head.score_function));
+  info.classifier = head.declared;
+  return absl::OkStatus();
+}
+
 // `checkpoint` is null if the weights are random.
 absl::Status LoadNetwork(const Description& model, Fp8Matrices fp8, Tensors* checkpoint,
                          Network& network) {
@@ -195,11 +212,7 @@ absl::Status LoadNetwork(const Description& model, Fp8Matrices fp8, Tensors* che
   if (const int kept = model.settings.truncate_dim; kept > 0) {
     info.embedding_width = std::min(info.embedding_width, kept);
   }
-  if (model.head) {
-    ASSIGN_OR_RETURN(network.head, Readout::Load(device, model.head->readout, info.width,
-                                                 checkpoint, info.batch_invariant));
-    network.score_function = model.head->score_function;
-  }
+  if (model.head) RETURN_IF_ERROR(LoadHead(*model.head, checkpoint, network));
   ASSIGN_OR_RETURN(network.ops,
                    kernels::EncoderOps::Create(device, info.dtype, info.batch_invariant));
   info.logprobs_obstacle = LogprobsObstacle(model.architecture, checkpoint);
@@ -208,13 +221,6 @@ absl::Status LoadNetwork(const Description& model, Fp8Matrices fp8, Tensors* che
   WarnOfFp8(fp8, network);
   RETURN_IF_ERROR(Layers::Tune(network));
   return checkpoint == nullptr ? absl::OkStatus() : checkpoint->CheckAdapterFits();
-}
-
-// A language model that was saved for its embeddings may lack its last layer.
-void DropAbsentAnswer(const Tensors& checkpoint, Description& model) {
-  if (!model.head || model.head->declared) return;
-  const auto& answer = std::get<AnswerSpec>(model.head->readout.steps.front().operation);
-  if (answer.tied.empty() && !checkpoint.Has(answer.table.name + ".weight")) model.head.reset();
 }
 
 }  // namespace
@@ -246,7 +252,6 @@ absl::StatusOr<std::unique_ptr<Model>> Model::Load(kernels::Device& device,
     ASSIGN_OR_RETURN(checkpoint,
                      Tensors::Open(model.settings.model_folder, model.weights_file,
                                    model.architecture.naming, sample, model.quantization));
-    DropAbsentAnswer(checkpoint, model);
   }
   Network network = {.device = &device, .architecture = model.architecture};
   ASSIGN_OR_RETURN(network.info, Summarize(device.info(), model, options));

@@ -203,6 +203,23 @@ def test_bad_input_is_named(reranker, inputs, options, cause):
         client.encode(inputs, pooling="scores", **options)
 
 
+@pytest.mark.parametrize(
+    ("kind", "fields"), [(None, {}), ("SequenceClassification", {"num_labels": 5})]
+)
+def test_weights_without_the_named_head_still_give_embeddings(kind, fields, tmp_path, caplog):
+    tiny.save_model(tmp_path, "bert", kind, **fields)
+    edit(
+        tmp_path / "config.json", architectures=["BertForSequenceClassification"], id2label={0: ""}
+    )
+    tiny.save_wordpiece(tmp_path)
+    with tiny.serve(tmp_path) as client:
+        got = client.encode(TEXTS).values
+        with pytest.raises(ringattn.InvalidInputError, match="gives no scores"):
+            client.rerank(QUERY, DOCUMENTS)
+    assert "classifier.weight" in caplog.text
+    tiny.assert_close(got, tiny.sentence_model(tmp_path).encode(TEXTS))
+
+
 def test_an_embedding_model_gives_no_scores(client):
     with pytest.raises(ringattn.InvalidInputError, match="gives no scores"):
         client.rerank(QUERY, DOCUMENTS)
