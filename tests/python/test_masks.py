@@ -88,8 +88,16 @@ def test_no_tokens():
         (lambda: masks.window_3d((4, 4), (1, 1, 1)), "must be .frames, height, width"),
         (lambda: masks.window_3d((4, 4, 4), (1, -1, 1)), r"window\[1\] is -1"),
         (lambda: masks.tile_order((4, 4, 4), (1, 0, 1)), r"tile\[1\] is 0"),
+        (lambda: masks.window_3d((4, 4, 4), (1, 1, 1), block_size=128.0), "block_size is 128.0"),
     ],
 )
 def test_bad_input_is_refused_by_name(build, cause):
     with pytest.raises(ringattn.InvalidInputError, match=cause):
         build()
+
+
+def test_any_kind_of_whole_numbers_will_do():
+    assert masks.documents(iter([128, 100])).tolist() == [[[True, False], [False, True]]]
+    assert masks.chunks(200, 128, earlier=10**30).tolist() == [[[True, False], [True, True]]]
+    video = masks.window_3d(np.array([2, 8, 16], np.uint64), (0, 1, 1))
+    assert video.tolist() == [[[True, False], [False, True]]]

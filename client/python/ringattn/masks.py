@@ -3,7 +3,7 @@
 A block is kept if any of its queries should see any of its keys. All of its pairs are then seen.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +28,7 @@ def _check_axes(name: str, values: Sequence[int], least: int) -> None:
 def _blocks(tokens: int, block_size: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """The first and the last token of each block."""
     _check("tokens", tokens, 0)
+    _check("block_size", block_size, 1)
     if block_size not in (64, 128):
         raise InvalidInputError(f"block_size is {block_size!r}, but must be 64 or 128")
     firsts = np.arange(0, tokens, block_size, dtype=np.int64)
@@ -41,7 +42,7 @@ def _tiled(
     _check_axes("shape", shape, 1)
     _check_axes("tile", tile, 1)
     places = np.indices(shape).reshape(3, -1)
-    tiles = np.ravel_multi_index(tuple(places // np.array(tile)[:, None]), tuple(shape))
+    tiles = np.ravel_multi_index(tuple(places // np.array(tile, np.int64)[:, None]), tuple(shape))
     order = np.argsort(tiles, kind="stable")
     return order, places[:, order], tiles[order]
 
@@ -109,12 +110,13 @@ def _runs(ends: NDArray[np.int64], earlier: int, block_size: int) -> NDArray[np.
 
 
 def documents(
-    lengths: Sequence[int], *, block_size: int = 128, share_blocks: bool = False
+    lengths: Iterable[int], *, block_size: int = 128, share_blocks: bool = False
 ) -> NDArray[np.bool_]:
     """Each token sees those of its own document.
 
     Documents that meet inside a block would see each other, which is refused unless `share_blocks`.
     """
+    lengths = list(lengths)
     for index, length in enumerate(lengths):
         _check(f"lengths[{index}]", length, 0)
     ends = np.cumsum([0, *lengths])
@@ -142,4 +144,4 @@ def chunks(
             f"chunk is {chunk}, but must be a multiple of block_size, which is {block_size}"
         )
     ends = np.append(np.arange(chunk, tokens, chunk), tokens)
-    return _runs(ends, len(ends) if earlier is None else earlier, block_size)
+    return _runs(ends, len(ends) if earlier is None else min(earlier, len(ends)), block_size)

@@ -96,6 +96,24 @@ def flex_mask(keeps=lambda _, h, query, key: key >= 0, batch=None, size=128):
     return create_block_mask(keeps, batch, None, 200, 300, "cpu", size)
 
 
+def all_partial(keeps):
+    counts, indices = torch.full((1, 1, 2), 3).int(), torch.arange(3).expand(1, 1, 2, 3).int()
+    return BlockMask.from_kv_blocks(counts, indices, mask_mod=keeps)
+
+
+def test_a_mask_mod_is_tried_pair_by_pair_and_at_every_call():
+    qkv, reach = random_qkv("cpu", 2, 200, 300), torch.tensor([999, 0])
+    mask = all_partial(lambda _, h, query, key: (key < reach).any())
+    assert_matches(rt.attention(*qkv, block_mask=mask, return_lse=True), oracle.attention(*qkv))
+    reach[0] = 200
+    with pytest.raises(ringattn.InvalidInputError, match=r"block \[0, 0, 1\]"):
+        rt.attention(*qkv, block_mask=mask)
+
+
+def made_for(queries, keys):
+    return create_block_mask(lambda _, h, query, key: key < keys, None, None, queries, keys, "cpu")
+
+
 @pytest.mark.parametrize(
     ("given", "cause"),
     [
@@ -112,6 +130,14 @@ def flex_mask(keeps=lambda _, h, query, key: key >= 0, batch=None, size=128):
         (lambda: {"block_mask": flex_mask(size=(128, 64))}, "must be square"),
         (lambda: {"block_mask": flex_mask(size=256)}, "block_size is 256"),
         (lambda: {"block_mask": flex_mask(), "block_size": 64}, "has blocks of 128"),
+        (lambda: {"block_mask": all_partial(lambda b, h, q, k: k >= b)}, r"block \[0, 0, 0\]"),
+        (lambda: {"block_mask": all_partial(lambda b, h, q, k: k >= h)}, r"block \[1, 0, 0\]"),
+        (lambda: {"block_mask": all_partial(lambda b, h, q, k: k.absent)}, "cannot be read"),
+        (lambda: {"block_mask": made_for(200, 290)}, "made for 200 queries and 290 keys"),
+        (lambda: {"block_mask": made_for(150, 300)}, "but there are 200 and 300"),
+        (lambda: {"block_mask": random_mask(1, 200, 300).to("meta")}, "block_mask is on the meta"),
+        (lambda: {"key_mask": torch.ones(2, 300, device="meta").bool()}, "key_mask is on the meta"),
+        (lambda: {"block_mask": random_mask(1, 200, 300), "block_size": 2**70}, "64 or 128"),
     ],
 )
 def test_a_bad_mask_is_refused_with_what_was_expected(given, cause):
@@ -144,6 +170,9 @@ def _masks_that_differ(group, device):
     mask = torch.ones(1, 3, 3, dtype=torch.bool)
     with pytest.raises(ringattn.InvalidInputError, match=r"must be \[6 or 1, 3, 3\]"):
         rt.attention(*own, block_mask=mask[:, :1], group=group)
+    array = mask.numpy().astype(object if group.rank() == 1 else bool)
+    with pytest.raises(ringattn.InvalidInputError, match="block_mask cannot be read"):
+        rt.attention(*own, block_mask=array, group=group)
     mask[0, 1, 2] = group.rank() != 1
     with pytest.raises(ringattn.InvalidInputError, match="block_mask"):
         rt.attention(*own, block_mask=mask, group=group)

@@ -25,7 +25,8 @@ _library.define(
     "Tensor? key_mask=None, bool causal=False, float? scale=None, SymInt[]? window=None, "
     'float? softcap=None, bool sage=False, str? group=None, str strategy="auto", '
     'str layout="contiguous", bool return_lse=False, Tensor? block_mask=None, '
-    f"int block_size={_block_mask.DEFAULT_BLOCK_SIZE}) -> (Tensor, Tensor)",
+    f"int block_size={_block_mask.DEFAULT_BLOCK_SIZE}, SymInt[]? block_mask_lengths=None) "
+    "-> (Tensor, Tensor)",
     tags=torch.Tag.pt2_compliant_tag,
 )
 
@@ -86,6 +87,7 @@ def _run(
     return_lse: bool = False,
     block_mask: torch.Tensor | None = None,
     block_size: int = _block_mask.DEFAULT_BLOCK_SIZE,
+    block_mask_lengths: list[int] | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     ring = None if group is None else ring_of(dist.distributed_c10d._resolve_process_group(group))
     try:
@@ -95,7 +97,7 @@ def _run(
         blocks = None
         if block_mask is not None:
             blocks, block_mask = _block_mask.read(
-                block_mask, block_size, q.device, ring is not None
+                block_mask, block_size, block_mask_lengths, q.device, ring is not None
             )
         options = Options(causal, scale, sides, softcap, sage, strategy, layout, blocks)
         call = describe((q, k, v), cu_seqlens_q, cu_seqlens_k, key_mask, options)
@@ -139,8 +141,8 @@ def refuse(problem: str, group: "ProcessGroup | None") -> NoReturn:
     raise error
 
 
-def _type_problem(required: dict[str, object], given: dict[str, object]) -> str | None:
-    """What the operator's schema would refuse, on this rank alone."""
+def _type_problem(required: dict[str, Any], given: dict[str, object]) -> str | None:
+    """What would not reach the operator's own checks, and so not the other ranks."""
     for name, value in required.items():
         if not isinstance(value, torch.Tensor):
             return f"{name} is a {type(value).__name__}, but must be a tensor"
@@ -148,6 +150,10 @@ def _type_problem(required: dict[str, object], given: dict[str, object]) -> str 
         kinds, wanted = _TYPES[name]
         if not isinstance(value, kinds):
             return f"{name} is a {type(value).__name__}, but must be {wanted}"
+    # One such tensor would have PyTorch call `_fake`, whose results hold nothing.
+    for name, value in (required | given).items():
+        if isinstance(value, torch.Tensor) and value.is_meta and not required["q"].is_meta:
+            return f"{name} is on the meta device, but q is not"
     window = given["window"]
     if isinstance(window, (tuple, list)):
         for side in window:
@@ -186,7 +192,10 @@ def _attend(tensors: dict[str, Any], group: "ProcessGroup | None", **given: Any)
         problem = gradient_problem(q=q, k=k, v=v)
     if problem is not None:
         refuse(problem, group)
-    blocks = _block_mask.to_tensor(given["block_mask"], given["block_size"])
+    bounds = tensors.get("cu_seqlens_q")
+    sequences = q.shape[:-3].numel() if bounds is None else max(bounds.numel() - 1, 0)
+    heads = q.shape[-2:-1].numel()
+    blocks = _block_mask.to_tensor(given["block_mask"], given["block_size"], sequences, heads)
     if isinstance(blocks, str):
         refuse(blocks, group)
     kind = "cuda" if q.is_cuda else "cpu"

@@ -19,6 +19,7 @@ class MaskShape(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     block_size: int
+    lengths: tuple[int, ...]  # The most queries and keys that it is for, if it says so.
     digest: str | None  # Of its values, if the plan holds them.
 
 
