@@ -24,12 +24,12 @@ def complete(lm_service):
 
 
 def test_an_echo_has_the_prompts_scores(complete, lm):
-    texts = ["Keys travel round.", "A ring"]
+    texts = ["Keys travel round.", "A ring", " Un thé 😀 </s>\n"]
     reply, want = complete(texts, echo=True, logprobs=0, max_tokens=0), lm.score(texts)
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (len(want.logprobs), 0)
     for index, (choice, own) in enumerate(zip(reply.choices, want.by_input(), strict=True)):
         assert (choice.index, choice.finish_reason) == (index, "length")
-        assert choice.text.endswith(texts[index])
+        assert choice.text == "".join(choice.logprobs.tokens) == texts[index]
         lists = choice.logprobs
         assert (lists.token_logprobs[0], lists.top_logprobs) == (None, None)
         np.testing.assert_allclose(lists.token_logprobs[1:], own[1:], atol=1e-5)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from .._types import Input
 from ..v1 import ringattn_pb2 as pb
 from .engine import Job, Reading
 from .errors import Fault, RequestError, invalid
@@ -62,15 +63,16 @@ def _logprobs(pieces: list[str], values: Floats, likeliest: list[str], top: Floa
     }
 
 
-def _choice(model: ServedModel, asked: Json, index: int, ids: list[int], rows: Floats) -> bytes:
+def _choice(model: ServedModel, asked: Json, prompt: Input, ids: list[int], rows: Floats) -> Json:
     """A row is a token's log-probability, and then that and the id of the likeliest next one."""
     values, top, best = rows[:, 0], rows[:, 1], rows[:, 2].astype(int).tolist()
     first = 0 if asked.get("echo") else len(ids)
+    pieces = model.split(prompt) if isinstance(prompt, str) else []
     if asked["max_tokens"]:
         ids, values = [*ids, best[-1]], np.append(values, top[-1])
-    pieces = model.spell(ids)
+    if len(pieces) < len(ids):
+        pieces += model.spell(ids)[len(pieces) :]
     choice: Json = {
-        "index": index,
         "text": "".join(pieces[first:]),
         "logprobs": None,
         "finish_reason": "length",
@@ -79,7 +81,7 @@ def _choice(model: ServedModel, asked: Json, index: int, ids: list[int], rows: F
         likeliest = model.spell_next(ids, pieces, best) if asked["logprobs"] else []
         lists = _logprobs(pieces, values, likeliest, top)
         choice["logprobs"] = {name: each and each[first:] for name, each in lists.items()}
-    return to_json(choice)
+    return choice
 
 
 def _ids_of(message: bytes) -> list[int]:
@@ -108,7 +110,8 @@ async def _completions(job: Job, asked: Json) -> Iterable[bytes]:
 
     def choices() -> Iterator[list[bytes]]:
         for index, (message, own) in enumerate(zip(sequences.messages, rows, strict=True)):
-            yield [_choice(model, asked, index, _ids_of(message), own)]
+            choice = _choice(model, asked, inputs[index], _ids_of(message), own)
+            yield [to_json({"index": index} | choice)]
 
     pieces: list[bytes] = await job.engine.compute(
         16 * job.usage.tokens, list, json_arrays(choices())

@@ -193,6 +193,16 @@ class ServedModel:
             pieces.append(piece or "")
         return pieces
 
+    def split(self, text: str) -> list[str]:
+        """As `spell`, for the text's own tokens. One that the tokenizer adds has no part of it."""
+        encoding = self._text().backend.encode(text)
+        own = [index for index, added in enumerate(encoding.special_tokens_mask) if not added]
+        offsets, pieces, begin = encoding.offsets, [""] * len(encoding), 0
+        for index, after in itertools.zip_longest(own, own[1:]):
+            end = len(text) if after is None else min(offsets[index][1], offsets[after][0])
+            pieces[index], begin = text[begin:end], max(begin, end)
+        return pieces
+
     def spell_next(self, ids: list[int], pieces: list[str], others: list[int]) -> list[str]:
         """How each of `others` would read after the token at its place. `pieces` spell `ids`."""
         if not self.takes_text:
