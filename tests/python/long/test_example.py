@@ -18,7 +18,7 @@ def test_the_worked_example(lm_service, mixtral, mixtral_folder, tmp_path, monke
     section = PAGE.read_text().split("## A worked example")[1].split("\n## ")[0]
     section = section.replace("127.0.0.1:50051", lm_service.address)
     fasta, serve, commands, reading, sdk = re.findall(r"```\w*\n(.*?)```", section, re.DOTALL)
-    assert serve == "ringattn serve --model MODEL\n"
+    assert serve == "ringattn serve --model MODEL --http 127.0.0.1:8000\n"
     monkeypatch.chdir(tmp_path)
     Path("region.fa").write_text(fasta)
     for command in commands.splitlines():

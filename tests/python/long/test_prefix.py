@@ -13,13 +13,17 @@ from concurrent.futures import ThreadPoolExecutor
 import checkpoints as tiny
 import numpy as np
 import pytest
+import tokenizers
 from safetensors.numpy import load_file
+from tokenizers import normalizers, pre_tokenizers, processors
 
 import families
 import harness
 import language
 import ringattn
 from ringattn import Execution, InvalidInputError
+from ringattn._sdk.tokenizer import Tokenizer
+from ringattn._types import Item
 from ringattn.v1 import ringattn_pb2 as pb
 from test_access import by_name, identity, scrape
 
@@ -173,6 +177,37 @@ def test_texts_get_the_tokens_that_they_would_get_together(lm, lm_service):
     np.testing.assert_allclose(asyncio.run(score()).logprobs, want, atol=1e-4)
 
 
+SPACE_FIRST = {
+    "metaspace": {"pre_tokenizer": pre_tokenizers.Metaspace(prepend_scheme="first", split=False)},
+    "always": {"pre_tokenizer": pre_tokenizers.Sequence([pre_tokenizers.Metaspace()])},
+    "bytes": {"pre_tokenizer": pre_tokenizers.ByteLevel(add_prefix_space=True)},
+    "prepend": {
+        "normalizer": normalizers.Sequence(
+            [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+        )
+    },
+    "none": {},
+}
+
+
+@pytest.mark.parametrize("kind", SPACE_FIRST)
+def test_nothing_comes_between_a_prefix_and_an_input(kind):
+    """The vocabulary is a genome model's, with no lower case and no unknown token."""
+    words = ["<s>", "</s>", *"ACGT▁Ġ\nĊ "]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({w: i for i, w in enumerate(words)}, []))
+    backend.post_processor = processors.TemplateProcessing(
+        single="<s> $A </s>", special_tokens=[("<s>", 0), ("</s>", 1)]
+    )
+    for stage, steps in SPACE_FIRST[kind].items():
+        setattr(backend, stage, steps)
+    tokenizer = Tokenizer(pb.Model(vocab_size=99, max_tokens=12, tokenizer_json=backend.to_str()))
+    options = tokenizer.tokenize_prefix({"prefix": "ACG", "truncate": True})
+    for text in "TT", " TT A", "\nT", "T" * 20:
+        (own,) = tokenizer.prepare([Item("it", text)], options)
+        whole = backend.encode("ACG" + text).ids
+        assert options["prefix"] + own.ids.tolist() == [*whole[:-1][:11], 1]
+
+
 def test_a_closing_token_ends_the_input_and_not_the_prefix(tmp_path):
     tiny.save_model(tmp_path, "llama")
     tiny.save_wordpiece(tmp_path)
@@ -235,7 +270,8 @@ def test_flags_that_clash_with_a_prefix_are_refused(lm_service, tmp_path):
     file = tmp_path / "a.jsonl"
     file.write_text("[1]")
     for flags, cause in [
-        (["--prefix", file, "--prefix-ids", file], "and not both"),
+        (["--prefix", file, "--prefix-ids", file], "and only once"),
+        (["--prefix", file, "--prefix", file], "and only once"),
         (["--prefix", "-", "-"], "standard input cannot hold both"),
         (["--prefix-ids", file, "-o", file], file.name),
     ]:

@@ -24,6 +24,7 @@ _WHOLE_CHARACTERS = 1 << 18
 # No part is longer than the greater of these. Only a text of spaces or of huge words needs more.
 _MOST_CHARACTERS = 1 << 20
 _MOST_CHARACTERS_A_TOKEN = 32
+_NO_ID = 2**32 - 1
 _UNSETTLED_TOKENS = 256  # At the edge of such a part, which the rest might have changed.
 
 
@@ -69,6 +70,8 @@ class TextTokenizer:
         self._pair_chat = chat = Chat.of(model, files, self.rules)
         self._chat = chat if chat is not None and chat.wraps_single_texts else None
         self._by_words = self._chat is None and goes_word_by_word(self.backend)
+        rules = self.rules  # Copies share what this makes.
+        self._continuing = functools.cache(lambda: rules.continuing().parse(model.lowercase))
         self._left_out = 0  # How many of the special tokens that open a text.
         self._last_prefix: dict[str, NDArray[np.uint32]] = {}  # Copies share it.
 
@@ -94,6 +97,7 @@ class TextTokenizer:
     def after_prefix(self) -> Self:
         """The same for single texts that follow a prefix, which has all that opens a sequence."""
         other = copy.copy(self)
+        other.backend = self._continuing()
         if self._chat is not None:
             other._chat = self._chat.split()[1]
             return other
@@ -171,9 +175,11 @@ class TextTokenizer:
 
     @functools.cached_property
     def _special_ends(self) -> tuple[list[int], list[int]]:
-        probe = self.backend.encode("a")
-        own = [index for index, added in enumerate(probe.special_tokens_mask) if not added]
-        return (probe.ids[: own[0]], probe.ids[own[-1] + 1 :]) if own else ([], [])
+        """No letter is in every vocabulary, so they are put round an id that is in none."""
+        probe = tokenizers.Encoding.merge([])
+        probe.pad(1, pad_id=_NO_ID)
+        ids = self.backend.post_process(probe).ids
+        return ids[: ids.index(_NO_ID)], ids[ids.index(_NO_ID) + 1 :]
 
     @functools.cached_property
     def _cutting_backend(self) -> tokenizers.Tokenizer:
