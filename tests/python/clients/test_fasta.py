@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 
-from harness import assert_refused
+from harness import assert_refused, run_json
 from ringattn import InvalidInputError
 from ringattn._cli.inputs import Texts
 from ringattn._files.corpus import read_corpus
@@ -34,6 +34,27 @@ def test_every_form_gives_the_same_records(name, tmp_path):
     (tmp_path / name).write_bytes(SAVED[name])
     assert read(tmp_path / name) == RECORDS
     assert [(item.id, item.content) for item in Texts([tmp_path / name]).read()] == RECORDS
+
+
+@pytest.mark.parametrize("first", ["ACGTac", "MKVLAAGIVGLLLAQWERTYHPSDFC"])
+def test_a_file_of_any_name_is_known_by_its_start(first, tmp_path):
+    (tmp_path / "a.txt").write_text(CLEAN.replace("ACGTAC", first))
+    given = Texts([tmp_path / "a.txt"])
+    got = [(item.id, item.content) for item in given.read()]
+    assert got == [("chr1", first.upper() + "GTNN"), RECORDS[1]]
+    assert given.has_names
+
+
+@pytest.mark.parametrize("text", ["> Shall we?\nAct", ">Shall we?\nThanks", ">a\nA cat can act"])
+def test_a_quotation_stays_a_text(text, tmp_path):
+    (tmp_path / "a.txt").write_text(text)
+    assert [item.content for item in Texts([tmp_path / "a.txt"]).read()] == [text]
+
+
+def test_an_empty_file_is_no_sequence(tmp_path):
+    (tmp_path / "a.fa").touch()
+    with pytest.raises(InvalidInputError, match="is empty"):
+        list(Texts([tmp_path / "a.fa"]).read())
 
 
 def test_the_whole_header_can_be_the_id(tmp_path):
@@ -71,3 +92,8 @@ def test_the_command_keeps_the_names(service, client, tmp_path):
     assert reply["ids"] == ["chr1", "007", "--text number 1"]
     want = client.encode([*(text for _, text in RECORDS), "More."])
     np.testing.assert_allclose(reply["embeddings"], want, atol=1e-6)
+
+
+def test_a_pipe_keeps_the_names(service):
+    reply = run_json("encode", "-", "--server", service.address, stdin=CLEAN)
+    assert reply["ids"] == ["chr1", "007"]

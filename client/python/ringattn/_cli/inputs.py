@@ -10,8 +10,16 @@ from typing import TYPE_CHECKING, Annotated, Any, Unpack, cast
 from typer import Argument, Option
 
 from .._errors import InvalidInputError
-from .._files.corpus import Format, OnBad, corpus_format, format_of, read_corpus, read_id_array
-from .._files.fasta import starts_as_fasta
+from .._files.corpus import (
+    Format,
+    OnBad,
+    corpus_format,
+    format_of,
+    read_corpus,
+    read_id_array,
+    split_fasta,
+)
+from .._files.fasta import is_fasta, starts_as_fasta
 from .._files.text import read_text
 from .._types import EncodeOptions, Item, OnProgress
 from . import console
@@ -53,16 +61,19 @@ class Texts:
         Option(metavar="NAME", help="Of the files and corpora. By default it is detected."),
     ] = None
 
+    _met_fasta = False  # In a pipe, or under another name.
+
     @property
     def paths(self) -> list[Path]:
         return [*(self.files or ()), *(self.corpora or ())]
 
     @property
     def has_names(self) -> bool:
-        """Whether inputs are known by their names, and not by their places."""
+        """Whether inputs are known by their names, and not by their places. Reading may tell."""
         corpora = (corpus_format(path, self.corpus_format) for path in self.corpora or ())
         return (
             self.id_field is not None
+            or self._met_fasta
             or "fasta" in corpora
             or any(map(self._is_fasta, self.files or ()))
         )
@@ -103,6 +114,10 @@ class Texts:
                     raise
                 on_bad(error)
                 continue
+            if is_fasta(text):
+                self._met_fasta = True
+                yield from split_fasta(path, text, on_bad)
+                continue
             if not text:
                 console.log.warning("%s is empty", path)
             yield Item(str(path), text)
@@ -120,25 +135,26 @@ class Texts:
 @dataclasses.dataclass
 class Prefix:
     prefix: Annotated[
-        Path | None,
+        list[Path] | None,
         Option(metavar="FILE", help="A text that each input follows. It is computed only once."),
     ] = None
     prefix_ids: Annotated[
-        Path | None, Option(metavar="FILE.json", help="The same, as a JSON array of token ids.")
+        list[Path] | None,
+        Option(metavar="FILE.json", help="The same, as a JSON array of token ids."),
     ] = None
 
     @property
     def paths(self) -> list[Path]:
-        return [path for path in (self.prefix, self.prefix_ids) if path]
+        return [*(self.prefix or ()), *(self.prefix_ids or ())]
 
     def read(self, encoding: str | None) -> str | list[int] | None:
-        if self.prefix and self.prefix_ids:
-            raise InvalidInputError("give --prefix or --prefix-ids, and not both")
-        if self.prefix is None:
-            return read_id_array(self.prefix_ids) if self.prefix_ids else None
-        first, *others = itertools.islice(Texts([self.prefix], encoding=encoding).read(), 2)
+        if len(self.paths) > 1:
+            raise InvalidInputError("give --prefix or --prefix-ids, and only once")
+        if not self.prefix:
+            return read_id_array(self.prefix_ids[0]) if self.prefix_ids else None
+        first, *others = itertools.islice(Texts(self.prefix, encoding=encoding).read(), 2)
         if others:
-            raise InvalidInputError(f"{self.prefix} has several records, and a prefix is one")
+            raise InvalidInputError(f"{self.prefix[0]} has several records, and a prefix is one")
         return cast(str, first.content)
 
 
