@@ -30,7 +30,7 @@ int64_t TileBytes(DeviceKind device, const ModelInfo& info, int64_t rows) {
 
 }  // namespace
 
-std::string LogprobsObstacle(const Architecture& architecture, const Tensors* checkpoint) {
+std::string LogprobsObstacle(const Architecture& architecture, Tensors* checkpoint) {
   const std::optional<LanguageHeadSpec>& head = architecture.language_head;
   if (!head) {
     return "it has no language head, which takes a decoder that was saved as a ForCausalLM class";
@@ -38,11 +38,14 @@ std::string LogprobsObstacle(const Architecture& architecture, const Tensors* ch
   if (!architecture.kinds.front().attention.causal) {
     return "it attends both ways, so it is no causal language model";
   }
-  if (checkpoint != nullptr && !head->tied && !checkpoint->Has(head->name + ".weight")) {
-    return absl::StrCat("it has no language head: the weights lack ", head->name,
-                        ".weight, and config.json does not tie that to the embeddings");
+  if (checkpoint == nullptr || head->tied) return "";
+  const std::string name = head->name + ".weight";
+  if (!checkpoint->Has(name)) {
+    return absl::StrCat("it has no language head: the weights lack ", name,
+                        ", and config.json does not tie that to the embeddings");
   }
-  return "";
+  const auto found = checkpoint->Find(name, {architecture.words.rows, architecture.width});
+  return std::string(found.status().message());
 }
 
 int64_t Logprobs::HeadTileBytes(DeviceKind device, const ModelInfo& info) {

@@ -13,7 +13,7 @@ namespace ringattn::encoder {
 
 // Why the model gives no log-probabilities, or nothing. `checkpoint` is null if the weights are
 // random.
-std::string LogprobsObstacle(const Architecture& architecture, const Tensors* checkpoint);
+std::string LogprobsObstacle(const Architecture& architecture, Tensors* checkpoint);
 
 // One pass's log-probabilities, on one rank. Logits are made for a tile of rows and of the
 // vocabulary at a time, and folded into a running softmax, so a row keeps only 16 bytes.

@@ -109,7 +109,8 @@ absl::Status ScaleAsYarn(const Settings& settings, RotarySpec& spec) {
                    Positive(parameters["factor"], settings.positions / trained));
   ASSIGN_OR_RETURN(const double fast, Positive(parameters["beta_fast"], 32));
   ASSIGN_OR_RETURN(const double slow, Positive(parameters["beta_slow"], 1));
-  ASSIGN_OR_RETURN(const bool whole, parameters["truncate"].BoolOr(true));
+  const Json truncate = parameters["truncate"];
+  ASSIGN_OR_RETURN(const bool whole, truncate.BoolOr(!truncate.is_null()));
   ASSIGN_OR_RETURN(spec.amplitude, YarnAmplitude(parameters, factor));
 
   const int64_t pairs = std::ssize(spec.frequencies);

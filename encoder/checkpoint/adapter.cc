@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
+#include "base/invalid.h"
 #include "base/status_macros.h"
 #include "encoder/checkpoint/json.h"
 #include "encoder/checkpoint/text_file.h"
@@ -17,7 +18,8 @@ namespace fs = std::filesystem;
 // The other ways to start an adapter also change the base weights, and that change is not saved.
 absl::Status CheckInitialization(const Json& field) {
   if (field.BoolOr(true).ok()) return absl::OkStatus();
-  constexpr Named<bool> kHarmless[] = {{"gaussian", true}, {"eva", true}, {"orthogonal", true}};
+  constexpr Named<bool> kHarmless[] = {
+      {"gaussian", true}, {"eva", true}, {"orthogonal", true}, {"mica", true}, {"nora", true}};
   ASSIGN_OR_RETURN(const std::string name, field.String());
   return LookUp(field, name, "ways to start an adapter", kHarmless).status();
 }
@@ -56,15 +58,26 @@ absl::StatusOr<std::optional<AdapterSettings>> ReadAdapterSettings(const fs::pat
   if (!Exists(file)) return std::nullopt;
   ASSIGN_OR_RETURN(const Json config, Json::ReadObject(file));
   RETURN_IF_ERROR(config["peft_type"].Require(R"("LORA")"));
-  RETURN_IF_ERROR(config.RefuseAnyOf(
-      {"alora_invocation_tokens", "alpha_pattern", "arrow_config", "layer_replication", "lora_bias",
-       "target_parameters", "trainable_token_indices", "use_bdlora", "use_dora", "use_qalora"}));
+  // PEFT makes up an alpha_pattern for the target_parameters of experts, so those are named first.
+  const absl::Status plain =
+      config.RefuseAnyOf({"target_parameters", "alora_invocation_tokens", "alpha_pattern",
+                          "arrow_config", "layer_replication", "lora_bias",
+                          "trainable_token_indices", "use_bdlora", "use_dora", "use_qalora"});
+  if (!plain.ok()) return Invalid(plain.message(), ". Merge the adapter with PEFT");
   RETURN_IF_ERROR(CheckInitialization(config["init_lora_weights"]));
   AdapterSettings settings;
   ASSIGN_OR_RETURN(settings.alpha, config["lora_alpha"].NumberOr(8));
   ASSIGN_OR_RETURN(settings.rank_stabilized, config["use_rslora"].BoolOr(false));
   if (!config["rank_pattern"].truthy()) {
     ASSIGN_OR_RETURN(settings.rank, config["r"].IntOr(8, 1, INT32_MAX));
+  }
+  ASSIGN_OR_RETURN(const std::string task, config["task_type"].StringOr(""));
+  settings.classifies = task == "SEQ_CLS";
+  if (config["modules_to_save"].truthy() && !config["ensure_weight_tying"].truthy()) {
+    ASSIGN_OR_RETURN(const std::vector<Json> modules, config["modules_to_save"].Items());
+    for (const Json& module : modules) {
+      ASSIGN_OR_RETURN(settings.copied_modules.emplace_back(), module.String());
+    }
   }
   return settings;
 }
@@ -84,6 +97,9 @@ absl::StatusOr<Adapter> ReadAdapter(const fs::path& folder) {
   RETURN_IF_ERROR(
       TakePairs(*settings, ".lora_embedding_A", ".lora_embedding_B", true, tensors, adapter));
   for (const auto& [name, tensor] : tensors) {
+    for (const std::string& module : settings->copied_modules) {
+      if (name.ends_with(module + ".weight")) adapter.copies.insert(name);
+    }
     if (name.find("lora_") == std::string::npos) continue;
     return absl::InvalidArgumentError(absl::StrCat(tensor.file.string(), ": ", tensor.name,
                                                    " is not part of a plain LoRA adapter"));

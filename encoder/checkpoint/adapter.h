@@ -4,7 +4,9 @@
 #include <filesystem>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "encoder/checkpoint/safetensors.h"
@@ -23,12 +25,16 @@ struct LowRankUpdate {
 struct Adapter {
   std::map<std::string, LowRankUpdate> updates;
   TensorIndex replacements;  // Tensors that were trained whole, such as a classifier's.
+  // Those of them that began as copies, so that a tensor which is tied to one keeps the original.
+  std::set<std::string> copies;
 };
 
 struct AdapterSettings {
   double alpha = 0;
   int64_t rank = 0;  // 0: each module has its own.
   bool rank_stabilized = false;
+  bool classifies = false;  // With a head of its own, whatever the model's class is.
+  std::vector<std::string> copied_modules;  // The ends of their names.
 };
 
 // Empty without an adapter_config.json. Anything but plain LoRA is refused by name.

@@ -44,9 +44,25 @@ absl::StatusOr<std::vector<std::string>> ParseLabels(const Json& config) {
   return labels;
 }
 
+// config.json is the base model's, so only an adapter's own head tells how many labels it has.
+absl::Status CountAdaptersLabels(const Json& config, const Description& model,
+                                 std::vector<std::string>& labels) {
+  const fs::path& folder = model.settings.model_folder;
+  ASSIGN_OR_RETURN(const auto readout, DescribeHead(config, model.architecture, 1));
+  if (!readout || !Exists(folder / "adapter_model.safetensors")) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const Adapter adapter, ReadAdapter(folder));
+  const auto& last = std::get<LinearSpec>(readout->steps.back().operation);
+  const auto found = adapter.replacements.find(last.parts.front().name + ".weight");
+  if (found == adapter.replacements.end() || found->second.shape.empty()) return absl::OkStatus();
+  const int64_t count = std::clamp<int64_t>(found->second.shape.front(), 1, kMaxWidth);
+  if (count != std::ssize(labels)) labels = NumberedLabels(static_cast<int>(count));
+  return absl::OkStatus();
+}
+
 absl::Status DescribeClassifier(const Json& config, Description& model) {
   Head head;
   ASSIGN_OR_RETURN(head.labels, ParseLabels(config));
+  RETURN_IF_ERROR(CountAdaptersLabels(config, model, head.labels));
   ASSIGN_OR_RETURN(const auto readout,
                    DescribeHead(config, model.architecture, std::ssize(head.labels)));
   if (!readout) {
@@ -89,11 +105,12 @@ absl::Status DescribeAnswer(const Json& config, Description& model) {
   return absl::OkStatus();
 }
 
-absl::Status DescribeScores(const Json& config, Description& model) {
+// `saved_for` is the task of the weights, which sentence-transformers' modules may overrule.
+absl::Status DescribeScores(const Json& config, const absl::StatusOr<ModelTask>& saved_for,
+                            Description& model) {
   const SentenceSettings& settings = model.settings;
-  ASSIGN_OR_RETURN(const ModelTask task, settings.text.task
-                                             ? absl::StatusOr<ModelTask>(*settings.text.task)
-                                             : TaskOfClass(config));
+  ASSIGN_OR_RETURN(const ModelTask task,
+                   settings.text.task ? absl::StatusOr<ModelTask>(*settings.text.task) : saved_for);
   const bool pooled = !settings.readout.poolings.empty();
   if ((pooled && task != ModelTask::kFeatures) ||
       (settings.answer && task != ModelTask::kGeneration)) {
@@ -135,6 +152,26 @@ std::string RevisionOf(const fs::path& folder) {
   return commit && real.parent_path().filename() == "snapshots" ? name : "";
 }
 
+// These change only some results, or none that transformers gives, so the model is still of use.
+void WarnOfFields(const Json& config, Description& model) {
+  const std::string& family = model.architecture.name;
+  if (config["auto_map"].truthy() && family != "new" && family != "nomic_bert") {
+    model.warnings.push_back(absl::StrCat(
+        "config.json has an auto_map. That code is never run, so results are those of ",
+        "transformers' own ", family, ", and differ if the checkpoint's code does"));
+  }
+  if (config["dual_chunk_attention_config"].truthy()) {
+    model.warnings.emplace_back(
+        "config.json has a dual_chunk_attention_config. As in transformers, it is not applied, so "
+        "results past its original_max_position_embeddings are not those that the authors meant");
+  }
+  if (!config["tie_last_hidden_states"].BoolOr(true).value_or(true)) {
+    model.warnings.emplace_back(
+        "config.json turns tie_last_hidden_states off, but the last of the layers still gives the "
+        "state after the final norm");
+  }
+}
+
 absl::StatusOr<Json> ReadConfig(const fs::path& folder) {
   if (!Exists(folder / "config.json") && Exists(folder / "adapter_config.json")) {
     return absl::InvalidArgumentError(
@@ -152,9 +189,10 @@ absl::StatusOr<Description> ReadDescription(const fs::path& folder, bool config_
         absl::StrCat("the model ", folder.string(), " is not a folder"));
   }
   Description model = {.settings = {.model_folder = folder}, .revision = RevisionOf(folder)};
+  std::optional<AdapterSettings> adapter;
   if (!config_only) {
     ASSIGN_OR_RETURN(model.settings, ReadSentenceSettings(folder));
-    RETURN_IF_ERROR(ReadAdapterSettings(model.settings.model_folder).status());
+    ASSIGN_OR_RETURN(adapter, ReadAdapterSettings(model.settings.model_folder));
   }
   ASSIGN_OR_RETURN(const Json config, ReadConfig(model.settings.model_folder));
   ASSIGN_OR_RETURN(model.architecture, DescribeArchitecture(config));
@@ -166,16 +204,13 @@ absl::StatusOr<Description> ReadDescription(const fs::path& folder, bool config_
     return file.Refuse("must be a file in the same folder");
   }
   model.embedding = DescribeEmbedding(model);
-  RETURN_IF_ERROR(DescribeScores(config, model));
-  if (TaskOfClass(config).value_or(ModelTask::kFeatures) != ModelTask::kGeneration) {
+  const absl::StatusOr<ModelTask> task =
+      adapter && adapter->classifies ? ModelTask::kClassification : TaskOfClass(config);
+  RETURN_IF_ERROR(DescribeScores(config, task, model));
+  if (task.value_or(ModelTask::kFeatures) != ModelTask::kGeneration) {
     model.architecture.language_head.reset();
   }
-  const std::string& family = model.architecture.name;
-  if (config["auto_map"].truthy() && family != "new" && family != "nomic_bert") {
-    model.warnings.push_back(absl::StrCat(
-        "config.json has an auto_map. That code is never run, so results are those of ",
-        "transformers' own ", family, ", and differ if the checkpoint's code does"));
-  }
+  WarnOfFields(config, model);
   return model;
 }
 

@@ -114,7 +114,9 @@ absl::StatusOr<Tensors> Tensors::Open(const std::filesystem::path& folder, const
     return std::string(name.data(), name.size());
   };
   ASSIGN_OR_RETURN(const Adapter adapter, ReadAdapter(folder));
-  for (const auto& [name, tensor] : adapter.replacements) tensors.stored_[bare(name)] = tensor;
+  for (const auto& [name, tensor] : adapter.replacements)
+    tensors.replacements_[bare(name)] = tensor;
+  for (const std::string& name : adapter.copies) tensors.copies_.insert(bare(name));
   for (const auto& [name, update] : adapter.updates) tensors.updates_[bare(name)] = update;
   return tensors;
 }
@@ -151,29 +153,35 @@ std::vector<Alias> Tensors::SpellingsOf(const std::string& name) const {
   return {{name, name}, other};
 }
 
-bool Tensors::Has(const std::string& name) const {
-  return std::ranges::any_of(SpellingsOf(name),
-                             [&](const Alias& spelling) { return stored_.contains(spelling.to); });
+std::pair<const StoredTensor*, Alias> Tensors::Locate(const std::string& name, bool as_tied) const {
+  for (const TensorIndex* index : {&replacements_, &stored_}) {
+    for (const Alias& spelling : SpellingsOf(name)) {
+      if (as_tied && index == &replacements_ && copies_.contains(spelling.to)) continue;
+      if (const auto found = index->find(spelling.to); found != index->end()) {
+        return {&found->second, spelling};
+      }
+    }
+  }
+  return {};
 }
+
+bool Tensors::Has(const std::string& name) const { return Locate(name, false).first != nullptr; }
 
 absl::StatusOr<TensorView> Tensors::Find(const std::string& name, const std::vector<int64_t>& shape,
                                          const std::string& tied) {
-  TensorView view = {.columns = shape.size() > 1 ? shape.back() : 1};
-  for (const Alias& spelling : SpellingsOf(tied.empty() || Has(name) ? name : tied)) {
-    const auto found = stored_.find(spelling.to);
-    if (found == stored_.end()) continue;
-    std::vector<int64_t> whole = shape;
-    whole[0] *= spelling.pieces;
-    if (found->second.shape != whole) return WrongShape(found->second, whole);
-    view.stored = &found->second;
-    view.first_row = spelling.piece * shape[0];
-    RETURN_IF_ERROR(FindScales(spelling.to, view));
-    break;
-  }
-  if (view.stored == nullptr) {
+  const auto [stored, as] = tied.empty() || Has(name) ? Locate(name, false) : Locate(tied, true);
+  if (stored == nullptr) {
     return absl::InvalidArgumentError(absl::StrCat("the checkpoint's safetensors have no ", name,
                                                    ", which config.json calls for"));
   }
+  std::vector<int64_t> whole = shape;
+  whole[0] *= as.pieces;
+  if (stored->shape != whole) return WrongShape(*stored, whole);
+  TensorView view = {.stored = stored,
+                     .first_row = as.piece * shape[0],
+                     .columns = shape.size() > 1 ? shape.back() : 1};
+  RETURN_IF_ERROR(FindScales(as.to, view));
+  if (replacements_.contains(as.to)) merged_.insert(as.to);
   for (const Alias& spelling : SpellingsOf(name)) {
     if (const auto found = updates_.find(spelling.to); found != updates_.end()) {
       ASSIGN_OR_RETURN(view.updates.emplace_back(),
@@ -200,7 +208,10 @@ absl::Status Tensors::FindScales(const std::string& name, TensorView& view) cons
   std::vector<int64_t> grid;
   for (const ScaleBlock& block : scale_blocks_) {
     grid = {CeilDiv(weight.bytes / view.columns, block.rows), CeilDiv(view.columns, block.columns)};
-    if (shape != grid) continue;
+    // Stacked experts have a grid each. Those make one grid if no block is cut short between them.
+    const bool stacked =
+        shape.size() == 3 && weight.shape.size() == 3 && weight.shape[1] % block.rows == 0;
+    if (grid != (stacked ? std::vector{shape[0] * shape[1], shape[2]} : shape)) continue;
     view.block = block;
     view.scales.resize(grid[0] * grid[1]);
     return ReadScales(scales, view.scales);
@@ -213,6 +224,12 @@ absl::Status Tensors::CheckAdapterFits() const {
     if (merged_.contains(name) || Has(name) || name == "lm_head.weight") continue;
     return absl::InvalidArgumentError(absl::StrCat(update.a.file.string(), ": the adapter has ",
                                                    update.a.name, ", but the model has no ", name));
+  }
+  for (const auto& [name, tensor] : replacements_) {
+    if (merged_.contains(name) || name.find(".experts.") == std::string::npos) continue;
+    return absl::InvalidArgumentError(
+        absl::StrCat(tensor.file.string(), ": the adapter has ", tensor.name,
+                     ", but the model's experts are laid out otherwise. Merge it with PEFT"));
   }
   return absl::OkStatus();
 }

@@ -8,6 +8,7 @@
 #include <set>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -62,15 +63,19 @@ class Tensors {
   std::vector<Alias> SpellingsOf(const std::string& name) const;
   absl::StatusOr<std::string> FindPrefix(const TensorIndex& stored, const std::string& sample,
                                          const std::filesystem::path& folder) const;
+  // Under any spelling, the adapter's tensor comes before the model's. Null if there is neither.
+  std::pair<const StoredTensor*, Alias> Locate(const std::string& name, bool as_tied) const;
   absl::Status FindScales(const std::string& name, TensorView& view) const;
 
   Naming naming_;
   std::vector<ScaleBlock> scale_blocks_;  // Empty unless the checkpoint is quantised.
   std::string prefix_;
-  // Both are without prefixes.
+  // All are without prefixes.
   TensorIndex stored_;
+  TensorIndex replacements_;
+  std::set<std::string> copies_;  // As in an Adapter.
   std::map<std::string, LowRankUpdate> updates_;
-  std::set<std::string> merged_;
+  std::set<std::string> merged_;  // The replacements and updates that have been found.
 };
 
 }  // namespace ringattn::encoder

@@ -41,6 +41,11 @@ Wanted NormWeight(const std::string& name, int64_t size, float offset) {
   return {.name = name + ".weight", .shape = {size}, .offset = offset, .random_mean = 1 - offset};
 }
 
+// Either of two tied tables may be the one that is stored.
+std::string TiedHead(const std::optional<LanguageHeadSpec>& head) {
+  return head && head->tied ? head->name + ".weight" : "";
+}
+
 // A row that was stored with one scale keeps its very values, and one with several the largest's.
 float Fp8ScaleOf(const TensorView& view, int64_t row, std::span<const float> values) {
   if (view.scales.empty() || !view.updates.empty()) {
@@ -75,9 +80,10 @@ class Loader {
     return status;
   }
 
-  absl::StatusOr<kernels::Buffer> Load(const std::optional<TableSpec>& table) {
+  absl::StatusOr<kernels::Buffer> Load(const std::optional<TableSpec>& table,
+                                       const std::string& tied = "") {
     if (!table) return kernels::Buffer();
-    return Stack({{table->name + ".weight", {table->rows, width_}, table->scale}});
+    return Stack({{table->name + ".weight", {table->rows, width_}, table->scale, 0, 0, tied}});
   }
 
   absl::StatusOr<Affine> Load(const std::optional<NormSpec>& norm) {
@@ -123,7 +129,8 @@ class Loader {
   }
 
   absl::StatusOr<kernels::Buffer> Load(const LanguageHeadSpec& head, const TableSpec& words) {
-    const Wanted input = {words.name + ".weight", {words.rows, width_}};
+    const Wanted input = {
+        .name = words.name + ".weight", .shape = {words.rows, width_}, .tied = TiedHead(head)};
     const Wanted output = {
         .name = head.name + ".weight", .shape = input.shape, .tied = head.tied ? input.name : ""};
     ASSIGN_OR_RETURN(const TensorView own, Find(output));
@@ -324,7 +331,8 @@ class Parts {
   Weights& weights() { return weights_; }
 
   absl::Status Words() {
-    ASSIGN_OR_RETURN(weights_.words, loader_.Load(architecture_.words));
+    ASSIGN_OR_RETURN(weights_.words,
+                     loader_.Load(architecture_.words, TiedHead(architecture_.language_head)));
     return absl::OkStatus();
   }
 

@@ -119,6 +119,19 @@ def save_bert(folder: Path, **pooling) -> Path:
     return folder
 
 
+def save_adapter(model, folder, **settings):
+    """Gives the model with the adapter merged."""
+    import peft
+    import torch
+
+    adapted = peft.get_peft_model(model, peft.LoraConfig(r=4, lora_alpha=6, **settings))
+    for weight in adapted.parameters():
+        if weight.requires_grad:
+            torch.nn.init.normal_(weight, std=0.2)
+    adapted.save_pretrained(folder, save_embedding_layers=False)
+    return adapted.merge_and_unload()
+
+
 @contextlib.contextmanager
 def serve(model, ranks=1, **settings):
     with (

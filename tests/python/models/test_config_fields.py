@@ -27,7 +27,7 @@ _BERT = _POST_NORM | {"type_vocab_size": [1, 3], "is_decoder": [True]}
 _ROTARY = {
     "rope_theta": [50.0],
     "rope_parameters": [_YARN | {"rope_theta": 50.0}, {"rope_type": "default", "rope_theta": 9.0}],
-    "rope_scaling": [{}, _YARN, {"type": "linear", "factor": 2.0}],
+    "rope_scaling": [{}, _YARN, _YARN | {"truncate": None}, {"type": "linear", "factor": 2.0}],
     "partial_rotary_factor": [1.0, 0.5],
 }
 _DECODER = _USUAL | _ROTARY | {"hidden_act": _ACTIVATIONS, "rms_norm_eps": [0.1], "head_dim": [8]}

@@ -89,6 +89,30 @@ def test_a_cpu_dequantises_each_layout(layout, family, tmp_path):
     assert ("activation_scheme" in warnings) == (layout == "static")
 
 
+def test_stacked_experts_have_a_grid_of_scales_each(tmp_path):
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    tiny.save_model(tmp_path, "mixtral").save_pretrained(tmp_path, save_original_format=False)
+    file = tmp_path / "model.safetensors"
+    rounded = load_file(file)
+    stored = dict(rounded)
+    stacked = [name for name, weight in stored.items() if weight.ndim == 3]
+    assert stacked
+    for name in stacked:
+        scales = torch.rand(stored[name][:, ::8, ::8].shape) + 0.5
+        stored[name], stored[name + "_scale_inv"] = stored[name].to(torch.float8_e4m3fn), scales
+        each = scales.repeat_interleave(8, 1).repeat_interleave(8, 2)
+        rounded[name] = stored[name].float() * each
+    save_file(rounded, file)
+    want = families.reference(tmp_path, IDS)
+    save_file(stored, file)
+    tiny.edit(tmp_path / "config.json", quantization_config=fine_grained(weight_block_size=[8, 8]))
+    with tiny.serve(tmp_path) as client:
+        got = families.hidden_states(client, IDS, 1)
+    assert max(map(families.relative_error, got, want)) <= 1e-4
+
+
 def test_scales_must_be_there_and_fit(tmp_path):
     from safetensors.torch import load_file, save_file
 

@@ -121,6 +121,21 @@ def test_the_end_token_that_only_the_settings_ask_for_is_kept(tmp_path):
     tiny.assert_close(got.values, [rows[-1] for rows in families.reference(tmp_path, ids)])
 
 
+@pytest.mark.parametrize(
+    ("kind", "ids"), [("LlamaTokenizerFast", [0, 2, 3, 1]), ("PreTrainedTokenizerFast", [2, 3, 1])]
+)
+def test_both_ends_are_kept_for_a_genomes_vocabulary(kind, ids, tmp_path):
+    import tokenizers
+
+    tiny.save_model(tmp_path, "qwen2")
+    words = {word: index for index, word in enumerate(["<s>", "</s>", *"ACGT"])}
+    tokenizers.Tokenizer(tokenizers.models.BPE(words, [])).save(str(tmp_path / "tokenizer.json"))
+    ends = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True, "add_eos_token": True}
+    tiny.write(tmp_path / "tokenizer_config.json", ends | {"tokenizer_class": kind})
+    with tiny.serve(tmp_path) as client:
+        assert client.encode("AC", return_tokens=True).token_ids == [ids]
+
+
 @pytest.mark.parametrize("prompt", [None, "Be brief."])
 def test_a_chat_model_wraps_each_text_and_a_cut_keeps_the_ending(chat, tmp_path_factory, prompt):
     saved = tmp_path_factory.mktemp("saved")

@@ -5,7 +5,7 @@ import json
 import checkpoints as tiny
 import numpy as np
 import pytest
-from checkpoints import WIDTH, edit
+from checkpoints import WIDTH, edit, save_adapter
 from safetensors.numpy import load_file, save_file
 
 import families
@@ -44,12 +44,20 @@ def test_config_may_name_the_file_of_weights(tmp_path):
     assert_states(tmp_path, families.reference(tmp_path, IDS))
 
 
-def test_code_that_is_not_run_gets_a_warning(tmp_path, caplog):
-    tiny.save_model(tmp_path, "bert")
-    edit(tmp_path / "config.json", auto_map={"AutoModel": "modeling.Own"})
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("auto_map", {"AutoModel": "modeling.Own"}),
+        ("dual_chunk_attention_config", {"chunk_size": 16}),
+        ("tie_last_hidden_states", False),
+    ],
+)
+def test_a_field_that_is_not_applied_gets_a_warning(field, value, tmp_path, caplog):
+    tiny.save_model(tmp_path, "qwen2")
+    edit(tmp_path / "config.json", **{field: value})
     with tiny.serve(tmp_path) as client:
         (warning,) = client.model().warnings
-    assert "auto_map" in warning
+    assert field in warning
     assert warning in caplog.messages
 
 
@@ -106,24 +114,13 @@ def test_gte_as_its_authors_saved_it(tmp_path):
         tiny.assert_refused(tmp_path, name)
 
 
-def save_adapter(model, folder, **settings):
-    """Gives the model with the adapter merged."""
-    import peft
-    import torch
-
-    adapted = peft.get_peft_model(model, peft.LoraConfig(r=4, lora_alpha=6, **settings))
-    for weight in adapted.parameters():
-        if weight.requires_grad:
-            torch.nn.init.normal_(weight, std=0.2)
-    adapted.save_pretrained(folder, save_embedding_layers=False)
-    return adapted.merge_and_unload()
-
-
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
         ("bert", {"target_modules": ["value", "dense", "word_embeddings"], "bias": "all"}),
         ("qwen3", {"target_modules": "all-linear", "use_rslora": True}),
+        ("llama", {"target_modules": ["q_proj"], "init_lora_weights": "mica"}),
+        ("llama", {"target_modules": ["q_proj"], "init_lora_weights": "nora"}),
         ("nomic_bert", {"target_modules": ["k_proj", "up_proj"], "rank_pattern": {"k_proj": 2}}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -132,6 +129,19 @@ def test_an_adapter_beside_the_weights_is_merged(family, settings, tmp_path):
     model = tiny.save_model(tmp_path / "both", family)
     save_adapter(model, tmp_path / "both", **settings).save_pretrained(tmp_path / "merged")
     assert_states(tmp_path / "both", families.reference(tmp_path / "merged", IDS))
+
+
+@pytest.mark.parametrize(("family", "kind"), [("llama", "CausalLM"), ("bert", None)])
+def test_an_adapter_may_bring_a_classifiers_head(family, kind, tmp_path):
+    from transformers import AutoModelForSequenceClassification
+
+    both, merged = tmp_path / "both", tmp_path / "merged"
+    tiny.save_model(both, family, kind, pad_token_id=0)
+    model = AutoModelForSequenceClassification.from_pretrained(both, num_labels=3)
+    save_adapter(model, both, task_type="SEQ_CLS").save_pretrained(merged)
+    with tiny.serve(both) as client:
+        got = client.encode(IDS, pooling="logits").values
+    tiny.assert_close(got, families.reference_logits(merged, IDS))
 
 
 def test_an_adapter_of_a_fused_tensor_is_shared_out(tmp_path):

@@ -14,37 +14,47 @@ from typing import Any
 
 # Of a checkpoint's arguments for its tokenizer, these say where to find files, or whom to trust.
 _IGNORED = {"cache_dir", "local_files_only", "revision", "subfolder", "token", "trust_remote_code"}
+# In transformers 4. Other classes ignored the setting, though their files may have it.
+_OBEYED_ADD_BOS = {"CodeLlamaTokenizer", "GemmaTokenizer", "LlamaTokenizer"}
 
 
 def _read(file: Path) -> dict[str, Any]:
     return dict(json.loads(file.read_bytes())) if file.exists() else {}
 
 
-def _end_token(tokenizer: Any, settings: dict[str, Any]) -> str | None:
+def _asked_token(tokenizer: Any, settings: dict[str, Any], name: str) -> str | None:
     """Some families get a generic class, without the default of the class that they name."""
     import transformers
 
-    named = getattr(transformers, str(settings.get("tokenizer_class")).removesuffix("Fast"), object)
-    usual = inspect.signature(named).parameters.get("eos_token")
-    token = tokenizer.eos_token or (usual and usual.default)
-    return token if isinstance(token, str) else None
+    kind = str(settings.get("tokenizer_class")).removesuffix("Fast")
+    if not settings.get(f"add_{name}") or (name == "bos_token" and kind not in _OBEYED_ADD_BOS):
+        return None
+    usual = inspect.signature(getattr(transformers, kind, object)).parameters.get(name)
+    token = getattr(tokenizer, name) or (usual and usual.default)
+    known = isinstance(token, str) and tokenizer.backend_tokenizer.token_to_id(token) is not None
+    return token if known else None
 
 
-def _keep_end_token(backend: Any, token: str | None) -> None:
-    """transformers 4 obeyed add_eos_token when the model was trained, and 5 drops it."""
+def _keep_tokens(backend: Any, start: str | None, end: str | None) -> None:
+    """transformers 4 obeyed add_bos_token and add_eos_token in training, and 5 drops them."""
+    from tokenizers import Encoding
     from tokenizers.processors import TemplateProcessing
 
     backend.no_padding()
-    probe = backend.encode("a")
-    if token is None or backend.token_to_id(token) in (None, *probe.ids[-1:]):
-        return
-    opening = probe.tokens[: probe.special_tokens_mask.index(0)]
-    first, second = ([*opening, text, token] for text in ("$A", "$B"))
-    backend.post_processor = TemplateProcessing(
-        single=first,
-        pair=first + [f"{piece}:1" for piece in second],
-        special_tokens=[(piece, backend.token_to_id(piece)) for piece in {*opening, token}],
-    )
+    backend.no_truncation()
+    probe = Encoding.merge([])
+    probe.pad(1, pad_token="$A")
+    first = had = backend.post_process(probe).tokens
+    if start not in (None, first[0]):
+        first = [start, *first]
+    if end not in (None, first[-1]):
+        first = [*first[: first.index("$A") + 1], end]
+    if first != had:
+        backend.post_processor = TemplateProcessing(
+            single=first,
+            pair=first + [f"{piece.replace('$A', '$B')}:1" for piece in first],
+            special_tokens=[(piece, backend.token_to_id(piece)) for piece in {*first} - {"$A"}],
+        )
 
 
 def _load(folder: Path, arguments: dict[str, Any]) -> Any:
@@ -72,8 +82,8 @@ def export(folder: Path) -> dict[str, Any]:
     arguments = {name: value for name, value in given.items() if name not in _IGNORED}
     tokenizer = _load(folder, arguments)
     settings = _read(folder / "tokenizer_config.json") | arguments
-    if settings.get("add_eos_token"):
-        _keep_end_token(tokenizer.backend_tokenizer, _end_token(tokenizer, settings))
+    start, end = (_asked_token(tokenizer, settings, name) for name in ("bos_token", "eos_token"))
+    _keep_tokens(tokenizer.backend_tokenizer, start, end)
     templates = tokenizer.chat_template
     return {
         "backend": tokenizer.backend_tokenizer.to_str(),
