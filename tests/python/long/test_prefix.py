@@ -200,12 +200,15 @@ def test_nothing_comes_between_a_prefix_and_an_input(kind):
     )
     for stage, steps in SPACE_FIRST[kind].items():
         setattr(backend, stage, steps)
+    backend.add_special_tokens(["<s>", "</s>"])
     tokenizer = Tokenizer(pb.Model(vocab_size=99, max_tokens=12, tokenizer_json=backend.to_str()))
-    options = tokenizer.tokenize_prefix({"prefix": "ACG", "truncate": True})
-    for text in "TT", " TT A", "\nT", "T" * 20:
+    options = tokenizer.tokenize_prefix({"prefix": "ACG", "truncate": True, "return_tokens": True})
+    for text in "TT", " TT A", "\nT", "T" * 20, "T</s>A", "<s>A C":
         (own,) = tokenizer.prepare([Item("it", text)], options)
         whole = backend.encode("ACG" + text).ids
         assert options["prefix"] + own.ids.tolist() == [*whole[:-1][:11], 1]
+    (own,) = tokenizer.prepare([Item("it", "T</s>AC")], options)
+    assert [*own.offsets[:2], *own.offsets[-2:]] == [(0, 1), (1, 5), (6, 7), (0, 0)]
 
 
 def test_a_closing_token_ends_the_input_and_not_the_prefix(tmp_path):

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from .._errors import Error, InvalidInputError
 from ..v1 import ringattn_pb2 as pb
 from .chat import MARKER, Chat
+from .continuation import Continuation
 from .tokenizer_files import load_rules
 from .word_cache import LONGEST_TEXT, WordCache, goes_word_by_word
 
@@ -70,8 +71,9 @@ class TextTokenizer:
         self._pair_chat = chat = Chat.of(model, files, self.rules)
         self._chat = chat if chat is not None and chat.wraps_single_texts else None
         self._by_words = self._chat is None and goes_word_by_word(self.backend)
-        rules = self.rules  # Copies share what this makes.
-        self._continuing = functools.cache(lambda: rules.continuing().parse(model.lowercase))
+        make = functools.partial(Continuation.of, self.backend, self.rules, model.lowercase)
+        self._make_continuation = functools.cache(make)  # Copies share it.
+        self._continuation: Continuation | None = None
         self._left_out = 0  # How many of the special tokens that open a text.
         self._last_prefix: dict[str, NDArray[np.uint32]] = {}  # Copies share it.
 
@@ -97,7 +99,7 @@ class TextTokenizer:
     def after_prefix(self) -> Self:
         """The same for single texts that follow a prefix, which has all that opens a sequence."""
         other = copy.copy(self)
-        other.backend = self._continuing()
+        other._continuation = self._make_continuation()
         if self._chat is not None:
             other._chat = self._chat.split()[1]
             return other
@@ -227,7 +229,9 @@ class TextTokenizer:
 
     def _encode(self, inputs: Sequence[Sequence[str]], offsets: bool) -> list[tokenizers.Encoding]:
         encode = self.backend.encode_batch if offsets else self.backend.encode_batch_fast
-        batch = [texts[0] if len(texts) == 1 else tuple(texts) for texts in inputs]
+        if self._continuation is not None:
+            encode = self._continuation.encode_batch
+        batch: Any = [texts[0] if len(texts) == 1 else tuple(texts) for texts in inputs]
         with self._naming_faults():
             encodings = list(encode(batch, add_special_tokens=self._chat is None))
         for encoding in encodings if self._left_out else ():

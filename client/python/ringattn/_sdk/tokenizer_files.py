@@ -15,7 +15,6 @@ import sys
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
 
 import tokenizers
 from tokenizers import normalizers
@@ -28,13 +27,6 @@ _VOCABULARIES = {"tokenizer.json", "vocab.txt", "vocab.json"}
 _VOCABULARIES |= {"sentencepiece.bpe.model", "spiece.model", "tokenizer.model"}
 # All that AutoTokenizer takes from config.json. It would refuse some authors' other fields.
 _CONFIG_FIELDS = ("model_name", "model_type", "tokenizer_class", "transformers_version")
-
-
-def _steps(stage: dict[str, Any] | None, parts: str) -> list[dict[str, Any]]:
-    """Those of a stage in tokenizer.json, where a sequence has its steps under the name `parts`."""
-    if stage is None or parts not in stage:
-        return [stage] if stage else []
-    return [step for part in stage[parts] for step in _steps(part, parts)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,20 +42,6 @@ class Rules:
     special_tokens: dict[str, str] = dataclasses.field(default_factory=dict)
     special_ids: list[int] = dataclasses.field(default_factory=list)
     chat_template: str | None = None
-
-    def continuing(self) -> Self:
-        """For a text that goes on from another, so that no space is put before it."""
-        backend = json.loads(self.backend)
-        for step in _steps(backend["normalizer"], "normalizers"):
-            if step["type"] == "Prepend":
-                step["prepend"] = ""
-        # A later step gets words, not the text, and what it puts before each of those must stay.
-        for index, step in enumerate(_steps(backend["pre_tokenizer"], "pretokenizers")):
-            if step["type"] == "Metaspace" and (index == 0 or step["prepend_scheme"] == "first"):
-                step["prepend_scheme"] = "never"
-            elif step["type"] == "ByteLevel" and index == 0:
-                step["add_prefix_space"] = False
-        return dataclasses.replace(self, backend=json.dumps(backend))
 
     def parse(self, lowercase: bool) -> tokenizers.Tokenizer:
         tokenizer = tokenizers.Tokenizer.from_str(self.backend)
