@@ -109,3 +109,13 @@ def test_a_bad_first_line_of_ids_is_the_one_blamed(tmp_path, text):
 def test_a_few_accented_letters_are_not_cyrillic(tmp_path, text):
     (tmp_path / "a").write_text(text, "cp1252")
     assert read_text(tmp_path / "a") == text
+
+
+def test_a_date_that_python_cannot_hold_is_refused(tmp_path):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    rows = pa.table({"id": pa.array([2**62], pa.timestamp("us")), "text": ["a"]})
+    pq.write_table(rows, tmp_path / "a.parquet")
+    with pytest.raises(InvalidInputError, match=r"cannot read .* as Parquet"):
+        list(read_corpus(tmp_path / "a.parquet", "text", None, None, id_field="id"))

@@ -36,19 +36,20 @@ def test_every_form_gives_the_same_records(name, tmp_path):
     assert [(item.id, item.content) for item in Texts([tmp_path / name]).read()] == RECORDS
 
 
-@pytest.mark.parametrize("first", ["ACGTac", "MKVLAAGIVGLLLAQWERTYHPSDFC"])
-def test_a_file_of_any_name_is_known_by_its_start(first, tmp_path):
-    (tmp_path / "a.txt").write_text(CLEAN.replace("ACGTAC", first))
-    given = Texts([tmp_path / "a.txt"])
-    got = [(item.id, item.content) for item in given.read()]
-    assert got == [("chr1", first.upper() + "GTNN"), RECORDS[1]]
-    assert given.has_names
-
-
-@pytest.mark.parametrize("text", ["> Shall we?\nAct", ">Shall we?\nThanks", ">a\nA cat can act"])
-def test_a_quotation_stays_a_text(text, tmp_path):
+@pytest.mark.parametrize(
+    ("text", "warns"),
+    [(CLEAN, True), ("; Note\n> p1\n\nMKV", True), ("> Shall we?\nYes, at once.", False)],
+)
+def test_fasta_under_another_name_gets_a_warning(text, warns, tmp_path, caplog):
     (tmp_path / "a.txt").write_text(text)
-    assert [item.content for item in Texts([tmp_path / "a.txt"]).read()] == [text]
+    assert [item.content for item in Texts([tmp_path / "a.txt"]).read()] == [text.rstrip()]
+    assert ("--corpus-format fasta" in caplog.text) == warns
+
+
+def test_fasta_that_is_taken_for_json_names_the_flag(tmp_path):
+    (tmp_path / "a.txt").write_text(CLEAN)
+    with pytest.raises(InvalidInputError, match="--corpus-format fasta"):
+        read(tmp_path / "a.txt")
 
 
 def test_an_empty_file_is_no_sequence(tmp_path):
@@ -95,5 +96,6 @@ def test_the_command_keeps_the_names(service, client, tmp_path):
 
 
 def test_a_pipe_keeps_the_names(service):
-    reply = run_json("encode", "-", "--server", service.address, stdin=CLEAN)
+    flags = ["--corpus", "-", "--corpus-format", "fasta"]
+    reply = run_json("encode", *flags, "--server", service.address, stdin=CLEAN)
     assert reply["ids"] == ["chr1", "007"]

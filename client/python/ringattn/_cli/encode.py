@@ -149,6 +149,7 @@ def _run(
     id_files = (read_ids(path, on_unread) for path in ids)
     inputs = itertools.chain(given.read(spans_field, on_unread), *id_files)
     items = started(with_ids(inputs, skipped, by_name=given.has_names))
+    needs_ids = given.has_names or run.skip_bad
     settings["return_tokens"] = run.return_tokens
 
     with contextlib.ExitStack() as stack:
@@ -168,7 +169,6 @@ def _run(
                 else:
                     rows.prepare(job, items)
                     report = job.run(spool.write, on_progress)
-            needs_ids = given.has_names or run.skip_bad
             if output and progress:
                 rows.save(output, progress, job, naming, needs_ids)
 

@@ -10,16 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Unpack, cast
 from typer import Argument, Option
 
 from .._errors import InvalidInputError
-from .._files.corpus import (
-    Format,
-    OnBad,
-    corpus_format,
-    format_of,
-    read_corpus,
-    read_id_array,
-    split_fasta,
-)
-from .._files.fasta import is_fasta, starts_as_fasta
+from .._files.corpus import Format, OnBad, corpus_format, format_of, read_corpus, read_id_array
+from .._files.fasta import looks_like_fasta, starts_as_fasta
 from .._files.text import read_text
 from .._types import EncodeOptions, Item, OnProgress
 from . import console
@@ -61,19 +53,16 @@ class Texts:
         Option(metavar="NAME", help="Of the files and corpora. By default it is detected."),
     ] = None
 
-    _met_fasta = False  # In a pipe, or under another name.
-
     @property
     def paths(self) -> list[Path]:
         return [*(self.files or ()), *(self.corpora or ())]
 
     @property
     def has_names(self) -> bool:
-        """Whether inputs are known by their names, and not by their places. Reading may tell."""
+        """Whether inputs are known by their names, and not by their places."""
         corpora = (corpus_format(path, self.corpus_format) for path in self.corpora or ())
         return (
             self.id_field is not None
-            or self._met_fasta
             or "fasta" in corpora
             or any(map(self._is_fasta, self.files or ()))
         )
@@ -87,6 +76,24 @@ class Texts:
                 and starts_as_fasta(path, self.encoding)
             )
         return False
+
+    def _read_whole(self, path: Path) -> str:
+        if kind := format_of(path):
+            console.log.warning(
+                "%s is read as one text. For a text a record, give --corpus (or --jsonl)", path
+            )
+        text = read_text(path, self.encoding)
+        if not text and kind == "fasta":
+            raise InvalidInputError(f"{path} is empty")
+        if not text:
+            console.log.warning("%s is empty", path)
+        if looks_like_fasta(text):
+            console.log.warning(
+                "%s looks like FASTA, but is read as one text, with its headers. Save it as a "
+                ".fa file, or give it as --corpus with --corpus-format fasta",
+                path,
+            )
+        return text
 
     def read(self, spans_field: str | None = None, on_bad: OnBad | None = None) -> Iterator[Item]:
         """The files, each --text, and then the corpora's records."""
@@ -103,23 +110,13 @@ class Texts:
             if self._is_fasta(path):
                 yield from read_corpus(path, "text", None, self.encoding, on_bad=on_bad)
                 continue
-            if format_of(path):
-                console.log.warning(
-                    "%s is read as one text. For a text a record, give --corpus (or --jsonl)", path
-                )
             try:
-                text = read_text(path, self.encoding)
+                text = self._read_whole(path)
             except InvalidInputError as error:
                 if on_bad is None:
                     raise
                 on_bad(error)
                 continue
-            if is_fasta(text):
-                self._met_fasta = True
-                yield from split_fasta(path, text, on_bad)
-                continue
-            if not text:
-                console.log.warning("%s is empty", path)
             yield Item(str(path), text)
         for number, text in enumerate(self.texts or (), 1):
             yield Item(f"--text number {number}", text)

@@ -10,7 +10,7 @@ from typing import Literal, cast
 
 from .._errors import InvalidInputError
 from .._types import Item, Spans
-from .fasta import parse_fasta
+from .fasta import read_fasta
 from .tables import Record, read_delimited, read_parquet
 from .text import is_whole, parse_json, read_json, read_lines
 
@@ -22,9 +22,8 @@ _FORMATS: dict[str, Format] = {
     **dict.fromkeys([".jsonl", ".ndjson"], "jsonl"),
     **dict.fromkeys([".parquet", ".pq"], "parquet"),
     **dict.fromkeys([".tsv", ".tab"], "tsv"),
-    **dict.fromkeys(
-        [".fasta", ".fa", ".fas", ".fsa", ".mfa", ".fna", ".faa", ".ffn", ".frn"], "fasta"
-    ),
+    **dict.fromkeys([".fasta", ".fa", ".fas", ".fsa", ".mfa"], "fasta"),
+    **dict.fromkeys([".fna", ".faa", ".ffn", ".frn"], "fasta"),
     ".csv": "csv",
 }
 # How one array of all the records starts, as json.dump writes it.
@@ -54,6 +53,8 @@ def _read_json(path: Path, encoding: str | None, whole_array: re.Pattern[str]) -
     """Blank lines are skipped."""
     lines = enumerate(read_lines(path, encoding), 1)
     number, first = next(((n, line) for n, line in lines if line.strip()), (0, ""))
+    if first.startswith(">"):
+        raise InvalidInputError(f"{path} is not JSON. For FASTA, add --corpus-format fasta")
     rest: Iterable[tuple[int, str]] = lines
     if whole_array.match(first):
         rest = list(lines)
@@ -159,16 +160,6 @@ def read_ids(path: Path, on_bad: OnBad | None = None) -> Iterator[Item]:
     return _items(path, records, lambda place, record: Item(place, _ids(place, record)), on_bad)
 
 
-def split_fasta(path: Path, text: str, on_bad: OnBad | None = None) -> Iterator[Item]:
-    """The records of a file that has been read whole."""
-
-    def convert(place: str, record: object) -> Item:
-        name = _id(place, _field(place, record, "name"))
-        return Item(place, _content(place, record, ["text"]), None, name)
-
-    return _items(path, parse_fasta(path, text.split("\n")), convert, on_bad)
-
-
 def read_id_array(path: Path) -> list[int]:
     """One array, which may stand inside another, as a tokenizer's batch of one does."""
     values = read_json(path)
@@ -204,7 +195,7 @@ def read_corpus(
     wanted = [name for name in (*fields, spans_field, id_field) if name is not None]
     match kind:
         case "fasta":
-            records = parse_fasta(path, read_lines(path, encoding))
+            records = read_fasta(path, encoding)
         case "jsonl":
             records = _read_json(path, encoding, _ARRAY_OF_RECORDS)
         case "parquet":

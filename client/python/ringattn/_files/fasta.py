@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,22 +11,22 @@ from .tables import Record
 from .text import read_lines
 
 _NOT_A_RESIDUE = re.compile(r"[^A-Za-z*.-]")  # Beside the letters, a stop and the two gaps.
-# A header, and then a line that is all bases or else too long for a word, unlike a quoted mail's.
-_UNMISTAKABLE = re.compile(r"\s*>\S.*\n([ACGTUN]+|[A-Z*.-]{25,}) *$", re.IGNORECASE | re.MULTILINE)
+_HEADER_AND_RESIDUES = re.compile(r"(\s*+[;#].*+)*+\s*>.*\n\s*[A-Za-z*.-]+ *(\n|$)")
 
 
-def _without_comments(lines: Iterable[str]) -> Iterator[str]:
-    return (line for line in map(str.strip, lines) if line and not line.startswith((";", "#")))
+def _lines(path: Path, encoding: str | None) -> Iterator[str]:
+    """Without blank lines and comments."""
+    lines = (line.strip() for line in read_lines(path, encoding))
+    return (line for line in lines if line and not line.startswith((";", "#")))
 
 
 def starts_as_fasta(path: Path, encoding: str | None) -> bool:
-    """An empty file does too."""
-    return next(_without_comments(read_lines(path, encoding)), ">").startswith(">")
+    return next(_lines(path, encoding), "").startswith(">")
 
 
-def is_fasta(text: str) -> bool:
-    """For a text whose name does not say so."""
-    return _UNMISTAKABLE.match(text) is not None
+def looks_like_fasta(text: str) -> bool:
+    """A quoted mail may too, so this is only a cause to warn."""
+    return _HEADER_AND_RESIDUES.match(text) is not None
 
 
 def _record(place: str, title: str, sequence: str) -> object:
@@ -42,10 +42,10 @@ def _record(place: str, title: str, sequence: str) -> object:
     return {"text": sequence.upper(), "name": title.split()[0], "description": title}
 
 
-def parse_fasta(path: Path, lines: Iterable[str]) -> Iterator[Record]:
+def read_fasta(path: Path, encoding: str | None) -> Iterator[Record]:
     from Bio.SeqIO import FastaIO
 
-    lines = _without_comments(lines)
+    lines = _lines(path, encoding)
     if (first := next(lines, None)) is None:
         return
     if not first.startswith(">"):  # The parser would pass over it.

@@ -149,6 +149,8 @@ def read_parquet(path: Path, wanted: Sequence[str]) -> Iterator[Record]:
                 for row in batch.to_pylist():
                     record = {name: row[column] for name, column in columns.items()}
                     yield f"{path}, row {next(numbers)}", record
-    except (OSError, UnicodeError, pa.ArrowException) as error:
+    except InvalidInputError:
+        raise
+    except (OSError, ValueError, OverflowError, pa.ArrowException) as error:  # Or a date too fine.
         cause = getattr(error, "strerror", None) or error
         raise InvalidInputError(f"cannot read {path} as Parquet: {cause}") from None

@@ -67,7 +67,7 @@ def _choice(model: ServedModel, asked: Json, prompt: Input, ids: list[int], rows
     """A row is a token's log-probability, and then that and the id of the likeliest next one."""
     values, top, best = rows[:, 0], rows[:, 1], rows[:, 2].astype(int).tolist()
     first = 0 if asked.get("echo") else len(ids)
-    pieces = model.split(prompt) if isinstance(prompt, str) else []
+    pieces = model.split(prompt) if isinstance(prompt, str) and not first else []
     if asked["max_tokens"]:
         ids, values = [*ids, best[-1]], np.append(values, top[-1])
     if len(pieces) < len(ids):

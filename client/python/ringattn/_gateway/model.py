@@ -195,7 +195,7 @@ class ServedModel:
 
     def split(self, text: str) -> list[str]:
         """As `spell`, for the text's own tokens. One that the tokenizer adds has no part of it."""
-        encoding = self._text().backend.encode(text)
+        (encoding,) = self._text().backend.encode_batch([text])  # encode() keeps Python's lock.
         own = [index for index, added in enumerate(encoding.special_tokens_mask) if not added]
         offsets, pieces, begin = encoding.offsets, [""] * len(encoding), 0
         for index, after in itertools.zip_longest(own, own[1:]):
