@@ -195,6 +195,41 @@ def test_a_model_still_compiles(ranks):
     ranks.run(_compiled)
 
 
+def _changed_later(group, device, make):
+    import peft
+
+    lora = peft.LoraConfig(r=2, target_modules=["proj_out"], init_lora_weights=False)
+    model, cases = make()
+    inputs = moved(cases[0], device, None)
+    whole = copy.deepcopy(model.to(device))
+    model.enable_cache(diffusers.FirstBlockCacheConfig())
+    rt.parallelize(model, group)
+    with pytest.raises(ringattn.InvalidInputError, match="FBCHeadBlockHook cannot be split"):
+        model(**inputs)
+    model.disable_cache()
+    for change in (lambda m: m.add_adapter(lora), lambda m: (m.fuse_lora(), m.unload_lora())):
+        for each in (whole, model):
+            torch.manual_seed(0)
+            change(each)
+        torch.testing.assert_close(
+            model(**inputs).sample, whole(**inputs).sample, atol=1e-4, rtol=0
+        )
+
+
+@pytest.mark.parametrize("make", [wan, flux])
+def test_a_lora_or_a_cache_may_come_and_go(ranks, make):
+    pytest.importorskip("peft")
+    ranks.run(_changed_later, make)
+
+
+def test_skipped_attention_scores_are_refused():
+    model, cases = qwen_image()
+    skip = diffusers.LayerSkipConfig([1], skip_attention=False, skip_attention_scores=True)
+    diffusers.apply_layer_skip(rt.parallelize(model), skip)
+    with pytest.raises(ringattn.InvalidInputError, match="skip_attention_scores"):
+        model(**cases[0])
+
+
 def _refusals(group, device):
     def refused(cause):
         return pytest.raises(ringattn.Error, match=cause)

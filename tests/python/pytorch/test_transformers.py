@@ -1,5 +1,7 @@
 """rt.parallelize on small transformers models with random weights."""
 
+import types
+
 import pytest
 import torch
 import transformers
@@ -121,6 +123,25 @@ def test_a_vision_model_needs_no_mask():
     assert_same_output(None, "cpu", AutoModel.from_config(config), [pixels])
 
 
+def _packed_encoder(group, device):
+    model = make("bert").to(device)
+    ids, places = torch.randint(50, (1, 11), device=device), torch.arange(11, device=device) % 6
+    want = torch.cat([model(part)[0] for part in ids.split(6, 1)], 1)
+    got = rt.parallelize(model, group)(ids, position_ids=places[None])[0]
+    torch.testing.assert_close(got, want, atol=1e-4, rtol=0)
+
+
+def test_an_encoder_packs_whatever_use_cache_says(ranks):
+    ranks.run(_packed_encoder)
+
+
+def test_a_model_that_reads_its_mask_is_named():
+    config = AutoConfig.for_model("xglm", vocab_size=9, d_model=16, ffn_dim=8, num_layers=1)
+    model = AutoModel.from_config(config, attn_implementation="ringattn").eval()
+    with pytest.raises(ringattn.InvalidInputError, match="computes on its attention mask"):
+        model(torch.tensor([[3, 4, 5]]))
+
+
 def _refusals(group, device):
     def refused(cause):
         return pytest.raises(ringattn.InvalidInputError, match=cause)
@@ -148,6 +169,13 @@ def _refusals(group, device):
         return
     with refused("use_cache=False"):
         model.generate(ids, max_new_tokens=2)
+    model.peft_config = {"default": types.SimpleNamespace(alora_invocation_tokens=[3])}
+    with refused("alora_invocation_tokens"):
+        model(ids)
+    model.peft_config.clear()
+    del model.base_model.layers[-1]
+    with refused("last layer has changed"):
+        model(ids)
     model.set_attn_implementation("sdpa")
     with refused("has changed since parallelize"):
         model(ids)

@@ -228,10 +228,10 @@ class TextTokenizer:
         return text
 
     def _encode(self, inputs: Sequence[Sequence[str]], offsets: bool) -> list[tokenizers.Encoding]:
-        encode = self.backend.encode_batch if offsets else self.backend.encode_batch_fast
+        encode: Any = self.backend.encode_batch if offsets else self.backend.encode_batch_fast
         if self._continuation is not None:
             encode = self._continuation.encode_batch
-        batch: Any = [texts[0] if len(texts) == 1 else tuple(texts) for texts in inputs]
+        batch = [texts[0] if len(texts) == 1 else tuple(texts) for texts in inputs]
         with self._naming_faults():
             encodings = list(encode(batch, add_special_tokens=self._chat is None))
         for encoding in encodings if self._left_out else ():

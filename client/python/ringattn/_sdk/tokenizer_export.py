@@ -31,8 +31,9 @@ def _asked_token(tokenizer: Any, settings: dict[str, Any], name: str) -> str | N
         return None
     usual = inspect.signature(getattr(transformers, kind, object)).parameters.get(name)
     token = getattr(tokenizer, name) or (usual and usual.default)
-    known = isinstance(token, str) and tokenizer.backend_tokenizer.token_to_id(token) is not None
-    return token if known else None
+    if not isinstance(token, str) or tokenizer.backend_tokenizer.token_to_id(token) is None:
+        return None
+    return token
 
 
 def _keep_tokens(backend: Any, start: str | None, end: str | None) -> None:

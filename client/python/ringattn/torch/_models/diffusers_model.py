@@ -1,15 +1,14 @@
-"""Splits a diffusers transformer where its `_cp_plan` says, at any number of tokens."""
+"""Gives a diffusers transformer ringattn's attention, and splits it if there is a group."""
 
 import copy
-import functools
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from diffusers.models._modeling_parallel import ContextParallelInput
 
 from ..._errors import InvalidInputError
 from .diffusers_attention import Streams, backend, this_pass
-from .split import Arguments, Forward, Split, keep_in_step, wrap_forward
+from .diffusers_plan import apply_plan
+from .split import Arguments, Forward, keep_in_step, wrap_forward
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -33,12 +32,8 @@ _FAMILIES = {
     "WanTransformer3DModel": _Family(False, ("WanAttnProcessor",)),
 }
 
-# Inputs that may have a row for each token, which some plans leave out.
-_PER_TOKEN = {
-    "timestep": ContextParallelInput(split_dim=1, expected_dims=2),
-    "controlnet_block_samples": ContextParallelInput(split_dim=1, expected_dims=3),
-    "controlnet_single_block_samples": ContextParallelInput(split_dim=1, expected_dims=3),
-}
+# These read all the tokens outside attention, where a split model has only a share of them.
+_HOOKS_OF_ALL_TOKENS = ("FBCHeadBlockHook", "SeaCacheRootHook", "SmoothedEnergyGuidanceHook")
 
 
 def _attention_modules(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
@@ -61,54 +56,27 @@ def _check_processors(model: torch.nn.Module, known: tuple[str, ...] | None) -> 
             )
 
 
-def _find(module: torch.nn.Module, path: str) -> list[torch.nn.Module]:
-    before, star, after = path.partition("*")
-    found = module.get_submodule(before.rstrip("."))
-    return [one.get_submodule(after.lstrip(".")) for one in found] if star else [found]
+def _guard_hooks(model: torch.nn.Module, is_split: bool) -> None:
+    """A pipeline adds diffusers' hooks at any time, for its caches and its guidance."""
+    modules = list(model.named_modules())
 
+    def check() -> None:
+        for name, module in modules:
+            registry = vars(module).get("_diffusers_hook")
+            for hook in registry.hooks.values() if registry else ():
+                if getattr(hook, "skip_attention_scores", False):
+                    raise InvalidInputError(f"{name} has skip_attention_scores, which needs SDPA")
+                if is_split and type(hook).__name__ in _HOOKS_OF_ALL_TOKENS:
+                    raise InvalidInputError(f"a model with {type(hook).__name__} cannot be split")
 
-def _take(streams: Streams, name: str | int, x: Any, rule: ContextParallelInput) -> Any:
-    if isinstance(x, (list, tuple)):
-        return [_take(streams, name, one, rule) for one in x]
-    if rule.expected_dims not in (None, x.dim()):
-        if name == "timestep":  # One for each sample.
-            return x
-        raise InvalidInputError(
-            f"{name} is {list(x.shape)}, but can be split only with {rule.expected_dims} dimensions"
-        )
-    split = Split(streams.group, x.shape[rule.split_dim])
-    if name in streams.names:
-        streams.splits[str(name)] = split
-    return split.take(x, rule.split_dim)
+    def around(forward: Forward, given: Arguments) -> Any:
+        if is_split:
+            torch.compiler.disable(check)()
+        elif not torch.compiler.is_compiling():  # It must stay one graph.
+            check()
+        return forward(*given.args, **given.kwargs)
 
-
-def _split_around(
-    streams: Streams, rules: dict[Any, ContextParallelInput], forward: Forward, given: Arguments
-) -> Any:
-    for name, rule in rules.items():
-        if not rule.split_output and given[name] is not None:
-            given[name] = _take(streams, name, given[name], rule)
-    output = forward(*given.args, **given.kwargs)
-    if not any(rule.split_output for rule in rules.values()):
-        return output
-    return tuple(_take(streams, i, x, rules[i]) if i in rules else x for i, x in enumerate(output))
-
-
-def _gather_after(streams: Streams, dim: int, forward: Forward, given: Arguments) -> torch.Tensor:
-    return streams.splits["hidden_states"].gather(forward(*given.args, **given.kwargs), dim)
-
-
-def _apply_plan(model: torch.nn.Module, streams: Streams, joint: bool) -> None:
-    plan = {"": {}} | model._cp_plan
-    plan[""] = _PER_TOKEN | plan[""]
-    for path, entry in plan.items():
-        if isinstance(entry, dict):
-            rules = {n: r for n, r in entry.items() if joint or not str(n).startswith("encoder_")}
-            around = functools.partial(_split_around, streams, rules)
-        else:
-            around = functools.partial(_gather_after, streams, entry.gather_dim)
-        for module in _find(model, path):
-            wrap_forward(module, around)
+    wrap_forward(model, around)
 
 
 def _guard_processors(model: torch.nn.Module) -> None:
@@ -169,11 +137,12 @@ def parallelize(
         # Over a few hundred keys of text, 8 bits would be slower.
         module.processor._attention_backend = backend(sage and not cross)
         module.processor._parallel_config = None if cross else streams
+    _guard_hooks(model, streams is not None)
     if family is None:
         return
     if all(type(module.processor).__name__ in family.processors for module in modules.values()):
         wrap_forward(model, _read_masks_once)
     if streams is not None:
-        _apply_plan(model, streams, family.joint)
+        apply_plan(model, streams, family.joint)
         _guard_processors(model)
         keep_in_step(model, streams.group)

@@ -78,11 +78,14 @@ def _call(around: Around, forward: Forward, names: list[str], /, *args: Any, **k
     return around(forward, Arguments(names, args, kwargs))
 
 
+def parameter_names(module: torch.nn.Module) -> list[str]:
+    return list(inspect.signature(type(module).forward).parameters)[1:]
+
+
 def wrap_forward(module: torch.nn.Module, around: Around) -> None:
     """Hooks that others put on `module` still see its arguments and its output as they were."""
-    names = list(inspect.signature(type(module).forward).parameters)[1:]
     # Unlike a closure, this follows a deep copy of the module to its own weights.
-    wrapper = functools.partial(_call, around, module.forward, names)
+    wrapper = functools.partial(_call, around, module.forward, parameter_names(module))
     module.forward = functools.update_wrapper(wrapper, module.forward)
 
 

@@ -52,7 +52,10 @@ def _check_extras(mask: Mask, dropout: float, extras: dict[str, Any]) -> None:
         if isinstance(value, torch.Tensor) and name not in _HARMLESS:
             if name.startswith("cu_seq_lens") and value.tolist() == (mask.bounds or [0, mask.keys]):
                 continue
-            raise InvalidInputError(f"the model gives attention {name}, which ringattn cannot take")
+            remedy = ". For packed sequences, pass use_cache=False" * name.startswith("cu_seq_lens")
+            raise InvalidInputError(
+                f"the model gives attention {name}, which ringattn cannot take{remedy}"
+            )
 
 
 def _own_part(mask: Mask, split: Split, batch: int) -> Mask:

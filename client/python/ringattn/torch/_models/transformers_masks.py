@@ -11,6 +11,10 @@ from transformers import masking_utils
 from ..._errors import InvalidInputError
 
 
+class _NoTensorError(InvalidInputError, AttributeError):
+    """As an AttributeError, it lets `hasattr` say no."""
+
+
 @dataclasses.dataclass
 class Mask:
     """What a model hands to its attention in place of a tensor."""
@@ -27,7 +31,12 @@ class Mask:
 
     @classmethod
     def __torch_function__(cls, *_: object, **__: object) -> NoReturn:
-        raise InvalidInputError("this model computes on its attention mask, which ringattn cannot")
+        raise _NoTensorError("this model computes on its attention mask, which ringattn cannot")
+
+    def __getattr__(self, name: object) -> NoReturn:
+        self.__torch_function__()
+
+    __getitem__ = __getattr__
 
 
 def _unpack(mask: Mask, ids: torch.Tensor) -> None:

@@ -18,10 +18,11 @@ if TYPE_CHECKING:
 
 # In these, nothing but attention mixes tokens, or counts them. A convolution or a recurrence would
 # be wrong on a part of the sequence with nothing to show it, so only tested models are split.
+_ENCODERS = ("bert", "distilbert", "modernbert", "roberta", "xlm-roberta")
 MODEL_TYPES = (
-    *("bert", "distilbert", "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "gpt_oss"),
-    *("granite", "llama", "mistral", "mixtral", "modernbert", "olmo2", "phi3", "qwen2", "qwen3"),
-    *("qwen3_moe", "roberta", "xlm-roberta"),
+    *_ENCODERS,
+    *("gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "gpt_oss", "granite", "llama"),
+    *("mistral", "mixtral", "olmo2", "phi3", "qwen2", "qwen3", "qwen3_moe"),
 )
 
 
@@ -32,8 +33,9 @@ def _find_layers(model: PreTrainedModel) -> torch.nn.ModuleList:
             f"a model of type {config.model_type} cannot be split over a group. "
             f"These can: {', '.join(MODEL_TYPES)}"
         )
-    if getattr(config, "add_cross_attention", False):
-        raise InvalidInputError("a model with add_cross_attention cannot be split over a group")
+    for name in ("add_cross_attention", "chunk_size_feed_forward"):
+        if getattr(config, name, False):
+            raise InvalidInputError(f"a model with {name} cannot be split over a group")
     for module in model.base_model.modules():
         if (
             isinstance(module, torch.nn.ModuleList)
@@ -54,12 +56,14 @@ class _Pass:
         causal = any(getattr(module, "is_causal", False) for module in model.modules())
         self._layout = "zigzag" if causal else "contiguous"
         self._gathers_all = False
+        self._model = model
+        self._can_cache = model.config.model_type not in _ENCODERS or causal
 
     def _wants(self, given: Arguments, name: str) -> bool:
         return bool(getattr(self._config, name, False) if given[name] is None else given[name])
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _begin(self, given: Arguments) -> None:
+    def _begin(self, given: Arguments) -> Split:
         if self._config._attn_implementation != NAME:
             raise InvalidInputError("the attention implementation has changed since parallelize")
         if given["use_cache"] or given["cache"] is not None or given["past_key_values"] is not None:
@@ -67,23 +71,30 @@ class _Pass:
         for name in ("output_attentions", "output_router_logits"):
             if self._wants(given, name):
                 raise InvalidInputError(f"{name} is set, but a split model cannot give them")
+        for adapter in getattr(self._model, "peft_config", {}).values():
+            if getattr(adapter, "alora_invocation_tokens", None):
+                raise InvalidInputError("an adapter with alora_invocation_tokens cannot be split")
         tokens = given["inputs_embeds"] if given["input_ids"] is None else given["input_ids"]
         if tokens is None or tokens.dim() < 2:
             raise InvalidInputError("a split model needs input_ids or inputs_embeds, as a batch")
-        if self._wants(given, "use_cache"):
+        if self._can_cache and self._wants(given, "use_cache"):
             given["use_cache"] = False
             # Only without both a cache and a mask do position_ids mark packed sequences.
             if given["attention_mask"] is None and given["position_ids"] is not None:
                 given["attention_mask"] = tokens.new_ones(tokens.shape[:2], dtype=torch.bool)
         self._gathers_all = self._wants(given, "output_hidden_states")
         self._settings.split = Split(self._group, tokens.shape[1], self._layout)
+        return self._settings.split
 
     def around_model(self, forward: Forward, given: Arguments) -> Any:
-        self._begin(given)
+        split = self._begin(given)
         try:
-            return forward(*given.args, **given.kwargs)
+            output = forward(*given.args, **given.kwargs)
         finally:
             self._settings.split = None
+        if output[0].shape[1] != split.length:
+            raise InvalidInputError("the model's last layer has changed since parallelize")
+        return output
 
     def around_layer(self, first: bool, last: bool, forward: Forward, given: Arguments) -> Any:
         split = self._settings.split
