@@ -45,7 +45,7 @@ std::string LogprobsObstacle(const Architecture& architecture, Tensors* checkpoi
                         ", and config.json does not tie that to the embeddings");
   }
   const auto found = checkpoint->Find(name, {architecture.words.rows, architecture.width});
-  return std::string(found.status().message());
+  return absl::StrCat(found.status().message());
 }
 
 int64_t Logprobs::HeadTileBytes(DeviceKind device, const ModelInfo& info) {
