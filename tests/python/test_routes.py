@@ -254,3 +254,19 @@ def test_bad_tensors_and_shapes_are_named(client):
             client.attend({"q": q})
     with pytest.raises(ringattn.InvalidInputError, match=r"shape is \[-1\]"):
         ringattn.shared_array([-1], np.float16)
+
+
+def test_no_process_uses_a_region_again_after_a_fork():
+    """In a process of its own, as this one has threads."""
+    script = """
+import os
+from ringattn._routes.regions import RegionPool
+pool = RegionPool()
+pool.give(first := pool.take(64))
+assert pool.take(64) is first
+pool.give(first)
+child = os.fork()
+assert pool.take(64) is not first
+assert child == 0 or os.waitpid(child, 0)[1] == 0
+"""
+    assert subprocess.run([sys.executable, "-c", script], timeout=60).returncode == 0

@@ -12,6 +12,16 @@ _KEPT_REGIONS = 4
 
 _live: "weakref.WeakSet[Region]" = weakref.WeakSet()
 _live_lock = threading.Lock()
+_forks = 0  # Of this process and its ancestors.
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_count_fork)
 
 
 def _address(memory: memoryview | mmap.mmap) -> int:
@@ -25,6 +35,8 @@ class Region(mmap.mmap):
     key: bytes
     descriptors: tuple[int, int]
     """The memfd, and the end of the pipe that ranks watch."""
+    forks: int
+    """Before it was made. After another, a second process has the same bytes."""
 
 
 def create_region(size: int) -> Region:
@@ -32,6 +44,7 @@ def create_region(size: int) -> Region:
         raise OSError("shared memory needs Linux")
     import fcntl
 
+    forks = _forks
     with contextlib.ExitStack() as files:
         memory = os.memfd_create("ringattn", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         files.callback(os.close, memory)
@@ -41,7 +54,7 @@ def create_region(size: int) -> Region:
         os.ftruncate(memory, max(size, 1))
         fcntl.fcntl(memory, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
         region = Region(memory, max(size, 1))
-        region.key, region.descriptors = os.urandom(16), (memory, pipe[0])
+        region.key, region.descriptors, region.forks = os.urandom(16), (memory, pipe[0]), forks
         weakref.finalize(region, files.pop_all().close)
     with _live_lock:
         _live.add(region)
@@ -71,7 +84,7 @@ class RegionPool:
 
     def take(self, size: int) -> Region:
         with contextlib.suppress(IndexError):
-            while len(region := self._idle.pop()) < size:
+            while len(region := self._idle.pop()) < size or region.forks != _forks:
                 pass
             return region
         return create_region(size + size // 8)  # It also suits a slightly larger call.
