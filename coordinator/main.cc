@@ -88,6 +88,9 @@ absl::StatusOr<Options> ParseOptions(int argc, char** argv) {
   if (server.max_bytes == 0) server.max_bytes = cluster.queue_bytes + (int64_t{2} << 30);
   ASSIGN_OR_RETURN(server.listen, daemon::Address::Parse("--listen", listen));
   cluster.data_ports = {server.listen, !paths.certificate.empty(), server.client_timeout};
+  if (metrics.empty() && !paths.metrics_token.empty()) {
+    daemon::Log("warning: --metrics-token-file does nothing without --metrics");
+  }
   if (metrics.empty()) return options;
   ASSIGN_OR_RETURN(options.metrics, daemon::Address::Parse("--metrics", metrics));
   return options;

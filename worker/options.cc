@@ -166,6 +166,10 @@ absl::Status ChooseModel(const RawFlags& raw, Options& options) {
   if (options.model_folder.empty() && options.check_model) {
     return Invalid("--check-model needs --model");
   }
+  if (options.model_folder.empty() &&
+      (options.model.dtype || options.model.max_tokens > 0 || !options.model_name.empty())) {
+    daemon::Log("warning: --dtype, --max-tokens and --model-name do nothing without --model");
+  }
   if (options.model_name.empty()) {
     const auto folder = (std::filesystem::path(options.model_folder) / "").lexically_normal();
     options.model_name = folder.parent_path().filename();

@@ -7,11 +7,16 @@
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 #include <grpcpp/support/server_interceptor.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
 
 #include <array>
 
 #include "absl/strings/match.h"
 #include "absl/time/clock.h"
+#include "base/invalid.h"
+#include "base/status_macros.h"
 #include "coordinator/server/services.h"
 #include "coordinator/server/tls.h"
 #include "daemon/log.h"
@@ -83,10 +88,21 @@ void KeepTime(Cluster& cluster, CallServer& calls, grpc::HealthCheckServiceInter
   while (cluster.scheduler.counts().calls > 0 && absl::Now() < deadline) tick();
 }
 
+// gRPC would replace the socket, and so take the clients of whoever listens on it.
+absl::Status CheckUnused(const std::string& socket_path) {
+  sockaddr_un address = {.sun_family = AF_UNIX, .sun_path = {}};
+  socket_path.copy(address.sun_path, sizeof address.sun_path - 1);
+  const int probe = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+  const bool used = connect(probe, reinterpret_cast<sockaddr*>(&address), sizeof address) == 0;
+  close(probe);
+  return used ? Invalid("--socket is ", socket_path, ", which is in use") : absl::OkStatus();
+}
+
 }  // namespace
 
 absl::Status Serve(Cluster& cluster, const ServerOptions& options, const Credentials& credentials,
                    const std::function<absl::Status(int port)>& announce) {
+  if (!options.socket.empty()) RETURN_IF_ERROR(CheckUnused(options.socket));
   const bool tls = !credentials.current().certificate.empty();
   const auto security = tls ? RenewableTls(credentials) : grpc::InsecureServerCredentials();
   v1::RingAttention::Service attention;

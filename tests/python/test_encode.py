@@ -191,3 +191,11 @@ def test_ids_of_every_size_are_sent_as_they_are():
         pb.Sequence(ids=ids, spans=[pb.Span(begin=1, end=3)]),
         pb.Sequence(ids=ids[::-1]),
     ]
+
+
+def test_rows_are_not_lost_to_a_function_that_nobody_awaits(client):
+    async def on_rows(first, rows):
+        pass
+
+    with pytest.raises(InvalidInputError, match="on_rows is an async function"):
+        client.encode("a", on_rows=on_rows)

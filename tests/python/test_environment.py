@@ -2,12 +2,14 @@
 
 import os
 import re
+import socket
 import subprocess
 
 import pytest
 
 import ringattn
 from harness import COMMAND, assert_refused, background, run, run_json, wait_for
+from ringattn._local import service
 from ringattn._local.daemon import find_program
 
 
@@ -42,6 +44,35 @@ def test_a_ready_file_never_replaces_another(tmp_path):
     assert_refused(run_worker(RINGATTN_READY_FILE=str(tmp_path / "notes")), "not an empty file")
     assert (tmp_path / "notes").read_text() == "kept"
     assert_refused(run_worker(f"--ready-file={tmp_path}/no/file"), "cannot be written")
+
+
+def test_a_flag_that_does_nothing_is_named():
+    assert "--dtype, --max-tokens and --model-name do nothing" in run_worker("--dtype=f16").stderr
+    command = [find_program("ringattn-coordinator"), "--metrics-token-file=/absent"]
+    reply = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert "--metrics-token-file does nothing" in reply.stderr
+
+
+def test_a_coordinator_takes_only_a_socket_that_nobody_listens_on(tmp_path):
+    command = [find_program("ringattn-coordinator"), "--listen=127.0.0.1:0", "--ranks=1"]
+    command.append(f"--socket={tmp_path}/s")
+    with socket.socket(socket.AF_UNIX) as other:
+        other.bind(f"{tmp_path}/s")
+        other.listen()
+        reply = subprocess.run(command, capture_output=True, text=True, timeout=60)
+        assert_refused(reply, "--socket", "in use")
+    with background(command, tmp_path / "log"):
+        wait_for(lambda: "listening on" in (tmp_path / "log").read_text(), "the coordinator")
+
+
+def test_a_local_service_waits_as_long_as_its_coordinator_drains(monkeypatch):
+    monkeypatch.setenv("RINGATTN_DRAIN_TIMEOUT", "120")
+    waits, stop_all = [], service.stop_all
+    monkeypatch.setattr(
+        service, "stop_all", lambda *given: waits.append(given[1]) or stop_all(*given)
+    )
+    ringattn.LocalService(device="cpu").stop()
+    assert waits[0] > 120
 
 
 def test_serve_reads_it_and_passes_on_the_rest(tmp_path):

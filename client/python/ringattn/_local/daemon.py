@@ -32,7 +32,7 @@ if os.getppid() == int(sys.argv[1]):
 # The daemons read flags from the environment. These are for LocalService's arguments alone.
 WITHHELD = re.compile(
     r"RINGATTN_(MODEL.*|CHECK_MODEL|DTYPE|MAX_TOKENS|RANDOM_WEIGHTS|.*TOKEN_FILE|TLS_.*|INSECURE|METRICS"
-    r"|QUANTIZE|BATCH_INVARIANT|SOCKET|READY_FILE)"
+    r"|QUANTIZE|BATCH_INVARIANT|SOCKET|READY_FILE|ADDRESS_FILE|LOCAL_RANKS)"
 )
 
 

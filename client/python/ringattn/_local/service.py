@@ -26,7 +26,7 @@ _log = logging.getLogger("ringattn")
 
 _MAX_RANKS = 256
 _POLL_SECONDS = 0.05
-_DRAIN_SECONDS = 30
+_DRAIN_SECONDS = 30  # At least.
 _EXIT_SECONDS = 2
 # A worker that the coordinator has dropped is killed, unless it is back within this time.
 _ABSENCE_SECONDS = 5
@@ -38,6 +38,13 @@ _ROLL_CALL_SECONDS = 0.5
 def _flags(**values: object) -> list[str]:
     given = {name.replace("_", "-"): value for name, value in values.items() if value is not None}
     return [word for name, value in given.items() for word in (f"--{name}", str(value))]
+
+
+def _drain_seconds() -> float:
+    """The coordinator has checked the variable, and ends its calls by itself after that time."""
+    with contextlib.suppress(KeyError, ValueError):
+        return max(_DRAIN_SECONDS, float(os.environ["RINGATTN_DRAIN_TIMEOUT"]) + _EXIT_SECONDS)
+    return _DRAIN_SECONDS
 
 
 class LocalService:
@@ -204,7 +211,7 @@ class LocalService:
             self._close_status_client()
             # The coordinator goes first, as the calls that it lets finish need the workers.
             if self._coordinator is not None:
-                stop_all([self._coordinator], _DRAIN_SECONDS if self._drain else 0)
+                stop_all([self._coordinator], _drain_seconds() if self._drain else 0)
             stop_all(self._workers, _EXIT_SECONDS)
             self._resources.close()
             self._started.set()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import itertools
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -239,6 +240,8 @@ class EncodeJob:
 
         Before the next, `accept` must get all its replies, or `recover` the error that ended them.
         """
+        if inspect.iscoroutinefunction(on_rows):
+            raise InvalidInputError("on_rows is an async function, but is called without await")
         if on_rows is None:
             self._values = np.empty((self.rows, self.width), np.float32)
         self._on_rows, self._retry = on_rows and wrap_errors(on_rows), retry
