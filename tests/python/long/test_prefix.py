@@ -211,6 +211,18 @@ def test_nothing_comes_between_a_prefix_and_an_input(kind):
     assert [*own.offsets[:2], *own.offsets[-2:]] == [(0, 1), (1, 5), (6, 7), (0, 0)]
 
 
+def test_offsets_and_an_unpooled_prompt_hold_behind_a_prefix():
+    words = {word: index for index, word in enumerate([*"ACGĠ", "ĠG"])}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(words, [("Ġ", "G")]))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+    backend.post_processor = processors.ByteLevel(trim_offsets=True)
+    model = pb.Model(vocab_size=9, max_tokens=99, tokenizer_json=backend.to_str())
+    model.exclude_prompt = True
+    options = {"prefix": [0], "prompt": "CC", "return_tokens": True}
+    (own,) = Tokenizer(model).prepare([Item("it", "A GA")], options)
+    assert (own.offsets[2:], own.spans) == ([(0, 1), (2, 3), (3, 4)], [(2, 5)])
+
+
 def test_a_closing_token_ends_the_input_and_not_the_prefix(tmp_path):
     tiny.save_model(tmp_path, "llama")
     tiny.save_wordpiece(tmp_path)

@@ -1,6 +1,7 @@
 """rt.parallelize on small diffusers transformers with random weights."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -202,11 +203,12 @@ def _changed_later(group, device, make):
     model, cases = make()
     inputs = moved(cases[0], device, None)
     whole = copy.deepcopy(model.to(device))
-    model.enable_cache(diffusers.FirstBlockCacheConfig())
-    rt.parallelize(model, group)
-    with pytest.raises(ringattn.InvalidInputError, match="FBCHeadBlockHook cannot be split"):
-        model(**inputs)
-    model.disable_cache()
+    for step in (lambda: rt.parallelize(model, group), lambda: model(**inputs)):
+        model.enable_cache(diffusers.FirstBlockCacheConfig())
+        with pytest.raises(ringattn.InvalidInputError, match="FBCHeadBlockHook cannot be split"):
+            step()
+        model.disable_cache()
+        step()
     for change in (lambda m: m.add_adapter(lora), lambda m: (m.fuse_lora(), m.unload_lora())):
         for each in (whole, model):
             torch.manual_seed(0)
@@ -225,9 +227,12 @@ def test_a_lora_or_a_cache_may_come_and_go(ranks, make):
 def test_skipped_attention_scores_are_refused():
     model, cases = qwen_image()
     skip = diffusers.LayerSkipConfig([1], skip_attention=False, skip_attention_scores=True)
-    diffusers.apply_layer_skip(rt.parallelize(model), skip)
-    with pytest.raises(ringattn.InvalidInputError, match="skip_attention_scores"):
-        model(**cases[0])
+    twin = pickle.loads(pickle.dumps(rt.parallelize(model)))
+    diffusers.apply_layer_skip(twin, skip)
+    assert model(**cases[0]).sample.isfinite().all()
+    for form in (twin, torch.compile(twin, backend="eager")):
+        with pytest.raises(ringattn.InvalidInputError, match="skip_attention_scores"):
+            form(**cases[0])
 
 
 def _refusals(group, device):

@@ -46,11 +46,14 @@ class Continuation:
         backend = json.loads(rules.backend)
         if not _drop_first_space(backend):
             return None
-        bare = dataclasses.replace(rules, backend=json.dumps(backend)).parse(lowercase)
-        return Continuation(usual, bare)
+        head = dataclasses.replace(rules, backend=json.dumps(backend)).parse(lowercase)
+        return Continuation(usual, head, rules.parse(lowercase))
 
-    def __init__(self, usual: tokenizers.Tokenizer, bare: tokenizers.Tokenizer) -> None:
-        self._usual, self._bare = usual, bare
+    def __init__(
+        self, usual: tokenizers.Tokenizer, head: tokenizers.Tokenizer, tail: tokenizers.Tokenizer
+    ) -> None:
+        head.post_processor = tail.post_processor = None  # A second run would trim offsets again.
+        self._usual, self._head, self._tail = usual, head, tail
         added = [
             r"(?<!\s)\s*" * token.lstrip + re.escape(token.content)
             for token in usual.get_added_tokens_decoder().values()
@@ -62,7 +65,7 @@ class Continuation:
         self, texts: Sequence[str], *, add_special_tokens: bool
     ) -> list[tokenizers.Encoding]:
         cuts = [(text, next(self._resumption.finditer(text)).start()) for text in texts]
-        heads = self._bare.encode_batch([t[:cut] for t, cut in cuts], add_special_tokens=False)
-        tails = self._usual.encode_batch([t[cut:] for t, cut in cuts], add_special_tokens=False)
+        heads = self._head.encode_batch([text[:cut] for text, cut in cuts])
+        tails = self._tail.encode_batch([text[cut:] for text, cut in cuts])
         joined = map(tokenizers.Encoding.merge, map(list, zip(heads, tails, strict=True)))
         return [self._usual.post_process(each, None, add_special_tokens) for each in joined]

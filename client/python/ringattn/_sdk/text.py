@@ -165,7 +165,7 @@ class TextTokenizer:
         """The leading tokens that sentence-transformers leaves out of pooling, if it is to."""
         if self._chat is not None or not prompt:
             return 0
-        ids = self.backend.encode(prompt).ids[self._left_out :]
+        ids = self._encode([[prompt]], False)[0].ids
         return len(ids) - (bool(ids) and ids[-1] in self.rules.special_ids + self._special_ends[1])
 
     def _suits_word_cache(self, batch: Sequence[Sequence[str]]) -> bool:

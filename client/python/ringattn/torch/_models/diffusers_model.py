@@ -1,6 +1,7 @@
 """Gives a diffusers transformer ringattn's attention, and splits it if there is a group."""
 
 import copy
+import functools
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -56,27 +57,22 @@ def _check_processors(model: torch.nn.Module, known: tuple[str, ...] | None) -> 
             )
 
 
-def _guard_hooks(model: torch.nn.Module, is_split: bool) -> None:
+def _check_hooks(modules: dict[str, torch.nn.Module], is_split: bool) -> None:
+    for name, module in modules.items():
+        registry = vars(module).get("_diffusers_hook")
+        for hook in () if registry is None else registry.hooks.values():
+            if getattr(hook, "skip_attention_scores", False):
+                raise InvalidInputError(f"{name} has skip_attention_scores, which needs SDPA")
+            if is_split and type(hook).__name__ in _HOOKS_OF_ALL_TOKENS:
+                raise InvalidInputError(f"a model with {type(hook).__name__} cannot be split")
+
+
+def _guard_hooks(
+    modules: dict[str, torch.nn.Module], is_split: bool, forward: Forward, given: Arguments
+) -> Any:
     """A pipeline adds diffusers' hooks at any time, for its caches and its guidance."""
-    modules = list(model.named_modules())
-
-    def check() -> None:
-        for name, module in modules:
-            registry = vars(module).get("_diffusers_hook")
-            for hook in registry.hooks.values() if registry else ():
-                if getattr(hook, "skip_attention_scores", False):
-                    raise InvalidInputError(f"{name} has skip_attention_scores, which needs SDPA")
-                if is_split and type(hook).__name__ in _HOOKS_OF_ALL_TOKENS:
-                    raise InvalidInputError(f"a model with {type(hook).__name__} cannot be split")
-
-    def around(forward: Forward, given: Arguments) -> Any:
-        if is_split:
-            torch.compiler.disable(check)()
-        elif not torch.compiler.is_compiling():  # It must stay one graph.
-            check()
-        return forward(*given.args, **given.kwargs)
-
-    wrap_forward(model, around)
+    (torch.compiler.disable(_check_hooks) if is_split else _check_hooks)(modules, is_split)
+    return forward(*given.args, **given.kwargs)
 
 
 def _guard_processors(model: torch.nn.Module) -> None:
@@ -131,13 +127,15 @@ def parallelize(
         )
 
     modules = _attention_modules(model)
+    hooked = modules if group is None else dict(model.named_modules())
+    _check_hooks(hooked, group is not None)
     for name, module in modules.items():
         cross = family is not None and not family.joint and name.endswith("attn2")
         module.processor = copy.copy(module.processor)  # Modules may share one.
         # Over a few hundred keys of text, 8 bits would be slower.
         module.processor._attention_backend = backend(sage and not cross)
         module.processor._parallel_config = None if cross else streams
-    _guard_hooks(model, streams is not None)
+    wrap_forward(model, functools.partial(_guard_hooks, hooked, group is not None))
     if family is None:
         return
     if all(type(module.processor).__name__ in family.processors for module in modules.values()):
