@@ -51,7 +51,7 @@ class Scripted:
         if self.script:
             yield from self.script.pop(0)(request, context)
         yield self.rows(request)
-        yield pb.EncodeResponse(report={"cp_size": 1})
+        yield pb.EncodeResponse(report={"cp_size": 1, "weights": "f32"})
 
 
 @contextlib.contextmanager

@@ -118,7 +118,7 @@ def test_one_layers_hidden_states_in_a_file(encode, lm, tmp_path):
         ({"layers": [1, 1]}, "layer 1 is given twice"),
         ({"layers": ["1"]}, "layers cannot be"),
         ({"layers": 2}, "layers cannot be 2"),
-        ({"layers": [1], "pooling": "logits"}, "pooling logits takes no layers"),
+        ({"layers": [1], "pooling": "logprobs"}, "pooling logprobs takes no layers"),
     ],
 )
 def test_bad_layers_are_named(lm, options, cause):

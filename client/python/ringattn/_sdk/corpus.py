@@ -33,7 +33,7 @@ class CorpusJob:
         self._tokenizer = client._current_tokenizer(Retry(client._channel, options.get("timeout")))
         self._options = self._tokenizer.tokenize_prefix(options)
         self._part = self._new_part()
-        list(self._tokenizer.prepare([], self._options))  # A bad option is no input's fault.
+        self._tokenizer.prompt(self._options)  # A bad option is no input's fault.
         self.model, self.width = self._tokenizer.model, self._part.width
         self.inputs = self.sequences = self.tokens = self.rows = self.cuts = 0
         """`inputs` counts the skipped ones too."""
