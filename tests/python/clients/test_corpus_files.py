@@ -105,7 +105,9 @@ def test_a_bad_first_line_of_ids_is_the_one_blamed(tmp_path, text):
         list(read_ids(tmp_path / "ids"))
 
 
-@pytest.mark.parametrize("text", ["Il va à Paris", "a ñ b", "Çà et là", "Umlaute: äöü ÄÖÜ ß"])
+@pytest.mark.parametrize(
+    "text", ["Il va à Paris", "La città è bella", "a ñ b", "Çà et là", "Umlaute: äöü ÄÖÜ ß"]
+)
 def test_a_few_accented_letters_are_not_cyrillic(tmp_path, text):
     (tmp_path / "a").write_text(text, "cp1252")
     assert read_text(tmp_path / "a") == text

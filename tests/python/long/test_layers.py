@@ -126,6 +126,13 @@ def test_bad_layers_are_named(lm, options, cause):
         lm.encode(IDS, **options)
 
 
+def test_a_classifiers_logits_take_no_layers(tmp_path):
+    tiny.save_model(tmp_path, "bert", "SequenceClassification")
+    refused = pytest.raises(ringattn.InvalidInputError, match="pooling logits takes no layers")
+    with tiny.serve(tmp_path) as client, refused:
+        client.encode([[5, 6]], layers=[1], pooling="logits")
+
+
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
