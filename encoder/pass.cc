@@ -6,7 +6,9 @@
 #include <map>
 
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 #include "base/status_macros.h"
+#include "encoder/graphs.h"
 #include "encoder/hidden_states.h"
 #include "encoder/invariance.h"
 #include "encoder/layers.h"
@@ -132,7 +134,7 @@ class LayerPass final : public Pass {
       RETURN_IF_ERROR(TakeState(0));
     }
     if (layer < layers_.depth()) {
-      RETURN_IF_ERROR(layers_.Run(layer));
+      RETURN_IF_ERROR(RunLayer(layer));
       RETURN_IF_ERROR(TakeState(layer + 1));
     }
     ++next_;
@@ -177,6 +179,15 @@ class LayerPass final : public Pass {
   }
 
  private:
+  absl::Status RunLayer(int layer) {
+    const auto run = [&] { return layers_.Run(layer); };
+    if (in_graphs_) return device_.LaunchTogether(run);
+    const absl::Time start = absl::Now();
+    RETURN_IF_ERROR(run());
+    in_graphs_ = GraphsPayOff(info_, layers_.flops_per_layer(), absl::Now() - start);
+    return absl::OkStatus();
+  }
+
   absl::Status KeepPace() {
     unmarked_flops_ += layers_.flops_per_layer();
     if (group_.size() == 1 && unmarked_flops_ < kFlopsAhead) return absl::OkStatus();
@@ -290,6 +301,7 @@ class LayerPass final : public Pass {
   std::optional<Logprobs> logprobs_;
 
   int next_ = 0;
+  bool in_graphs_ = false;
   bool drained_ = false;
   double unmarked_flops_ = 0;
   std::array<std::unique_ptr<kernels::Event>, 2> marks_;  // The last two in the device's queue.

@@ -1,6 +1,7 @@
 # The contract and the capability table, free of CUDA.
 ringattn_library(ringattn_kernel_contract
-  SOURCES capabilities.cc convert.cc cudnn/calls.cc embedded_ptx.cc items.cc quantizer.cc tiles.cc
+  SOURCES capabilities.cc convert.cc cudnn/calls.cc embedded_ptx.cc hopper/work_plan.cc items.cc
+          quantizer.cc tiles.cc
   PUBLIC absl::status absl::statusor absl::strings absl::str_format)
 target_include_directories(ringattn_kernel_contract
   PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
@@ -15,8 +16,8 @@ set_source_files_properties(convert.cc cpu/attention.cc
 
 if(RINGATTN_CUDA)
   target_sources(ringattn_kernels PRIVATE
-    cuda/device.cc cuda/elementwise.cu cuda/launch_plan.cc cuda/narrow_copy.cu cuda/pass_end.cu
-    cuda/runtime.cc cuda/span_lister.cc cuda/span_lists.cu)
+    cuda/device.cc cuda/elementwise.cu cuda/launch_plan.cc cuda/launches.cc cuda/narrow_copy.cu
+    cuda/pass_end.cu cuda/runtime.cc cuda/span_lister.cc cuda/span_lists.cu)
   target_link_libraries(ringattn_kernels PUBLIC CUDA::cudart_static)
   target_compile_definitions(ringattn_kernels PUBLIC RINGATTN_CUDA)
 
@@ -26,7 +27,7 @@ if(RINGATTN_CUDA)
     sage/quantizer.cc
     cudnn/attention.cc cudnn/backend.cc cudnn/graph.cc cudnn/plans.cc cudnn/stages.cu
     cudnn/trial.cc)
-  target_link_libraries(ringattn_kernels PRIVATE CUDA::cublasLt ${CMAKE_DL_LIBS})
+  target_link_libraries(ringattn_kernels PRIVATE absl::cleanup CUDA::cublasLt ${CMAKE_DL_LIBS})
   add_subdirectory(hopper)
 
   # "90" is machine code and PTX, "90-real" the first alone, and "90-virtual" the second. PTX with a

@@ -8,6 +8,7 @@
 #include <memory>
 #include <span>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "kernels/block_attention.h"
 #include "kernels/capabilities.h"
@@ -146,6 +147,10 @@ class Device {
   virtual absl::Status Fork() { return absl::OkStatus(); }
   virtual void UseSideQueue(bool /*side*/) {}
   virtual absl::Status Join() { return absl::OkStatus(); }
+
+  // Calls `work`. A GPU may hold back the kernels that it queues, and launch them as one graph.
+  // That takes the host less time, but the first of them starts only when `work` has returned.
+  virtual absl::Status LaunchTogether(absl::FunctionRef<absl::Status()> work) { return work(); }
 
   // Binds a kernel that ChooseKernel gave for this device, and allocates all that it will need.
   virtual absl::StatusOr<std::unique_ptr<BlockKernel>> PrepareAttention(

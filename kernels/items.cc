@@ -35,6 +35,18 @@ StepPart NextPart(const ItemOrder& order, std::span<const int64_t> tile_costs, i
 
 }  // namespace
 
+int64_t TimeOf(const ItemOrder& order, std::span<const int64_t> tile_costs, int processors) {
+  std::priority_queue free_at{std::greater<>(), std::vector<int64_t>(processors)};
+  int64_t time = 0;
+  for (int32_t item = 0; item < order.size(); ++item) {
+    const int64_t done = free_at.top() + tile_costs[order.At(item).tile];
+    free_at.pop();
+    free_at.push(done);
+    time = std::max(time, done);
+  }
+  return time;
+}
+
 std::vector<StepPart> CutIntoParts(const ItemOrder& order, std::span<const int64_t> tile_costs,
                                    int processors, double share) {
   if (share >= 1 || order.size() == 0) return {{0, order.size(), 1}};

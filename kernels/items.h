@@ -35,6 +35,9 @@ struct ItemOrder {
   }
 };
 
+// When the last item ends, if each goes to the first processor that is free. In the costs' unit.
+int64_t TimeOf(const ItemOrder& order, std::span<const int64_t> tile_costs, int processors);
+
 // Cuts the items into runs that take up to 1.5 times `share` of the step, or else one item for each
 // processor. Each ends where the processors would finish most nearly together. `tile_costs` are
 // above 0, and in any unit.

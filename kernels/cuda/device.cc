@@ -1,7 +1,9 @@
 #include "kernels/cuda/device.h"
 
 #include <limits>
+#include <thread>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/cuda/elementwise.h"
@@ -65,8 +67,29 @@ class CudaDevice final : public Device {
       : Device(std::move(info), budget), held_(std::move(resources)) {}
 
   cudaStream_t Queue() {
-    cudaSetDevice(info().ordinal);  // If this fails, so does the call that uses the stream.
+    MakeCurrent(*this);
+    QueueHeldLaunches();
     return queue_;
+  }
+
+  cudaError_t Launch(const KernelLaunch& launch, std::span<const std::byte> argument) {
+    if (!Holds()) return LaunchNow(launch, argument.data(), Queue());
+    launches_.Add(launch, argument);
+    return cudaSuccess;
+  }
+
+  int64_t graph_launches() const { return launches_.graph_launches(); }
+
+  absl::Status LaunchTogether(absl::FunctionRef<absl::Status()> work) override {
+    Queue();
+    absl::Status launched;
+    launched_ = &launched;
+    holder_ = std::this_thread::get_id();
+    const absl::Cleanup if_work_throws = [this] { QueueHeldLaunches(); };
+    absl::Status status = work();
+    if (Holds()) StopHolding().Update(launches_.QueueAsGraph(queue_));
+    status.Update(launched);
+    return status;
   }
 
   void SetMainQueue(std::optional<cudaStream_t> stream) {
@@ -79,7 +102,10 @@ class CudaDevice final : public Device {
   }
 
   absl::Status Fork() override { return Order(main_, held_.side.get()); }
-  void UseSideQueue(bool side) override { queue_ = side ? held_.side.get() : main_; }
+  void UseSideQueue(bool side) override {
+    QueueHeldLaunches();
+    queue_ = side ? held_.side.get() : main_;
+  }
   absl::Status Join() override {
     UseSideQueue(false);
     return Order(held_.side.get(), main_);
@@ -150,6 +176,18 @@ class CudaDevice final : public Device {
   }
 
  private:
+  bool Holds() const { return holder_ == std::this_thread::get_id(); }
+
+  // Gives the status in which LaunchTogether expects the outcome of the held launches.
+  absl::Status& StopHolding() {
+    holder_ = std::thread::id();
+    return *launched_;
+  }
+
+  void QueueHeldLaunches() {
+    if (Holds()) StopHolding().Update(launches_.QueueEach(queue_));
+  }
+
   absl::Status Order(cudaStream_t first, cudaStream_t then) {
     Queue();
     RETURN_IF_CUDA_ERROR(cudaEventRecord(held_.meeting.get(), first));
@@ -178,6 +216,9 @@ class CudaDevice final : public Device {
   const Resources held_;
   cudaStream_t main_ = held_.own.get();
   std::atomic<cudaStream_t> queue_ = main_;  // Threads that only allocate read it too.
+  std::atomic<std::thread::id> holder_;      // The thread whose launches are held back, if any.
+  HeldLaunches launches_;
+  absl::Status* launched_ = nullptr;
 };
 
 absl::StatusOr<DeviceInfo> Describe(int ordinal) {
@@ -222,8 +263,17 @@ absl::StatusOr<UniquePool> CreatePool(int ordinal) {
 
 cudaStream_t Activate(Device& device) { return static_cast<CudaDevice&>(device).Queue(); }
 
+cudaError_t Launch(Device& device, const KernelLaunch& launch,
+                   std::span<const std::byte> argument) {
+  return static_cast<CudaDevice&>(device).Launch(launch, argument);
+}
+
 void SetMainQueue(Device& device, std::optional<cudaStream_t> stream) {
   static_cast<CudaDevice&>(device).SetMainQueue(stream);
+}
+
+int64_t CountGraphLaunches(const Device& device) {
+  return static_cast<const CudaDevice&>(device).graph_launches();
 }
 
 absl::Status ReleaseSpareMemory(Device& device) {

@@ -17,6 +17,9 @@ int CountGpus();
 // freeing stay in order on its own.
 void SetMainQueue(Device& device, std::optional<cudaStream_t> stream);
 
+// How often Device::LaunchTogether has launched a graph.
+int64_t CountGraphLaunches(const Device& device);
+
 // Waits for the queue, and gives the memory that has been freed back to the driver.
 absl::Status ReleaseSpareMemory(Device& device);
 

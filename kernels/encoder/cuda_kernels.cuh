@@ -203,15 +203,21 @@ __device__ void Activate(Activation activation, Pack<float, N>& values) {
   }
 }
 
+struct ActivateArgs {
+  Activation activation;
+  void* values;
+  int64_t packs;
+};
+
 // A thread takes a pack.
 template <typename P>
-__global__ void ActivateKernel(Activation activation, void* values, int64_t packs) {
+__global__ void ActivateKernel(ActivateArgs args) {
   TakeTurn();
   const int64_t index = ThreadIndex();
-  if (index >= packs) return;
-  Floats<P> x = Load<P>(values, index);
-  Activate(activation, x);
-  Store<P>(x, values, index);
+  if (index >= args.packs) return;
+  Floats<P> x = Load<P>(args.values, index);
+  Activate(args.activation, x);
+  Store<P>(x, args.values, index);
 }
 
 // A thread takes a pack of the output.
@@ -243,11 +249,15 @@ static __global__ void AnglesKernel(const __grid_constant__ AngleArgs args) {
   out[args.pairs] = args.amplitude * sine;
 }
 
-// `lanes` neighbouring lanes take a head, and each holds matching packs of its two halves. `lanes`
-// is a power of two: at least the packs in half a head, or else 32.
+struct RotateInLanes : RotateArgs {
+  int lanes;  // A power of two: at least the packs in half a head, or else 32.
+};
+
+// So many neighbouring lanes take a head, and each holds matching packs of its two halves.
 template <typename P>
-__global__ void RotateKernel(RotateArgs args, int lanes) {
+__global__ void RotateKernel(RotateInLanes args) {
   TakeTurn();
+  const int lanes = args.lanes;
   constexpr int kHeld = CeilDiv(kMaxHeadSize / 2, 32 * P::kSize);
   const int half = args.head_size / 2 / P::kSize;
   const int heads = args.heads + args.kv_heads;

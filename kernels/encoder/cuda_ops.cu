@@ -75,7 +75,8 @@ class CudaOps final : public EncoderOps {
     const int half = args.head_size / 2;
     const int lanes = std::min(std::bit_ceil<unsigned>(Packs(half)), 32U);
     return Launch(IsWide(half) ? RotateKernel<Wide> : RotateKernel<Single>,
-                  CeilDiv(args.rows * (args.heads + args.kv_heads) * lanes, kThreads), args, lanes);
+                  CeilDiv(args.rows * (args.heads + args.kv_heads) * lanes, kThreads),
+                  RotateInLanes{args, lanes});
   }
 
   absl::Status ReduceRows(const ReduceArgs& args) override {
@@ -101,7 +102,7 @@ class CudaOps final : public EncoderOps {
     if (!args.activation || library_.Activates(args)) return absl::OkStatus();
     const int64_t packs = args.rows * Packs(args.outputs);
     return Launch(IsWide(args.outputs) ? ActivateKernel<Wide> : ActivateKernel<Single>,
-                  CeilDiv(packs, kThreads), *args.activation, args.out, packs);
+                  CeilDiv(packs, kThreads), ActivateArgs{*args.activation, args.out, packs});
   }
 
   template <typename P, int kLanes, bool kQuantizes>
@@ -112,18 +113,14 @@ class CudaOps final : public EncoderOps {
                   CeilDiv(args.rows * kLanes, kThreads), args);
   }
 
-  template <typename... Args>
-  absl::Status Launch(void (*kernel)(Args...), dim3 grid, Args... args) {
+  template <typename Args>
+  absl::Status Launch(void (*kernel)(Args), dim3 grid, const Args& args) {
     if (grid.x == 0) return absl::OkStatus();
-    cudaLaunchAttribute early = {.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-    early.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config = {.gridDim = grid,
-                                       .blockDim = dim3(kThreads),
-                                       .stream = cuda::Activate(device_),
-                                       .attrs = &early,
-                                       .numAttrs = starts_early_ ? 1U : 0U};
-    return cuda::ToStatus(cudaLaunchKernelEx(&config, kernel, args...),
-                          "launching an encoder kernel");
+    const cuda::KernelLaunch launch = {.kernel = reinterpret_cast<const void*>(kernel),
+                                       .grid = grid,
+                                       .threads = kThreads,
+                                       .starts_early = starts_early_};
+    return cuda::Launch(device_, launch, args, "launching an encoder kernel");
   }
 
   Device& device_;

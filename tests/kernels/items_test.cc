@@ -37,6 +37,12 @@ TEST(Items, AnOrderHasEveryHeadOfEveryTileOnce) {
   }
 }
 
+TEST(Items, EachGoesToTheFirstProcessorThatIsFree) {
+  const std::vector<int64_t> costs = {5, 2};
+  EXPECT_EQ(kernels::TimeOf({.tiles = 2, .heads = 3, .heads_per_section = 1}, costs, 2), 12);
+  EXPECT_EQ(kernels::TimeOf({.tiles = 2, .heads = 3, .heads_per_section = 3}, costs, 2), 11);
+}
+
 TEST(Items, PartsOfAMillionTokensAreShortAndLeaveFewProcessorsIdle) {
   const ItemOrder order = {.tiles = 4096, .heads = 8, .heads_per_section = 1};
   for (const bool causal : {false, true}) {

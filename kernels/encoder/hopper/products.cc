@@ -145,24 +145,18 @@ absl::Status HopperProducts::Run(const LinearArgs& args) const {
       .row_tiles = static_cast<int>(CeilDiv(args.rows, cluster_size * tile.rows)),
       .column_tiles = static_cast<int>(CeilDiv(args.outputs, tile.columns)),
       .warm_bytes = WarmBytes(args)};
-  cudaStream_t stream = cuda::Activate(*device_);
+  cuda::MakeCurrent(*device_);
   RETURN_IF_ERROR(DescribeOperands(tile, cluster_size, arguments));
 
-  cudaLaunchAttribute attributes[] = {{.id = cudaLaunchAttributeProgrammaticStreamSerialization},
-                                      {.id = cudaLaunchAttributeClusterDimension}};
-  attributes[0].val.programmaticStreamSerializationAllowed = 1;
-  attributes[1].val.clusterDim = {2, 1, 1};
   const int clusters =
       std::min(arguments.row_tiles * arguments.column_tiles, processors / cluster_size);
-  const cudaLaunchConfig_t config = {.gridDim = dim3(clusters * cluster_size),
-                                     .blockDim = dim3(tile.threads()),
-                                     .dynamicSmemBytes = static_cast<size_t>(variant.shared_bytes),
-                                     .stream = stream,
-                                     .attrs = attributes,
-                                     .numAttrs = cluster_size == 2 ? 2U : 1U};
-  void* parameters[] = {&arguments};
-  return cuda::ToStatus(cudaLaunchKernelExC(&config, variant.kernel, parameters),
-                        "launching a product");
+  const cuda::KernelLaunch launch = {.kernel = variant.kernel,
+                                     .grid = dim3(clusters * cluster_size),
+                                     .threads = tile.threads(),
+                                     .shared_bytes = variant.shared_bytes,
+                                     .cluster_size = cluster_size == 2 ? 2 : 0,
+                                     .starts_early = true};
+  return cuda::Launch(*device_, launch, arguments, "launching a product");
 }
 
 }  // namespace ringattn::kernels::encoder_cuda
