@@ -1,5 +1,5 @@
 ringattn_library(ringattn_test_cluster
-  SOURCES cluster.cc paged_cpu.cc sweep.cc transport_checks.cc
+  SOURCES cluster.cc paged_cpu.cc random_jobs.cc sweep.cc transport_checks.cc
   PUBLIC ringattn ringattn_test_support GTest::gmock absl::strings)
 target_compile_options(ringattn_test_cluster PRIVATE -O1)
 

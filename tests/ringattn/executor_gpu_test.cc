@@ -62,6 +62,21 @@ TEST(GpuSage, LongSequencesMatchTheReference) {
   });
 }
 
+// A little over one wave of items, so that a sequence ends in low tiles.
+TEST(GpuSage, LowTilesMatchTheReference) {
+  Sweep(KernelKind::kHopper, 8, [](uint64_t seed) {
+    AttentionSpec spec = {.dtype = DType::kF16,
+                          .heads = 32,
+                          .kv_heads = 4,
+                          .head_size = seed % 2 == 0 ? 64 : 128,
+                          .lengths = {30, 850 + 14 * static_cast<int64_t>(seed)},
+                          .kv_lengths = {150, 200},
+                          .sage = Sage{}};
+    if (seed >= 6) spec.alibi_slopes.assign(spec.heads, 0.001F);
+    return Job{.spec = spec, .values = seed < 3 ? Values::kCounted : Values::kNormal};
+  });
+}
+
 TEST(GpuSage, RunsWithEmptyShardsAndNoKeys) {
   Sweep(KernelKind::kHopper, kEmptyJobs, [](uint64_t index) {
     Job job = EmptyJob(index);
