@@ -24,7 +24,9 @@ void BlockSigpipe() {
 
 absl::StatusOr<link::Connection> Connect(const v1::RankPlan& rank, const std::string& host,
                                          const link::CancelCheck& cancelled) {
-  if (rank.port() == 0) return absl::UnavailableError("a rank has no data port");
+  if (rank.port() == 0) {
+    return absl::UnavailableError("a rank has no data port. " + rank.port_error());
+  }
   ASSIGN_OR_RETURN(link::Descriptor socket,
                    link::DialTcp(rank.host().empty() ? host : rank.host(), rank.port(),
                                  Within(kDialTimeout, cancelled)));

@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -102,6 +103,18 @@ def test_the_fastest_open_route_is_chosen(service, monkeypatch):
             client.attend(tensors, route="direct")
         with pytest.raises(ringattn.InvalidInputError, match="Did you mean 'shared-memory'"):
             client.attend(tensors, route="shared_memory")
+
+
+def test_a_data_port_that_is_in_use_is_named_and_tried_again(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        monkeypatch.setenv("RINGATTN_DATA_PORT", str(port))
+        with ringattn.LocalService(device="cpu") as service, service.client() as client:
+            cause = f"--data-port: cannot listen on port {port} .*in use"
+            with pytest.raises(ringattn.UnavailableError, match=cause):
+                client.attend(random_qkv(), route="direct")
+            taken.close()
+            assert client.attend(random_qkv(), route="direct").report.route == "direct"
 
 
 def test_very_many_sequences_go_through_the_coordinator(client):

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "absl/strings/escaping.h"
+#include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "base/invalid.h"
 #include "base/status_macros.h"
@@ -57,10 +58,12 @@ absl::StatusOr<std::shared_ptr<Ticket>> DataPort::Issue(const internal::ClientTr
                                                         v1::RankPlan& plan) {
   {
     const absl::MutexLock lock(&opening_);
-    for (const absl::Status& status : {OpenPort(transfer.host(), transfer.tls()), OpenSocket()}) {
+    const absl::Status port = OpenPort(transfer.host(), transfer.tls());
+    for (const absl::Status& status : {port, OpenSocket()}) {
       if (!status.ok()) daemon::Log("warning: a route is closed: ", status.message());
     }
     plan = open_;
+    plan.set_port_error(std::string(port.message()));
   }
   ASSIGN_OR_RETURN(*plan.mutable_ticket(), link::RandomKey());
   auto ticket = std::make_shared<Ticket>(transfer);
@@ -82,8 +85,12 @@ absl::Status DataPort::OpenPort(const std::string& host, bool tls) {
     ASSIGN_OR_RETURN(identity, link::Tls::ForRank());
   }
   int port = asked_port_;
-  ASSIGN_OR_RETURN(link::Descriptor listener, link::ListenTcp(host, port));
-  port_thread_ = AcceptConnections(std::move(listener), [this, identity](link::Descriptor socket) {
+  absl::StatusOr<link::Descriptor> listener = link::ListenTcp(host, port);
+  if (!listener.ok()) {
+    return absl::UnavailableError(
+        absl::StrCat(asked_port_ == 0 ? "" : "--data-port: ", listener.status().message()));
+  }
+  port_thread_ = AcceptConnections(*std::move(listener), [this, identity](link::Descriptor socket) {
     Handshake(std::move(socket), v1::ROUTE_DIRECT, identity).IgnoreError();
   });
   open_.set_host(host);

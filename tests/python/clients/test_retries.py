@@ -149,3 +149,22 @@ def test_what_a_callback_raises_comes_out_as_itself(fake, connect, callback, kin
     with pytest.raises(kind) as caught:
         connect(fake.address)(INPUTS, **{callback: fail})
     assert (caught.value, error.__context__, len(fake.requests)) == (error, None, 1)
+
+
+def test_a_closed_client_says_so(fake):
+    closed = pytest.raises(ringattn.InvalidInputError, match="has been closed")
+    with ringattn.Client(fake.address) as client:
+        client.encode(INPUTS)
+    zeros = dict.fromkeys("qkv", np.zeros((2, 1, 8), np.float32))
+    for call in (client.status, lambda: client.encode(INPUTS), lambda: client.attend(zeros)):
+        with closed:
+            call()
+
+    async def use_after_closing():
+        async with ringattn.AsyncClient(fake.address) as client:
+            await client.encode(INPUTS)
+        for call in (client.status, lambda: client.encode(INPUTS)):
+            with closed:
+                await call()
+
+    asyncio.run(use_after_closing())

@@ -89,7 +89,7 @@ class DirectTransfer:
 
     def _connect(self, rank: pb.RankPlan, host: str) -> socket.socket:
         if not rank.port:
-            raise ConnectionError("a rank has no data port")
+            raise ConnectionError(f"a rank has no data port. {rank.port_error}")
         address = (rank.host or host, rank.port)
         connection = socket.create_connection(address, self._cargo.seconds(_DIAL_SECONDS))
         try:

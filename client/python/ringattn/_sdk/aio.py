@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable
-from typing import Self, Unpack
+from typing import Self, Unpack, cast
 
 import grpc
 from google.protobuf.message import Message
@@ -42,12 +42,13 @@ class AsyncChannel(Endpoint):
     _channel: grpc.aio.Channel
 
     async def close(self) -> None:
+        self._is_closed = True
         await self._channel.close(None)
 
     async def call(self, method: str, request: Message, reply: type[M], timeout: float | None) -> M:
-        stub = self._channel.unary_unary(method, serialize, reply.FromString)
+        stub = self._open_channel().unary_unary(method, serialize, reply.FromString)
         with self._translate_errors():
-            return await stub(request, timeout=deadline(timeout), metadata=self._metadata)
+            return cast(M, await stub(request, timeout=deadline(timeout), metadata=self._metadata))
 
 
 class AsyncClient:

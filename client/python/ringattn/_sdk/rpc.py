@@ -94,11 +94,18 @@ class Endpoint:
         self.is_unreachable = False
         """Whether the call that ended last found none."""
         self._channel = connect(self._api, address, None if tls is None else read_tls(tls))
+        self._is_closed = False
+
+    def _open_channel(self) -> Any:
+        if self._is_closed:
+            raise InvalidInputError(f"the client for {self.address} has been closed")
+        return self._channel
 
     @contextlib.contextmanager
     def encode(self, request: bytes, timeout: float | None) -> Iterator[Any]:
         """Gives the replies, to iterate or to await. Leaving the block early cancels the job."""
-        stub = self._channel.unary_stream(f"{SERVICE}/Encode", None, pb.EncodeResponse.FromString)
+        method = f"{SERVICE}/Encode"
+        stub = self._open_channel().unary_stream(method, None, pb.EncodeResponse.FromString)
         with self._translate_errors():
             call = stub(request, timeout=deadline(timeout), metadata=self._metadata)
             try:
@@ -166,12 +173,13 @@ class Channel(Endpoint):
     _channel: grpc.Channel
 
     def close(self) -> None:
+        self._is_closed = True
         self._channel.close()
 
     def call(self, method: str, request: Message, reply: type[M], timeout: float | None) -> M:
-        stub = self._channel.unary_unary(method, serialize, reply.FromString)
+        stub = self._open_channel().unary_unary(method, serialize, reply.FromString)
         with self._translate_errors():
-            return stub(request, timeout=deadline(timeout), metadata=self._metadata)
+            return cast(M, stub(request, timeout=deadline(timeout), metadata=self._metadata))
 
     def bench(self, timeout: float | None = None, **fields: Any) -> bench_pb2.BenchResult:
         """`fields` are those of a BenchRequest."""
@@ -203,7 +211,7 @@ class Channel(Endpoint):
                 begun.wait()
                 call.cancel()
 
-        stub = self._channel.stream_stream(method, serialize, reply.FromString)
+        stub = self._open_channel().stream_stream(method, serialize, reply.FromString)
         try:
             with self._translate_errors():
                 call = stub(guarded(), timeout=deadline(timeout), metadata=self._metadata)
