@@ -1,5 +1,6 @@
 #include "kernels/cuda/device.h"
 
+#include <algorithm>
 #include <limits>
 #include <thread>
 
@@ -25,6 +26,11 @@ struct DestroyPool {
   void operator()(cudaMemPool_t pool) const { cudaMemPoolDestroy(pool); }
 };
 using UniquePool = std::unique_ptr<CUmemPoolHandle_st, DestroyPool>;
+
+struct FreePinned {
+  void operator()(std::byte* memory) const { cudaFreeHost(memory); }
+};
+constexpr int64_t kPinnedBytes = 256 << 10;
 
 class CudaEvent final : public Event {
  public:
@@ -61,6 +67,7 @@ class CudaDevice final : public Device {
     UniqueStream side;
     UniqueEvent meeting;  // Of the main and side queues.
     UniquePool pool;
+    std::unique_ptr<std::byte, FreePinned> pinned;  // For small downloads.
   };
 
   CudaDevice(DeviceInfo info, int64_t budget, Resources resources)
@@ -116,6 +123,13 @@ class CudaDevice final : public Device {
     return Transfer(to, host, bytes, cudaMemcpyHostToDevice);
   }
   absl::Status Download(void* host, const void* from, int64_t bytes) override {
+    // A copy to pinned memory is only queued, so the GPU goes on to it with no turn on the host.
+    if (bytes <= kPinnedBytes) {
+      RETURN_IF_ERROR(Transfer(held_.pinned.get(), from, bytes, cudaMemcpyDeviceToHost));
+      RETURN_IF_ERROR(Synchronize());
+      std::copy_n(held_.pinned.get(), bytes, static_cast<std::byte*>(host));
+      return absl::OkStatus();
+    }
     // Waiting first keeps the copy from holding a driver lock that an abort would need.
     RETURN_IF_ERROR(Synchronize());
     RETURN_IF_ERROR(Transfer(host, from, bytes, cudaMemcpyDeviceToHost));
@@ -289,6 +303,9 @@ absl::StatusOr<std::unique_ptr<Device>> Open(const DeviceOptions& options) {
   ASSIGN_OR_RETURN(resources.side, CreateStream(Priority::kNormal));
   ASSIGN_OR_RETURN(resources.meeting, CreateEvent(Timing::kOff));
   ASSIGN_OR_RETURN(resources.pool, CreatePool(options.ordinal));
+  void* pinned = nullptr;
+  RETURN_IF_CUDA_ERROR(cudaMallocHost(&pinned, kPinnedBytes));
+  resources.pinned.reset(static_cast<std::byte*>(pinned));
 
   // Each process also needs room for its context, NCCL and cuBLAS.
   constexpr int64_t kOverhead = int64_t{3} << 29;

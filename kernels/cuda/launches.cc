@@ -6,6 +6,8 @@
 namespace ringattn::kernels::cuda {
 namespace {
 
+constexpr size_t kMostGraphs = 64;
+
 cudaLaunchAttribute ClusterOf(const KernelLaunch& launch) {
   cudaLaunchAttribute cluster = {.id = cudaLaunchAttributeClusterDimension};
   cluster.val.clusterDim = {static_cast<unsigned>(launch.cluster_size), 1, 1};
@@ -42,7 +44,7 @@ cudaError_t LaunchNow(const KernelLaunch& launch, const void* argument, cudaStre
                                .dynamicSmemBytes = static_cast<size_t>(launch.shared_bytes),
                                .stream = stream,
                                .attrs = attributes};
-  if (launch.cluster_size > 0) attributes[config.numAttrs++] = ClusterOf(launch);
+  if (launch.cluster_size > 1) attributes[config.numAttrs++] = ClusterOf(launch);
   if (launch.starts_early) {
     cudaLaunchAttribute& early = attributes[config.numAttrs++];
     early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
@@ -70,14 +72,21 @@ absl::Status HeldLaunches::QueueAsGraph(cudaStream_t stream) {
   const absl::Cleanup clear = [this] { Clear(); };
   Topology topology;
   topology.reserve(held_.size());
-  for (const Held& held : held_) {
-    topology.emplace_back(held.launch.cluster_size, held.launch.starts_early);
-  }
+  for (const Held& held : held_) topology.push_back(FixedPartOf(held.launch));
+  if (graphs_.size() == kMostGraphs && !graphs_.contains(topology)) graphs_.clear();
   Graph& graph = graphs_[std::move(topology)];
   // A graph takes memory from outside the budget, and the kernels can do without it.
   if (!(graph.executable == nullptr ? Make(graph) : Update(graph)).ok()) return QueueEach(stream);
   ++graph_launches_;
   return ToStatus(cudaGraphLaunch(graph.executable.get(), stream), "launching a graph");
+}
+
+HeldLaunches::Fixed HeldLaunches::FixedPartOf(const KernelLaunch& launch) {
+  if (launch.cluster_size == 1) return {.starts_early = launch.starts_early};
+  return {launch.starts_early,
+          launch.cluster_size,
+          reinterpret_cast<uintptr_t>(launch.kernel),
+          {launch.grid.x, launch.grid.y, launch.grid.z}};
 }
 
 absl::Status HeldLaunches::Make(Graph& graph) {
@@ -90,7 +99,7 @@ absl::Status HeldLaunches::Make(Graph& graph) {
     const cudaKernelNodeParams parameters = NodeOf(launch, &argument);
     cudaGraphNode_t node = nullptr;
     RETURN_IF_CUDA_ERROR(cudaGraphAddKernelNode(&node, source, nullptr, 0, &parameters));
-    if (launch.cluster_size > 0) {
+    if (launch.cluster_size > 1) {
       const cudaLaunchAttribute cluster = ClusterOf(launch);
       RETURN_IF_CUDA_ERROR(cudaGraphKernelNodeSetAttribute(node, cluster.id, &cluster.val));
     }

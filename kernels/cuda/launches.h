@@ -3,12 +3,13 @@
 
 #include <cuda_runtime_api.h>
 
+#include <array>
+#include <compare>
 #include <cstddef>
 #include <cstdint>
 #include <map>
 #include <memory>
 #include <span>
-#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -21,7 +22,7 @@ struct KernelLaunch {
   dim3 grid;
   int threads = 0;
   int shared_bytes = 0;
-  int cluster_size = 0;       // 0: it is launched without clusters.
+  int cluster_size = 1;
   bool starts_early = false;  // As a programmatic dependent of the kernel before it.
 };
 
@@ -57,8 +58,18 @@ class HeldLaunches {
     std::vector<cudaGraphNode_t> nodes;
   };
 
-  // What cannot change in a graph: each node's cluster size, and whether it starts early.
-  using Topology = std::vector<std::pair<int, bool>>;
+  // What cannot change in a node. Drivers accept changes to a launch of clusters, but do not carry
+  // them all out. So for such a launch that is everything but its argument.
+  struct Fixed {
+    bool starts_early = false;
+    int cluster_size = 1;
+    uintptr_t kernel = 0;
+    std::array<unsigned, 3> grid = {};
+
+    auto operator<=>(const Fixed&) const = default;
+  };
+  using Topology = std::vector<Fixed>;
+  static Fixed FixedPartOf(const KernelLaunch& launch);
 
   absl::Status Make(Graph& graph);
   absl::Status Update(const Graph& graph);

@@ -27,9 +27,10 @@ __device__ inline int Here(int value) {
 // A value that the compiler can see is the same throughout the warp.
 __device__ inline int Uniform(int value) { return __shfl_sync(~0U, value, 0); }
 
+// Of one block or two. %nclusterid is not used, since it goes stale when a graph's node is changed.
 struct Cluster {
-  __device__ static int Index() { return static_cast<int>(__clusterIdx().x); }
-  __device__ static int Count() { return static_cast<int>(__clusterGridDimInClusters().x); }
+  __device__ static int Index() { return static_cast<int>(blockIdx.x) >> (Size() - 1); }
+  __device__ static int Count() { return static_cast<int>(gridDim.x) >> (Size() - 1); }
   __device__ static int Size() { return static_cast<int>(__clusterSizeInBlocks()); }
   __device__ static int Rank() { return static_cast<int>(__clusterRelativeBlockRank()); }
 

@@ -155,7 +155,11 @@ absl::StatusOr<std::vector<float>> Embed(encoder::Model& model, SlowPacer pacer,
   return pass->Pool();
 }
 
+// Attention's grid grows and shrinks, both with single blocks and with the pairs that 256 leads to.
 TEST_F(Graphs, ModelsGiveTheSameBits) {
+  const std::vector<std::vector<int64_t>> batches = {
+      {16},       {256},     {300, 1, 77}, {256, 256, 256}, std::vector<int64_t>(90, 9), {1},
+      {256, 256}, {130, 17}, {256}};
   for (const char* family : {"bert", "qwen3", "gemma3_text", "modernbert"}) {
     for (const bool fp8 : {false, true}) {
       const TempFolder folder;
@@ -165,8 +169,7 @@ TEST_F(Graphs, ModelsGiveTheSameBits) {
           const auto model,
           encoder::Model::Load(*device_, folder.path(),
                                {.dtype = kType, .random_weights = true, .fp8 = fp8}));
-      for (const std::vector<int64_t>& lengths :
-           {std::vector<int64_t>{16}, {256}, {1}, {300, 1, 77}, {17}}) {
+      for (const std::vector<int64_t>& lengths : batches) {
         SCOPED_TRACE(testing::Message() << family << ", fp8 " << fp8 << ", " << lengths[0]);
         const int64_t before = graphs();
         ASSERT_OK_AND_ASSIGN(const auto apart, Embed(*model, SlowPacer(device_.get()), lengths));

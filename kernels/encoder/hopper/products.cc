@@ -154,7 +154,7 @@ absl::Status HopperProducts::Run(const LinearArgs& args) const {
                                      .grid = dim3(clusters * cluster_size),
                                      .threads = tile.threads(),
                                      .shared_bytes = variant.shared_bytes,
-                                     .cluster_size = cluster_size == 2 ? 2 : 0,
+                                     .cluster_size = cluster_size,
                                      .starts_early = true};
   return cuda::Launch(*device_, launch, arguments, "launching a product");
 }
