@@ -82,11 +82,14 @@ absl::Status HeldLaunches::QueueAsGraph(cudaStream_t stream) {
 }
 
 HeldLaunches::Fixed HeldLaunches::FixedPartOf(const KernelLaunch& launch) {
-  if (launch.cluster_size == 1) return {.starts_early = launch.starts_early};
+  if (launch.cluster_size == 1) return {launch.starts_early, 1, 0, 0, 0, 0};
+  const auto [x, y, z] = launch.grid;
   return {launch.starts_early,
           launch.cluster_size,
           reinterpret_cast<uintptr_t>(launch.kernel),
-          {launch.grid.x, launch.grid.y, launch.grid.z}};
+          x,
+          y,
+          z};
 }
 
 absl::Status HeldLaunches::Make(Graph& graph) {

@@ -3,13 +3,12 @@
 
 #include <cuda_runtime_api.h>
 
-#include <array>
-#include <compare>
 #include <cstddef>
 #include <cstdint>
 #include <map>
 #include <memory>
 #include <span>
+#include <tuple>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -35,8 +34,8 @@ class HeldLaunches {
 
   absl::Status QueueEach(cudaStream_t stream);
 
-  // One graph serves all runs of launches with the same topology, whatever their kernels, sizes and
-  // arguments. So a new size of batch needs no new graph. It may be changed while it is running.
+  // One graph serves all runs of launches with the same Topology, and has its nodes changed for
+  // each, even while it is running. So a new size of batch seldom needs a new graph.
   absl::Status QueueAsGraph(cudaStream_t stream);
 
   int64_t graph_launches() const { return graph_launches_; }
@@ -58,16 +57,10 @@ class HeldLaunches {
     std::vector<cudaGraphNode_t> nodes;
   };
 
-  // What cannot change in a node. Drivers accept changes to a launch of clusters, but do not carry
-  // them all out. So for such a launch that is everything but its argument.
-  struct Fixed {
-    bool starts_early = false;
-    int cluster_size = 1;
-    uintptr_t kernel = 0;
-    std::array<unsigned, 3> grid = {};
-
-    auto operator<=>(const Fixed&) const = default;
-  };
+  // What cannot change in a node: whether it starts early, its cluster size, and for a launch of
+  // clusters also its kernel and grid. Drivers accept changes to those, but do not carry them all
+  // out.
+  using Fixed = std::tuple<bool, int, uintptr_t, unsigned, unsigned, unsigned>;
   using Topology = std::vector<Fixed>;
   static Fixed FixedPartOf(const KernelLaunch& launch);
 

@@ -63,7 +63,7 @@ absl::StatusOr<std::shared_ptr<Ticket>> DataPort::Issue(const internal::ClientTr
       if (!status.ok()) daemon::Log("warning: a route is closed: ", status.message());
     }
     plan = open_;
-    plan.set_port_error(std::string(port.message()));
+    plan.set_port_error(absl::StrCat(port.message()));
   }
   ASSIGN_OR_RETURN(*plan.mutable_ticket(), link::RandomKey());
   auto ticket = std::make_shared<Ticket>(transfer);
