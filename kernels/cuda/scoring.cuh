@@ -245,10 +245,17 @@ struct Softmax {
   float sum[2] = {0, 0};  // Of this thread's columns alone, until JoinSums.
   bool bounded = false;   // Whether MayExceedSlack can say no. It is the same throughout the warp.
 
-  // Turns scores into weights. The accumulator must then be multiplied by `decay`. Votes only skip
-  // work that would change nothing, so a row's bits owe nothing to the other rows of its warp.
+  // Turns scores into weights. The accumulator must then be multiplied by `decay`.
   template <int N>
   __device__ void Weigh(Affine affine, float (&scores)[N], float (&decay)[2]) {
+    FollowScores(affine, scores, decay);
+    Exponentiate(affine, scores);
+  }
+
+  // The first half of Weigh, which moves the references if they trail too far. Votes only skip work
+  // that would change nothing, so a row's bits owe nothing to the other rows of its warp.
+  template <int N>
+  __device__ void FollowScores(Affine affine, const float (&scores)[N], float (&decay)[2]) {
     decay[0] = decay[1] = 1;
     if (!bounded ||
         __any_sync(~0U, MayExceedSlack<0>(affine, scores) | MayExceedSlack<1>(affine, scores))) {
@@ -259,6 +266,10 @@ struct Softmax {
       }
       bounded = !__any_sync(~0U, ExceedsSlack(0, affine.shift) | ExceedsSlack(1, affine.shift));
     }
+  }
+
+  template <int N>
+  __device__ void Exponentiate(Affine affine, float (&scores)[N]) {
     float base[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {

@@ -37,14 +37,15 @@ int64_t PaddedRows(const BlockSchedule& schedule, int tile_rows) {
 }
 
 // A pair of blocks reads K and V once for both, which saves power. But it works in tiles of twice
-// the height, which waste more on short segments and along a mask's edge. Pages are half as
-// large, so in 8 bits there is less to save.
+// the height, which waste more on short segments and along a mask's edge. In 8 bits and
+// with small heads, there is less to save.
 bool PairsPayOff(const AttentionProblem& problem, const BlockSchedule& schedule, int rows) {
   constexpr int kLongSequence = 8192;
   const auto is_long = [&](const QuerySegment& segment) {
     return segment.position + segment.length >= kLongSequence;
   };
-  const bool doubtful = problem.mask.right < kUnbounded || problem.quantized;
+  const bool doubtful =
+      problem.mask.right < kUnbounded || problem.quantized || problem.head_size <= 64;
   if (doubtful && std::ranges::none_of(schedule.queries, is_long)) {
     return false;
   }

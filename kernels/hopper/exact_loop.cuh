@@ -24,7 +24,7 @@ class ExactLoop : public Consumer<ExactLoop<T, kShape, kAdjusted>, kShape, kAdju
     AwaitScores<0>(/*first=*/true);
     Weigh();
     bool more = AwaitMoreKeys();
-    RoundWeights();
+    FinishWeights();
 
     for (;;) {
       while (more) {
@@ -33,7 +33,7 @@ class ExactLoop : public Consumer<ExactLoop<T, kShape, kAdjusted>, kShape, kAdju
         Weigh();
         more = AwaitMoreKeys();
         AwaitValues();
-        RoundWeights();
+        FinishWeights();
         cuda::Softmax::Rescale(decay_, out_);
         Pin(out_);
       }
@@ -46,7 +46,7 @@ class ExactLoop : public Consumer<ExactLoop<T, kShape, kAdjusted>, kShape, kAdju
       Weigh();
       more = AwaitMoreKeys();
       AwaitValues();
-      RoundWeights();
+      FinishWeights();
       Base::Complete(work_ - 1, ended);
     }
 
@@ -67,6 +67,7 @@ class ExactLoop : public Consumer<ExactLoop<T, kShape, kAdjusted>, kShape, kAdju
  private:
   static constexpr int kKeySteps = kShape.keys / 16;
   static_assert(kShape.keys % 16 == 0);
+  static constexpr bool kWeighsLate = kShape.weighs_late && !kAdjusted;
 
   __device__ void BeginWork() {
     tile_ = Base::TileOf(Base::WorkAt(work_));
@@ -133,7 +134,8 @@ class ExactLoop : public Consumer<ExactLoop<T, kShape, kAdjusted>, kShape, kAdju
   __device__ void Weigh() {
     const auto weigh = [&](cuda::Affine affine) {
       if (!whole_) Base::ApplyMasks(tile_, hidden_, scores_);
-      softmax_.Weigh(affine, scores_, decay_);
+      softmax_.FollowScores(affine, scores_, decay_);
+      if (!kWeighsLate) softmax_.Exponentiate(affine, scores_);
     };
     // Each path has its own softmax. Joining them sooner makes ptxas copy every score on both.
     if (kAdjusted && cuda::IsNear(far_bias_, tile_)) {
@@ -145,7 +147,9 @@ class ExactLoop : public Consumer<ExactLoop<T, kShape, kAdjusted>, kShape, kAdju
   }
 
   // For the next P.V.
-  __device__ void RoundWeights() {
+  __device__ void FinishWeights() {
+    if (kWeighsLate)
+      softmax_.Exponentiate(cuda::Plain<false>(step_.scoring, far_bias_, tile_), scores_);
 #pragma unroll
     for (int i = 0; i < 4 * kKeySteps; ++i) {
       weights_[i / 4][i % 4] = cuda::PackPair<T>(scores_[2 * i], scores_[2 * i + 1]);

@@ -105,7 +105,7 @@ int ClusterSize(const ProductTile& tile, const LinearArgs& args, int processors)
 }
 
 int WarmBytes(const LinearArgs& args) {
-  constexpr int64_t kMostRows = 2048;
+  constexpr int64_t kMostRows = 4096;
   constexpr int64_t kMostBytes = 8 << 20;
   const int64_t bytes = int64_t{args.outputs} * RowBytes(args);
   return args.rows <= kMostRows && bytes <= kMostBytes ? static_cast<int>(bytes) : 0;

@@ -9,7 +9,8 @@ struct Size128 {
                                     .keys = 128,
                                     .stages = 2,
                                     .q_in_registers = true,
-                                    .stages_state = true};
+                                    .stages_state = true,
+                                    .weighs_late = true};
 };
 
 Variant Variant128() { return Instantiate<Size128>(); }

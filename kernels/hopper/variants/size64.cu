@@ -9,7 +9,8 @@ struct Size64 {
                                     .keys = 128,
                                     .stages = 3,
                                     .q_in_registers = false,
-                                    .stages_state = true};
+                                    .stages_state = true,
+                                    .weighs_late = true};
 };
 
 Variant Variant64() { return Instantiate<Size64>(); }
