@@ -1,4 +1,6 @@
 // ringattn-worker: one rank of the service.
+#include <malloc.h>
+
 #include <cstdlib>
 
 #include "base/status_macros.h"
@@ -44,4 +46,9 @@ absl::Status Main(int argc, char** argv) {
 }  // namespace
 }  // namespace ringattn::worker
 
-int main(int argc, char** argv) { ringattn::daemon::Exit(ringattn::worker::Main(argc, argv)); }
+int main(int argc, char** argv) {
+  // A large batch's host buffers are then reused, and not faulted in again while the GPU waits.
+  mallopt(M_MMAP_THRESHOLD, 8 << 20);
+  mallopt(M_TRIM_THRESHOLD, 64 << 20);
+  ringattn::daemon::Exit(ringattn::worker::Main(argc, argv));
+}
