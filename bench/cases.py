@@ -26,6 +26,7 @@ class Job:
     dtype: DType = "bf16"
     device: Device = "cuda"
     transport: Transport = "auto"
+    server: str = ""  # The address of a running service. By default one is started.
 
 
 # PyTorch's attention on one device. "cudnn-ring" follows each ring step with a fused merge.

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -16,6 +17,8 @@ from common import serving
 from ringattn._sdk.messages import to_enum, to_execution
 from ringattn._sdk.rpc import Channel
 from ringattn.v1 import ringattn_pb2
+
+LEAST_SHARE = 0.98  # Of an earlier release's rate.
 
 
 class Services(contextlib.ExitStack):
@@ -39,9 +42,13 @@ class Services(contextlib.ExitStack):
         return float(result.tflops)
 
     def _channel(self, job: Job) -> Channel:
-        key = (job.device, job.transport, job.ranks)
+        key = job.server or (job.device, job.transport, job.ranks)
         if key not in self._channels:
-            service = serving(device=job.device, transport=job.transport, ranks=job.ranks)
+            service = (
+                ringattn.Client(job.server)
+                if job.server
+                else serving(device=job.device, transport=job.transport, ranks=job.ranks)
+            )
             self._channels[key] = self.enter_context(service)._channel
         return self._channels[key]
 
@@ -77,6 +84,27 @@ def measure(
     return results
 
 
+def against_service(cases: list[Case], address: str) -> list[Case]:
+    """The cases that a running service can do, each with that service as its baseline."""
+    with ringattn.Client(address) as client:
+        status = client.status()
+    ranks = status.ranks
+
+    def suits(job: Job) -> bool:
+        return (
+            ranks[0].device.startswith(job.device)
+            and job.ranks == len(ranks)
+            and job.transport in ("auto", status.transport)
+            and job.kernel in ("auto", *ranks[0].kernels)
+        )
+
+    return [
+        Case(case.group, case.name, (job,), replace(job, server=address), LEAST_SHARE, address)
+        for case in cases
+        if suits(job := case.jobs[0])
+    ]
+
+
 def save(results: list[report.Result], host: str, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     lines = [host, "", report.HEADER, *map(report.row, results)]
@@ -99,12 +127,15 @@ def main() -> None:
     parser.add_argument("--groups", nargs="+", choices=groups, default=groups)
     parser.add_argument("--only", default="", help="run the cases whose name holds this")
     parser.add_argument("--with-target", action="store_true", help="skip the cases without one")
+    parser.add_argument("--against-service", metavar="HOST:PORT", help="in place of the peers")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=0.3, help="of timing, in each turn")
     parser.add_argument("--out", type=Path, help="a folder for performance.md and performance.png")
     options = parser.parse_args()
     cases = [c for c in cases if c.group in options.groups and options.only in c.name]
     cases = [c for c in cases if c.target or not options.with_target]
+    if options.against_service:
+        cases = against_service(cases, options.against_service)
     if not cases or options.rounds < 1:
         parser.error("these options leave nothing to measure")
 

@@ -19,8 +19,8 @@ struct TileShape {
   bool stages_state;       // Moves results through shared memory, where there is room.
   bool quantized = false;  // Reads 8-bit pages.
   bool sparse = false;     // Takes its items and their spans from a SpanLister.
-  // Takes a tile's exponentials only once the last P.V has ended, so that they interleave with
-  // their sums and roundings. Otherwise ptxas chooses, and its choice turns on unrelated code.
+  // Puts a tile's exponentials after the wait for P.V, where they interleave with their sums and
+  // roundings. ptxas may still move them, in either direction.
   bool weighs_late = false;
 
   constexpr int rows() const { return 64 * consumers; }
