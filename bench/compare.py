@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from statistics import median
+from typing import cast
 
 import torch
 
@@ -16,6 +18,7 @@ from cases import Case, Job, all_cases
 from common import serving
 from ringattn._sdk.messages import to_enum, to_execution
 from ringattn._sdk.rpc import Channel
+from ringattn._types import Transport
 from ringattn.v1 import ringattn_pb2
 
 LEAST_SHARE = 0.98  # Of an earlier release's rate.
@@ -96,12 +99,19 @@ def against_service(cases: list[Case], address: str) -> list[Case]:
             and job.ranks == len(ranks)
             and job.transport in ("auto", status.transport)
             and job.kernel in ("auto", *ranks[0].kernels)
+            and (job.sage is None or "hopper" in ranks[0].kernels)
         )
 
+    names = {  # A job that several cases share keeps the name of the first.
+        replace(job, transport=cast(Transport, status.transport)): case.name
+        + (f", rank {job.ring_rank}" if len(case.jobs) > 1 else "")
+        for case in reversed(cases)
+        for job in reversed(case.jobs)
+        if suits(job)
+    }
     return [
-        Case(case.group, case.name, (job,), replace(job, server=address), LEAST_SHARE, address)
-        for case in cases
-        if suits(job := case.jobs[0])
+        Case("service", name, (job,), replace(job, server=address), LEAST_SHARE, address)
+        for job, name in reversed(names.items())
     ]
 
 
@@ -153,6 +163,8 @@ def main() -> None:
                 save(results, host, options.out)
     if any(result.failure for result in results):
         raise SystemExit("some cases failed")
+    if options.against_service and any(median(r.ratios) < LEAST_SHARE for r in results):
+        raise SystemExit(f"some cases are slower than on {options.against_service}")
 
 
 if __name__ == "__main__":

@@ -15,6 +15,13 @@
 namespace ringattn::worker {
 namespace {
 
+// Has a batch's host buffers reused, and not faulted in again while the GPU waits. These are the
+// highest thresholds that glibc would reach by itself.
+void KeepFreedMemory() {
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  mallopt(M_TRIM_THRESHOLD, 64 << 20);
+}
+
 absl::Status Main(int argc, char** argv) {
   for (const auto& [name, value] : NcclDefaults(DescribeFabric())) {
     setenv(name.c_str(), value.c_str(), /*overwrite=*/0);
@@ -24,6 +31,7 @@ absl::Status Main(int argc, char** argv) {
   ASSIGN_OR_RETURN(const Options options, ParseOptions(argc, argv));
   if (options.check_model) return encoder::CheckCheckpoint(options.model_folder);
   daemon::SetLogName(absl::StrCat("rank ", options.rank));
+  if (options.device.kind == DeviceKind::kCuda) KeepFreedMemory();
   if (options.device.kind == DeviceKind::kCuda && options.device.sharers > 1) {
     daemon::Log("warning: ", options.device.sharers, " ranks share GPU ", options.device.ordinal,
                 ", which tests a ring but is slower than one rank");
@@ -46,9 +54,4 @@ absl::Status Main(int argc, char** argv) {
 }  // namespace
 }  // namespace ringattn::worker
 
-int main(int argc, char** argv) {
-  // A large batch's host buffers are then reused, and not faulted in again while the GPU waits.
-  mallopt(M_MMAP_THRESHOLD, 8 << 20);
-  mallopt(M_TRIM_THRESHOLD, 64 << 20);
-  ringattn::daemon::Exit(ringattn::worker::Main(argc, argv));
-}
+int main(int argc, char** argv) { ringattn::daemon::Exit(ringattn::worker::Main(argc, argv)); }
