@@ -10,7 +10,7 @@
 #include "kernels/encoder/ops.h"
 #include "ringattn/pacer.h"
 #include "tests/encoder/family_checks.h"
-#include "tests/support/reference.h"
+#include "tests/encoder/hopper_ops_test.h"
 #include "tests/support/status_matchers.h"
 
 namespace ringattn::test {
@@ -18,24 +18,14 @@ namespace {
 
 using kernels::Buffer;
 
-constexpr DType kType = DType::kBF16;
 constexpr int kWidth = 256;
 constexpr int64_t kMostRows = 3000;
 
-class Graphs : public testing::Test {
+class Graphs : public HopperOpsTest {
  protected:
   void SetUp() override {
-    SKIP_WITHOUT_GPU();
-    ASSERT_OK_AND_ASSIGN(device_, kernels::OpenDevice({.kind = DeviceKind::kCuda}));
-    if (KernelsFor(device_->info())[0] != KernelKind::kHopper) GTEST_SKIP() << "it needs Hopper";
-    ASSERT_OK_AND_ASSIGN(ops_, kernels::EncoderOps::Create(*device_, kType));
-    weight_ = Random(kWidth);
-  }
-
-  Buffer Random(int64_t rows) {
-    Buffer matrix = device_->Allocate(rows * kWidth * SizeOf(kType)).value();
-    EXPECT_OK(device_->FillNormal(matrix.data(), kType, rows * kWidth, /*seed=*/rows));
-    return matrix;
+    HopperOpsTest::SetUp();
+    if (ops_ != nullptr) weight_ = Random(kWidth, kWidth);
   }
 
   // A product and a norm, which leave their result where they found their input.
@@ -60,16 +50,14 @@ class Graphs : public testing::Test {
   }
 
   std::vector<uint16_t> AfterSteps(const std::vector<int64_t>& steps) {
-    const Buffer values = Random(kMostRows);
-    const Buffer product = Random(kMostRows);
+    const Buffer values = Random(kMostRows, kWidth);
+    const Buffer product = Random(kMostRows, kWidth);
     for (const int64_t rows : steps) EXPECT_OK(Step(rows, values, product));
     return Bits(values);
   }
 
   int64_t graphs() const { return kernels::cuda::CountGraphLaunches(*device_); }
 
-  std::unique_ptr<kernels::Device> device_;
-  std::unique_ptr<kernels::EncoderOps> ops_;
   Buffer weight_;
 };
 
@@ -77,8 +65,8 @@ class Graphs : public testing::Test {
 TEST_F(Graphs, OneGraphServesEverySizeWhileItIsStillRunning) {
   std::vector<int64_t> steps(400);
   for (int64_t i = 0; i < std::ssize(steps); ++i) steps[i] = 1 + i * i * 37 % kMostRows;
-  const Buffer values = Random(kMostRows);
-  const Buffer product = Random(kMostRows);
+  const Buffer values = Random(kMostRows, kWidth);
+  const Buffer product = Random(kMostRows, kWidth);
   const Buffer delay = device_->Allocate(int64_t{1} << 30).value();
   for (int i = 0; i < 20; ++i) ASSERT_OK(device_->FillNormal(delay.data(), kType, 1 << 29, i));
   for (const int64_t rows : steps) {
@@ -89,8 +77,8 @@ TEST_F(Graphs, OneGraphServesEverySizeWhileItIsStillRunning) {
 }
 
 TEST_F(Graphs, OtherWorkKeepsItsPlaceInTheQueue) {
-  const Buffer values = Random(kMostRows);
-  const Buffer product = Random(kMostRows);
+  const Buffer values = Random(kMostRows, kWidth);
+  const Buffer product = Random(kMostRows, kWidth);
   std::vector<uint16_t> halfway;
   ASSERT_OK(device_->LaunchTogether([&] {
     RETURN_IF_ERROR(Step(70, values, product));
@@ -111,8 +99,8 @@ TEST_F(Graphs, OtherWorkKeepsItsPlaceInTheQueue) {
 }
 
 TEST_F(Graphs, WorkThatFailsStillQueuesWhatItHeld) {
-  const Buffer values = Random(kMostRows);
-  const Buffer product = Random(kMostRows);
+  const Buffer values = Random(kMostRows, kWidth);
+  const Buffer product = Random(kMostRows, kWidth);
   const auto fails = [&] {
     RETURN_IF_ERROR(Step(70, values, product));
     return absl::AbortedError("given up");

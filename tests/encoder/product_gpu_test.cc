@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "kernels/encoder/ops.h"
-#include "tests/support/reference.h"
+#include "tests/encoder/hopper_ops_test.h"
 #include "tests/support/status_matchers.h"
 
 namespace ringattn::test {
@@ -11,7 +11,6 @@ namespace {
 
 using kernels::Buffer;
 
-constexpr DType kType = DType::kBF16;
 constexpr int64_t kRows = 255 * 128 - 50;  // The last pair has part of one tile, and no other.
 constexpr int64_t kPieceRows = 1024;
 constexpr int kInputs = 1024;
@@ -21,21 +20,8 @@ struct Shape {
   bool gated;
 };
 
-class TallProduct : public testing::TestWithParam<Shape> {
+class TallProduct : public HopperOpsTest, public testing::WithParamInterface<Shape> {
  protected:
-  void SetUp() override {
-    SKIP_WITHOUT_GPU();
-    ASSERT_OK_AND_ASSIGN(device_, kernels::OpenDevice({.kind = DeviceKind::kCuda}));
-    if (KernelsFor(device_->info())[0] != KernelKind::kHopper) GTEST_SKIP() << "it needs Hopper";
-    ASSERT_OK_AND_ASSIGN(ops_, kernels::EncoderOps::Create(*device_, kType));
-  }
-
-  Buffer Random(int64_t rows) {
-    Buffer matrix = device_->Allocate(rows * kInputs * SizeOf(kType)).value();
-    EXPECT_OK(device_->FillNormal(matrix.data(), kType, rows * kInputs, /*seed=*/rows));
-    return matrix;
-  }
-
   std::vector<uint16_t> Multiply(const Buffer& in, const Buffer& weight, int64_t piece_rows) {
     const auto [outputs, gated] = GetParam();
     const int64_t width = gated ? outputs / 2 : outputs;
@@ -57,14 +43,11 @@ class TallProduct : public testing::TestWithParam<Shape> {
     EXPECT_OK(device_->Download(bits.data(), out.data(), out.size()));
     return bits;
   }
-
-  std::unique_ptr<kernels::Device> device_;
-  std::unique_ptr<kernels::EncoderOps> ops_;
 };
 
 TEST_P(TallProduct, GivesTheBitsOfItsPieces) {
-  const Buffer in = Random(kRows);
-  const Buffer weight = Random(GetParam().outputs);
+  const Buffer in = Random(kRows, kInputs);
+  const Buffer weight = Random(GetParam().outputs, kInputs);
   const std::vector<uint16_t> whole = Multiply(in, weight, kRows);
   EXPECT_EQ(std::ranges::count(whole, 0xFFFF), 0);
   EXPECT_TRUE(whole == Multiply(in, weight, kPieceRows));
