@@ -7,25 +7,44 @@
 namespace ringattn::kernels {
 namespace {
 
-// Plays out the run that starts at `begin`, with each item going to the first processor that is
-// free. Its share is left as the sum of its costs.
+// Plays out a launch, in which each item goes to the first processor that is free.
+class Timeline {
+ public:
+  explicit Timeline(int processors)
+      : free_at_(std::greater<>(), std::vector<int64_t>(processors)) {}
+
+  // When an item that was added now would end.
+  int64_t EndOfNext(int64_t cost) const { return free_at_.top() + cost; }
+
+  void Add(int64_t cost) {
+    const int64_t done = EndOfNext(cost);
+    free_at_.pop();
+    free_at_.push(done);
+    end_ = std::max(end_, done);
+  }
+
+  int64_t end() const { return end_; }
+
+ private:
+  std::priority_queue<int64_t, std::vector<int64_t>, std::greater<>> free_at_;
+  int64_t end_ = 0;
+};
+
+// The run that starts at `begin`. Its share is left as the sum of its costs.
 StepPart NextPart(const ItemOrder& order, std::span<const int64_t> tile_costs, int processors,
                   double longest, int32_t begin) {
-  std::priority_queue free_at{std::greater<>(), std::vector<int64_t>(processors)};
+  Timeline timeline(processors);
   StepPart best;
   double best_use = 0;
   double work = 0;
-  int64_t time = 0;
   for (int32_t item = begin; item < order.size(); ++item) {
     const int64_t cost = tile_costs[order.At(item).tile];
-    const int64_t done = free_at.top() + cost;
-    if (item - begin >= processors && done > time && static_cast<double>(done) > longest)
+    const int64_t done = timeline.EndOfNext(cost);
+    if (item - begin >= processors && done > timeline.end() && static_cast<double>(done) > longest)
       return best;
-    free_at.pop();
-    free_at.push(done);
-    time = std::max(time, done);
+    timeline.Add(cost);
     work += static_cast<double>(cost);
-    if (const double use = work / static_cast<double>(time); use >= best_use) {
+    if (const double use = work / static_cast<double>(timeline.end()); use >= best_use) {
       best_use = use;
       best = {begin, item + 1, work};
     }
@@ -36,15 +55,9 @@ StepPart NextPart(const ItemOrder& order, std::span<const int64_t> tile_costs, i
 }  // namespace
 
 int64_t TimeOf(const ItemOrder& order, std::span<const int64_t> tile_costs, int processors) {
-  std::priority_queue free_at{std::greater<>(), std::vector<int64_t>(processors)};
-  int64_t time = 0;
-  for (int32_t item = 0; item < order.size(); ++item) {
-    const int64_t done = free_at.top() + tile_costs[order.At(item).tile];
-    free_at.pop();
-    free_at.push(done);
-    time = std::max(time, done);
-  }
-  return time;
+  Timeline timeline(processors);
+  for (int32_t item = 0; item < order.size(); ++item) timeline.Add(tile_costs[order.At(item).tile]);
+  return timeline.end();
 }
 
 std::vector<StepPart> CutIntoParts(const ItemOrder& order, std::span<const int64_t> tile_costs,
