@@ -9,6 +9,7 @@
 #include "base/status_macros.h"
 #include "coordinator/cluster/faults.h"
 #include "coordinator/requests/request_limits.h"
+#include "coordinator/scheduling/cost.h"
 #include "coordinator/scheduling/precision.h"
 #include "daemon/log.h"
 #include "daemon/process.h"
@@ -295,6 +296,7 @@ void Membership::OnFormed(int rank, const internal::Formed& formed, absl::Time n
     epoch.departures[member] = worker.departure.get_token();
     epoch.hosts[member] = worker.description.host();
     epoch.best_kernels[member] = BestKernel(worker.description);
+    epoch.copy_seconds = std::max(epoch.copy_seconds, CopySeconds(worker.description));
     epoch.inbox_bytes = std::min(epoch.inbox_bytes, worker.formed->inbox_bytes());
     if (worker.formed->has_rates()) measured.push_back(daemon::FromProto(worker.formed->rates()));
   }

@@ -228,8 +228,13 @@ absl::Status Attempt::Compute(const Progress& progress) {
     if (progress) RETURN_IF_ERROR(progress(done, layers));
   }
   if (const double flops = reservation_.placement->cost.flops; flops > 0 && !benchmark_) {
-    caller_.cluster.backlog.Learn(job_.model != nullptr ? Work::kModel : Work::kAttention, flops,
-                                  busy_ms_ / 1000);
+    Work work = {.flops = flops};
+    if (job_.model != nullptr) {
+      work.kind = Work::kModel;
+      work.passes =
+          DepthOf(*job_.model, job_.extent) * static_cast<double>(reservation_.ranks.size());
+    }
+    caller_.cluster.backlog.Learn(work, busy_ms_ / 1000);
   }
   return absl::OkStatus();
 }

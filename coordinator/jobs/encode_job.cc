@@ -252,10 +252,10 @@ absl::StatusOr<v1::Report> RunEncode(const Caller& caller, const v1::EncodeReque
   if (prefix > 0 && !caller.cluster.prefixes.Expects(CopyKey(key, 0))) {
     flops += PrefixFlops(*model, prefix, extent);
   }
-  ASSIGN_OR_RETURN(
-      const Lease accepted,
-      caller.cluster.backlog.Accept(
-          caller.requester, {Work::kModel, flops, request.execution().priority(), is_short}));
+  ASSIGN_OR_RETURN(const Lease accepted,
+                   caller.cluster.backlog.Accept(
+                       caller.requester, {Work::kModel, flops, request.execution().priority(),
+                                          is_short, DepthOf(*model, extent)}));
   absl::StatusOr<v1::Report> report;
   if (is_short) report = RunShortEncode(caller, model, request, size, write);
   // With no room even for a short call alone, it may still run in parts.

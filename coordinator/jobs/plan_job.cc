@@ -47,8 +47,7 @@ void AddStreamingCost(const Cluster& cluster, const internal::Hardware& hardware
   if (!model.ok()) return;
   const v1::ServiceStatus status = cluster.Describe();
   for (const v1::Rank& rank : status.ranks()) {
-    if (rank.streamed_bytes_per_pass() == 0) continue;
-    const double ms = 1e3 * rank.streamed_bytes_per_pass() / rank.streamed_bytes_per_second();
+    const double ms = 1e3 * CopySeconds(rank);
     if (ms <= result.streaming().copy_ms()) continue;
     result.mutable_streaming()->set_bytes(rank.streamed_bytes_per_pass());
     result.mutable_streaming()->set_bytes_per_second(rank.streamed_bytes_per_second());

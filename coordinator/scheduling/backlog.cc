@@ -17,6 +17,8 @@ constexpr double kLostToLaterJobs = 1.5;
 constexpr double kDecay = 0.85;
 // Small attempts use a device badly, so they say nothing of work that is this many times larger.
 constexpr double kFurthestExtrapolation = 16;
+// An attempt that took less than this many times its copies of weights says nothing of arithmetic.
+constexpr double kBoundByCopies = 1.5;
 // A client that has stalled for so long is keeping no rank busy.
 constexpr absl::Duration kStalled = absl::Milliseconds(250);
 // How early a client may seem to give up at its own deadline.
@@ -24,13 +26,18 @@ constexpr absl::Duration kDeadlineSlack = absl::Milliseconds(5);
 
 }  // namespace
 
-double Backlog::SecondsOf(const Work& work) const {
+double Backlog::ArithmeticSeconds(const Work& work) const {
   const double at_best = measured_flops_ > 0 ? work.flops / (2 * measured_flops_) : 0;
   const History& past = history_[work.kind];
   if (past.flops == 0) return at_best;
   const double known = std::min(work.flops, kFurthestExtrapolation * past.flops / past.attempts);
   const double learnt = known * past.seconds / past.flops;
   return known < work.flops ? std::max(learnt, at_best) : learnt;
+}
+
+// Streamed weights arrive while the device computes, and a batch's calls share them.
+double Backlog::SecondsOf(const Work& work) const {
+  return std::max(ArithmeticSeconds(work), work.batched ? 0 : work.passes * copy_seconds_);
 }
 
 double Backlog::SecondsLeft(const Call& call, absl::Time now) const {
@@ -102,10 +109,12 @@ void Backlog::NoteMiss(const Call& call) {
   past.seconds = std::clamp(2 * call.judged_at * past.flops, past.seconds, 1.05 * past.seconds);
 }
 
-void Backlog::Learn(Work::Kind kind, double flops, double seconds) {
+void Backlog::Learn(const Work& work, double seconds) {
   const absl::MutexLock lock(&mutex_);
-  History& past = history_[kind];
-  past = {kDecay * past.attempts + 1, kDecay * past.flops + flops, kDecay * past.seconds + seconds};
+  if (seconds < kBoundByCopies * work.passes * copy_seconds_) return;
+  History& past = history_[work.kind];
+  past = {kDecay * past.attempts + 1, kDecay * past.flops + work.flops,
+          kDecay * past.seconds + seconds};
 }
 
 void Backlog::Tick(const Epoch* epoch) {
@@ -114,6 +123,7 @@ void Backlog::Tick(const Epoch* epoch) {
   if (epoch != nullptr) {
     ranks_ = static_cast<int>(epoch->budgets.size());
     measured_flops_ = std::max(epoch->hardware.flops, epoch->hardware.f32_flops);
+    copy_seconds_ = epoch->copy_seconds;
   }
   const double elapsed = absl::ToDoubleSeconds(now - std::exchange(last_tick_, now));
   int wanted = 0;

@@ -28,6 +28,8 @@ struct Work {
   double flops = 0;
   v1::Priority priority = v1::PRIORITY_NORMAL;
   bool batched = false;  // It waits in the batcher's queue.
+  // How often it goes through the model's weights, over all its ranks. Each may mean copying them.
+  double passes = 0;
 };
 
 // For any thread. It outlives its leases.
@@ -41,7 +43,7 @@ class Backlog {
   absl::StatusOr<Lease> Accept(const std::shared_ptr<Requester>& requester, const Work& work);
 
   // An attempt has finished, and took `seconds` of all its ranks together.
-  void Learn(Work::Kind kind, double flops, double seconds);
+  void Learn(const Work& work, double seconds);
 
   // Call often. `epoch` is null while there is none.
   void Tick(const Epoch* epoch);
@@ -66,6 +68,7 @@ class Backlog {
   };
 
   void NoteMiss(const Call& call) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  double ArithmeticSeconds(const Work& work) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   double SecondsOf(const Work& work) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   double SecondsLeft(const Call& call, absl::Time now) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   double SecondsAhead(const Flow& flow, const Work& work, absl::Time now) const
@@ -78,6 +81,7 @@ class Backlog {
   std::array<History, 2> history_ ABSL_GUARDED_BY(mutex_);  // By Work::Kind.
   int ranks_ ABSL_GUARDED_BY(mutex_) = 1;
   double measured_flops_ ABSL_GUARDED_BY(mutex_) = 0;  // Each second, when the ranks connected.
+  double copy_seconds_ ABSL_GUARDED_BY(mutex_) = 0;    // Of one pass.
   absl::Time last_refusal_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
   absl::Time last_tick_ ABSL_GUARDED_BY(mutex_) = clock_();
 };

@@ -59,13 +59,22 @@ double EncodeFlops(const internal::ServedModel& model, std::span<const int64_t> 
     const absl::StatusOr<internal::ValidSpec> spec = LayerSpec(kind, {1});
     if (spec.ok()) flops += kind.layers() * FlopsOver(*spec, lengths, keys);
   }
-  if (extent.layers > 0) flops *= 1.0 * extent.layers / model.layers();
+  flops *= DepthOf(model, extent);
   const v1::Model& sizes = model.description();
   return flops + (extent.logprobs ? 2 * tokens * sizes.width() * sizes.vocab_size() : 0);
 }
 
 double PrefixFlops(const internal::ServedModel& model, int64_t tokens, const Extent& extent) {
   return EncodeFlops(model, {&tokens, 1}, {.layers = extent.layers});
+}
+
+double DepthOf(const internal::ServedModel& model, const Extent& extent) {
+  return extent.layers > 0 ? 1.0 * extent.layers / model.layers() : 1;
+}
+
+double CopySeconds(const v1::Rank& rank) {
+  const auto bytes = static_cast<double>(rank.streamed_bytes_per_pass());
+  return bytes > 0 ? bytes / rank.streamed_bytes_per_second() : 0;
 }
 
 Cost CostOf(const Job& job) {

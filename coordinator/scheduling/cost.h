@@ -24,6 +24,12 @@ double EncodeFlops(const internal::ServedModel& model, std::span<const int64_t> 
 // Of computing a prefix for such a pass.
 double PrefixFlops(const internal::ServedModel& model, int64_t tokens, const Extent& extent);
 
+// The share of the model's layers that a pass runs.
+double DepthOf(const internal::ServedModel& model, const Extent& extent);
+
+// How long a rank takes to stream the weights of a pass through all layers. 0 if it holds them all.
+double CopySeconds(const v1::Rank& rank);
+
 // Of one pass.
 double AttentionFlops(const internal::ValidSpec& spec);
 

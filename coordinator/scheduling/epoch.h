@@ -28,7 +28,8 @@ struct Epoch {
   bool whole = true;  // No rank is missing.
   std::map<int, KernelKind> best_kernels;
   std::map<int, std::stop_token> departures;
-  bool retiring = false;  // It is about to end, and takes no more jobs that need its transport.
+  bool retiring = false;    // It is about to end, and takes no more jobs that need its transport.
+  double copy_seconds = 0;  // The longest that a member takes to stream the weights of one pass.
 };
 
 }  // namespace ringattn::coordinator

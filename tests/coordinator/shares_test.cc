@@ -164,13 +164,13 @@ TEST_F(QuotaTest, CallsThatSendNothingGiveWayOnceTheyHaveHadTime) {
 // One rank, which does a flop each second.
 class BacklogTest : public testing::Test {
  protected:
-  BacklogTest() { backlog_.Learn(Work::kModel, 1000, 1000); }
+  BacklogTest() { backlog_.Learn({Work::kModel, 1000}, 1000); }
 
   absl::Status Accept(const std::string& client, double flops, bool batched,
                       absl::Duration timeout = absl::InfiniteDuration()) {
     last_ = std::make_shared<Requester>(client, now_ + timeout);
     const absl::StatusOr<Lease> lease =
-        backlog_.Accept(last_, {Work::kModel, flops, v1::PRIORITY_NORMAL, batched});
+        backlog_.Accept(last_, {Work::kModel, flops, v1::PRIORITY_NORMAL, batched, /*passes=*/1});
     if (lease.ok()) calls_.push_back(*lease);
     return lease.status();
   }
@@ -230,6 +230,37 @@ TEST_F(BacklogTest, SmallJobsSayLittleOfAHugeOne) {
   EXPECT_LT(backlog_.seconds(), 1e5);
 }
 
+class StreamedBacklogTest : public BacklogTest {
+ protected:
+  StreamedBacklogTest() {
+    const Epoch epoch = {.budgets = {{0, 1}}, .copy_seconds = 100};
+    backlog_.Tick(&epoch);
+  }
+};
+
+TEST_F(StreamedBacklogTest, LoneCallsThatWaitedForWeightsDoNotTurnABurstAway) {
+  for (int call = 0; call < 100; ++call) {
+    backlog_.Learn({.kind = Work::kModel, .flops = 1, .passes = 1}, 105);
+  }
+  for (int call = 0; call < 50; ++call) ASSERT_OK(Accept("a", 1, true, absl::Seconds(300)));
+  EXPECT_DOUBLE_EQ(backlog_.seconds(), 50);
+}
+
+TEST_F(StreamedBacklogTest, ACallWithItsOwnPassTakesTheLongerOfItsCopiesAndItsArithmetic) {
+  EXPECT_OK(Accept("a", 1, false));
+  EXPECT_DOUBLE_EQ(backlog_.seconds(), 100);
+  EXPECT_OK(Accept("a", 300, false));
+  EXPECT_DOUBLE_EQ(backlog_.seconds(), 400);
+}
+
+TEST_F(StreamedBacklogTest, AnAttemptThatHidItsCopiesGivesTheRate) {
+  for (int call = 0; call < 100; ++call) {
+    backlog_.Learn({.kind = Work::kModel, .flops = 200, .passes = 1}, 400);
+  }
+  EXPECT_OK(Accept("a", 10, true));
+  EXPECT_NEAR(backlog_.seconds(), 20, 1e-3);
+}
+
 // Calls arrive at random, and the rank takes them in order and drops each at its deadline. It is
 // half as fast as the backlog believes at first.
 TEST_F(BacklogTest, CompletesNearlyAllThatItCanAtAnyOverload) {
@@ -248,7 +279,7 @@ TEST_F(BacklogTest, CompletesNearlyAllThatItCanAtAnyOverload) {
         const absl::Time over = std::max(began, std::min(done, deadlines.front()));
         if (over > arrival) break;
         now_ = began = over;
-        if (over == done) backlog_.Learn(Work::kModel, 1000, 1000 * kSeconds);
+        if (over == done) backlog_.Learn({Work::kModel, 1000}, 1000 * kSeconds);
         completed += over == done;
         deadlines.pop_front();
         calls_.pop_front();
@@ -293,7 +324,7 @@ TEST_F(BacklogTest, CompletesNearlyAllThatItCanOfJobsThatShareARank) {
         backlog_.Tick(nullptr);
         jobs.remove_if([&](const Running& job) {
           if (job.left > 0) return job.requester->deadline() <= now_;
-          backlog_.Learn(Work::kModel, 1000, 1000);
+          backlog_.Learn({Work::kModel, 1000}, 1000);
           ++completed;
           return true;
         });
