@@ -83,6 +83,17 @@ std::span<const float> TensorView::ScalesOf(int64_t row) const {
   return std::span(scales).subspan((first_row + row) / block.rows * across, across);
 }
 
+// The largest stored scale would not do. transformers gives a block of zeros the scale 1, with
+// which most of the row's other values would underflow.
+float TensorView::Fp8ScaleOf(int64_t row, std::span<const float> values) const {
+  if (scales.empty() || !updates.empty()) {
+    return kernels::Fp8Scale(kernels::LargestMagnitude(values));
+  }
+  const auto largest = std::ranges::max_element(values, {}, [](float x) { return std::abs(x); });
+  const float scale = ScalesOf(row)[(largest - values.begin()) / block.columns];
+  return std::max(std::abs(scale), kernels::Fp8Scale(0));
+}
+
 absl::Status TensorView::Read(int64_t row, std::span<float> values) const {
   RETURN_IF_ERROR(scales.empty() ? ReadTensor(*stored, (first_row + row) * columns, values)
                                  : ReadFp8(*this, row, values));

@@ -40,6 +40,10 @@ struct TensorView {
 
   // The scales of the blocks that a row crosses.
   std::span<const float> ScalesOf(int64_t row) const;
+
+  // The one scale with which to hold a row in FP8, given its `values` from Read. If it was stored
+  // in FP8, the block with its largest value is not rounded again.
+  float Fp8ScaleOf(int64_t row, std::span<const float> values) const;
 };
 
 class Tensors {

@@ -46,14 +46,6 @@ std::string TiedHead(const std::optional<LanguageHeadSpec>& head) {
   return head && head->tied ? head->name + ".weight" : "";
 }
 
-// A row that was stored with one scale keeps its very values, and one with several the largest's.
-float Fp8ScaleOf(const TensorView& view, int64_t row, std::span<const float> values) {
-  if (view.scales.empty() || !view.updates.empty()) {
-    return kernels::Fp8Scale(kernels::LargestMagnitude(values));
-  }
-  return std::max(kernels::LargestMagnitude(view.ScalesOf(row)), kernels::Fp8Scale(0));
-}
-
 std::span<const float> RandomValues() {
   static const std::vector<float> values = [] {
     std::vector<float> drawn(kRandomPeriod);
@@ -297,7 +289,7 @@ class Loader {
       if (scales == nullptr) kernels::FromFloat(dtype_, values_.data(), converted_.data(), count);
       for (int64_t at = 0; scales != nullptr && at < count; at += columns) {
         const auto values = std::span(values_).subspan(at, columns);
-        scales->push_back(Fp8ScaleOf(view, row + at / columns, values));
+        scales->push_back(view.Fp8ScaleOf(row + at / columns, values));
         kernels::ToFp8(values, scales->back(), &converted_[at]);
       }
       RETURN_IF_ERROR(Write(to + row * columns * size, converted_.data(), count * size));

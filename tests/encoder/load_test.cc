@@ -3,6 +3,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
+#include "encoder/checkpoint/tensors.h"
+#include "kernels/encoder/fp8.h"
 #include "tests/encoder/harness.h"
 #include "tests/support/status_matchers.h"
 
@@ -309,6 +311,23 @@ TEST_F(LoadTest, RandomWeightsNeedOnlyTheConfigAndAgreeAcrossRanks) {
   job.pass.layout.mesh.ring_size = 2;
   ASSERT_OK_AND_ASSIGN(const Encoded ring, Encode(folder_.path(), job));
   EXPECT_THAT(ring.hidden, testing::Pointwise(testing::FloatNear(1e-5), alone.hidden));
+}
+
+TEST(StoredFp8Test, TheScaleOfAnEmptyOrTinyBlockCostsItsRowNoPrecision) {
+  constexpr float kScale = 0x1p-16F;
+  const encoder::TensorView view = {
+      .columns = 5, .scales = {1, kScale, 0x1p-4F}, .block = {.columns = 2}};
+  const std::vector<float> row = {0, 0, 1.125F * kScale, -448 * kScale, 0x1p-13F};
+  const float scale = view.Fp8ScaleOf(0, row);
+  std::vector<uint8_t> codes(row.size());
+  kernels::ToFp8(row, scale, codes.data());
+  for (size_t i = 0; i < row.size(); ++i) EXPECT_EQ(scale * kernels::FromFp8(codes[i]), row[i]);
+}
+
+TEST(StoredFp8Test, ARowWithOneScaleKeepsItEvenIfItsValuesAreSmall) {
+  const encoder::TensorView view = {.columns = 2, .scales = {3, 5, 0}, .block = {.rows = 1}};
+  EXPECT_EQ(view.Fp8ScaleOf(1, std::vector<float>{5, -10}), 5);
+  EXPECT_GT(view.Fp8ScaleOf(2, std::vector<float>{0, 0}), 0);
 }
 
 }  // namespace
