@@ -4,6 +4,8 @@
 #include <numeric>
 #include <queue>
 
+#include "absl/strings/str_cat.h"
+
 namespace ringattn::kernels {
 namespace {
 
@@ -53,6 +55,12 @@ StepPart NextPart(const ItemOrder& order, std::span<const int64_t> tile_costs, i
 }
 
 }  // namespace
+
+absl::Status CheckItemCount(int64_t tiles, int heads) {
+  if (tiles * heads <= INT32_MAX) return absl::OkStatus();
+  return absl::ResourceExhaustedError(
+      absl::StrCat(tiles, " tiles of ", heads, " heads are too many for one job"));
+}
 
 int64_t TimeOf(const ItemOrder& order, std::span<const int64_t> tile_costs, int processors) {
   Timeline timeline(processors);

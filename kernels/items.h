@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "absl/status/status.h"
 #include "kernels/block_attention.h"
 
 namespace ringattn::kernels {
@@ -34,6 +35,9 @@ struct ItemOrder {
     return {within / section_heads, backwards ? heads - 1 - head : head};
   }
 };
+
+// Refuses a job with more items than a launch can number.
+absl::Status CheckItemCount(int64_t tiles, int heads);
 
 // When the last item ends, if each goes to the first processor that is free. In the costs' unit.
 int64_t TimeOf(const ItemOrder& order, std::span<const int64_t> tile_costs, int processors);

@@ -185,6 +185,7 @@ absl::StatusOr<std::unique_ptr<BlockKernel>> PrepareLauncher(Device& device,
                            {.tile_rows = variant.shape.rows() * cluster_size,
                             .tile_keys = variant.shape.keys,
                             .clusters = device.info().processors / cluster_size});
+  RETURN_IF_ERROR(CheckItemCount(std::ssize(work.schedule.tiles), problem.heads));
   ASSIGN_OR_RETURN(cuda::LaunchPlan plan,
                    cuda::LaunchPlan::Create(device, problem, std::move(work.schedule),
                                             int64_t{variant.shape.state_floats()} * cluster_size));

@@ -132,10 +132,11 @@ int64_t TimeOf(const WorkPlan& plan, int clusters) {
 // height.
 bool MayLowerTiles(const AttentionProblem& problem, const WorkPlan& plan, const Grid& grid) {
   constexpr int kMostWaves = 10;
-  const int32_t items = plan.steps[0].order.size();
+  const int64_t items = int64_t{plan.steps[0].order.tiles} * problem.heads;
   return problem.quantized && grid.tile_rows == kWarpgroups * kWarpgroupRows &&
          problem.mask.left == kUnbounded && problem.mask.right == kUnbounded &&
-         plan.steps.size() == 1 && items > grid.clusters && items <= kMostWaves * grid.clusters;
+         plan.steps.size() == 1 && items > grid.clusters &&
+         items <= int64_t{kMostWaves} * grid.clusters;
 }
 
 // Ends the longest segment in tiles of two warpgroups, so that it has `more` tiles than it needs.

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "absl/strings/str_cat.h"
 #include "kernels/cuda/launch_plan.h"
 #include "kernels/cuda/runtime.h"
 #include "kernels/cuda/span_lister.h"
+#include "kernels/items.h"
 #include "kernels/portable/variant.h"
 
 namespace ringattn::kernels::portable {
@@ -56,10 +56,7 @@ absl::StatusOr<std::unique_ptr<BlockKernel>> PrepareAttention(Device& device,
   TileSchedule tiles = problem.block_mask.size > 0
                            ? CutAtBlocks(schedule, problem, variant.tile_rows, kSparseTile)
                            : CutIntoTiles(schedule, problem.mask, variant.tile_rows);
-  if (std::ssize(tiles.tiles) * problem.heads > INT32_MAX) {
-    return absl::ResourceExhaustedError(absl::StrCat(
-        tiles.tiles.size(), " tiles of ", problem.heads, " heads are too many for one job"));
-  }
+  RETURN_IF_ERROR(CheckItemCount(std::ssize(tiles.tiles), problem.heads));
   ASSIGN_OR_RETURN(cuda::SpanLister lister, cuda::SpanLister::Create(device, problem, tiles));
   ASSIGN_OR_RETURN(
       cuda::LaunchPlan plan,

@@ -22,6 +22,12 @@ int64_t TimeOf(const ItemOrder& order, const std::vector<int64_t>& costs, const 
   return std::ranges::max(busy);
 }
 
+TEST(Items, MoreThanALaunchCanNumberAreRefused) {
+  EXPECT_TRUE(CheckItemCount(INT32_MAX, 1).ok());
+  EXPECT_TRUE(absl::IsResourceExhausted(CheckItemCount(1 << 17, 1 << 14)));
+  EXPECT_TRUE(absl::IsResourceExhausted(CheckItemCount(1 << 18, 1 << 14)));  // 0 in 32 bits.
+}
+
 TEST(Items, AnOrderHasEveryHeadOfEveryTileOnce) {
   for (const int32_t section : {1, 3, 7}) {
     for (const bool backwards : {false, true}) {
