@@ -47,12 +47,12 @@ absl::StatusOr<Options> ParseOptions(int argc, char** argv) {
              "Once listening, gets the addresses for clients, workers and metrics, a line each.");
   flags.Integer("max-calls", 1, 1 << 16, &cluster.scheduler.max_calls,
                 "Calls that may be queued or running. Default: 1024.");
-  flags.Integer("queue-memory", 1, int64_t{1} << 50, &cluster.queue_bytes,
-                "Bytes that the Encode and KServe calls among them may take. Default: 2 GiB.");
+  flags.Bytes("queue-memory", 1, int64_t{1} << 50, &cluster.queue_bytes,
+              "Bytes that the Encode and KServe calls among them may take. Default: 2 GiB.");
   flags.Seconds("queue-timeout", &cluster.queue_timeout,
                 "A call that would wait for longer than this is refused at once.");
-  flags.Integer("max-memory", 1 << 27, int64_t{1} << 51, &server.max_bytes,
-                "Past this many bytes in all, calls are ended. Default: --queue-memory + 2 GiB.");
+  flags.Bytes("max-memory", 1 << 27, int64_t{1} << 51, &server.max_bytes,
+              "Past this many bytes in all, calls are ended. Default: --queue-memory + 2 GiB.");
   flags.Integer("max-attempts", 1, 100, &cluster.max_attempts,
                 "How often a batch of an Encode runs, if it loses ranks. Default: 3.");
   flags.Integer("max-contexts", 0, 1 << 12, &cluster.contexts.count,

@@ -45,11 +45,13 @@ void Flags::Integer(const std::string& name, int64_t min, int64_t max, int64_t* 
       });
 }
 
-void Flags::Bytes(const std::string& name, int64_t* target, const std::string& help) {
+void Flags::Bytes(const std::string& name, int64_t min, int64_t max, int64_t* target,
+                  const std::string& help) {
   static constexpr std::pair<const char*, double> kUnits[] = {
       {"", 1},         {"kb", 1e3},     {"mb", 1e6},     {"gb", 1e9},    {"tb", 1e12},
       {"kib", 0x1p10}, {"mib", 0x1p20}, {"gib", 0x1p30}, {"tib", 0x1p40}};
-  Add(name, "BYTES", help, "from 1 to 2^50 bytes, as an integer or with a unit, such as 8GiB",
+  Add(name, "BYTES", help,
+      absl::StrCat("from ", min, " to ", max, " bytes, as an integer or with a unit, such as 8GiB"),
       [=](const std::string& value) {
         const size_t end = std::min(value.find_first_not_of("+0123456789. "), value.size());
         const std::string unit = absl::AsciiStrToLower(value.substr(end));
@@ -60,7 +62,7 @@ void Flags::Bytes(const std::string& name, int64_t* target, const std::string& h
           return false;
         if (unit.empty() && value.find('.') != std::string::npos) return false;
         bytes *= found->second;
-        if (bytes < 1 || bytes > 0x1p50) return false;
+        if (bytes < static_cast<double>(min) || bytes > static_cast<double>(max)) return false;
         *target = static_cast<int64_t>(bytes);
         return true;
       });

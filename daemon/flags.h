@@ -31,8 +31,9 @@ class Flags {
               const std::string& help);
   void Integer(const std::string& name, int64_t min, int64_t max, int64_t* target,
                const std::string& help);
-  // A count of bytes above 0, or a number with a unit, such as 8GiB or 1.5GB.
-  void Bytes(const std::string& name, int64_t* target, const std::string& help);
+  // A count of bytes, or a number with a unit, such as 8GiB or 1.5GB.
+  void Bytes(const std::string& name, int64_t min, int64_t max, int64_t* target,
+             const std::string& help);
   void Seconds(const std::string& name, absl::Duration* target, const std::string& help);
 
   // Answers --help and --version by ending the process.

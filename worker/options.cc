@@ -68,7 +68,7 @@ absl::Status ParseFlags(int argc, char** argv, RawFlags& raw, Options& options) 
                "Check all of the model's files but its weights, and exit.");
   flags.Integer("threads", 1, 1024, &raw.threads,
                 "On a CPU. Default: an equal share of the cores.");
-  flags.Bytes("memory-budget", &options.device.memory_budget,
+  flags.Bytes("memory-budget", 1, int64_t{1} << 50, &options.device.memory_budget,
               "Of the device's memory, such as 8GiB. Weights that do not fit are streamed from the "
               "host's. Default: an equal share of most of it.");
   flags.Text("ready-file", "PATH", &options.ready_file,

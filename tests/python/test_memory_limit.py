@@ -58,7 +58,7 @@ def memory_of(pid, field):
 
 
 def test_unfinished_requests_are_ended_and_the_service_goes_on(monkeypatch):
-    monkeypatch.setenv("RINGATTN_MAX_MEMORY", str(LIMIT))
+    monkeypatch.setenv("RINGATTN_MAX_MEMORY", f"{LIMIT // MIB}MiB")
     # AddressSanitizer would keep what is freed.
     prompt = "quarantine_size_mb=0:allocator_release_to_os_interval_ms=0"
     monkeypatch.setenv("ASAN_OPTIONS", f"{os.environ.get('ASAN_OPTIONS', '')}:{prompt}")
