@@ -14,6 +14,7 @@ from hosts import check
 PATH = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"
 TOKENS = {"client": "for-clients", "worker": "for-workers", "metrics": "for-scrapers"}
 MODEL = "/run/volume/model"
+CHECKOUT = Path(__file__).parents[2]
 
 
 def render(kubectl, folder):
@@ -101,7 +102,12 @@ class Pod:
         return ["setpriv", *user, "--clear-groups", "--no-new-privs", *words], env
 
     def start(self):
-        self.host.run("mount", "-t", "tmpfs", "volume", "/tmp")
+        # The checkout has the `ringattn` command, so it stays in sight even if it lies in /tmp.
+        script = """mkdir /run/checkout; mount --bind "$0" /run/checkout
+            mount -t tmpfs volume /tmp
+            [ -d "$0" ] || { mkdir -p "$0"; mount --bind /run/checkout "$0"; }
+            umount /run/checkout; rmdir /run/checkout"""
+        self.host.run("sh", "-ec", script, CHECKOUT)
         assert self.container["securityContext"]["readOnlyRootFilesystem"]
         self.host.run("mount", "-o", "remount,bind,ro", "/")
         words, env = self._as_container(self.container["command"] + self.container.get("args", []))
