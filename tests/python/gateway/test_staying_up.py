@@ -211,4 +211,5 @@ def test_bad_flags_are_named(keys, tmp_path):
     with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
         refused("--tei-grpc", f"127.0.0.1:{taken.getsockname()[1]}", cause="in use")
     assert_refused(run("serve", "--auto-truncate"), "need --http or --tei-grpc")
+    assert_refused(run("gateway", "--tei-grpc", "127.0.0.1:0", "--auto-truncate"), "needs --http")
     assert_refused(run("serve", "--model-name", "a"), "--model-name describes a model")

@@ -182,6 +182,8 @@ def test_a_classifier(tmp_path):
         assert front.result("/predict", {"inputs": ["a b", "c"]}) == pair
         assert front.result("/predict", {"inputs": [["a b"], ["a b", "c"]]}) == [one, pair]
         assert front.result("/", {"inputs": "a b", "parameters": {"top_k": 2}}) == [one[:2]]
+        both = {"inputs": "a", "raw_scores": False, "parameters": {"function_to_apply": "none"}}
+        assert "raw_scores is false, but" in front.call("/predict", both).body["error"]
         reply = call(front, "Predict/PredictPair", {"inputs": ["a b", "c"]})
         assert [{"score": each.score, "label": each.label} for each in reply.predictions] == pair
         status, body, _ = front.call("/rerank", {"query": "a", "texts": ["b"]})
@@ -222,6 +224,13 @@ def test_normalize_false_is_refused_where_it_would_skip_a_dense_layer(tmp_path):
         ("/decode", {"ids": [2**40]}, 422, "Validation", "outside the vocabulary"),
         ("/predict", {"inputs": ["a", "b", "c"]}, 422, "Validation", "one string or a pair"),
         ("/predict", {"inputs": "a"}, 424, "Backend", "is an embedding model, not a classifier"),
+        (
+            "/similarity",
+            {"inputs": {"source_sentence": "", "sentences": ["a"]}},
+            400,
+            "Empty",
+            "source_sentence is empty",
+        ),
         ("/rerank", {"query": "a", "texts": ["b"]}, 424, "Backend", "not a reranker"),
         ("/embed_sparse", {"inputs": "a"}, 424, "Backend", "sparse embeddings"),
     ],

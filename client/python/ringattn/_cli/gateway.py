@@ -111,6 +111,8 @@ def gateway(
             raise InvalidInputError("--server-tls-cert and --server-tls-key need --tls-ca")
         if front.http is None and front.tei_grpc is None:
             front.http = _DEFAULT_HTTP
+        if security.metrics_token_file and front.http is None:
+            console.log.warning("--metrics-token-file has no use without --http")
         settings = Settings(
             **vars(front) | vars(security),
             token_grace=token_grace,

@@ -52,6 +52,8 @@ def serve(
             front_end = Gateway(Settings(**vars(front) | vars(security), token_grace=grace))
         elif front.processes or front.auto_truncate:
             raise InvalidInputError("--processes and --auto-truncate need --http or --tei-grpc")
+        if security.metrics_token_file and metrics is None and front.http is None:
+            console.log.warning("--metrics-token-file has no use without --metrics or --http")
         flags = vars(checkpoint) | vars(ranks) | vars(security)
         with (
             LocalService(**flags, model_name=model_name, listen=listen, metrics=metrics) as service,

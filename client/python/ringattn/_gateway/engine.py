@@ -222,7 +222,7 @@ class Job:
         # Without a loaded tokenizer, cutting ids tries to load it again.
         weight = size + 16 * len(items) + _INLINE_SIZE * (not model.takes_text)
         held = 0
-        for group in groups(items) if weight > _LARGE_SIZE else [items]:
+        for group in groups(items, reading.prompt) if weight > _LARGE_SIZE else [items]:
             try:
                 await self.engine.compute(
                     weight, model.prepare, group, options, reading.side, sequences

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .._access import Tls
+from .._errors import InvalidInputError
 
 TOKEN_GRACE_SECONDS = 10.0  # As the coordinator's.
 
@@ -25,6 +26,10 @@ class Settings:
     insecure: bool = False
     server_token_file: Path | None = None
     server_tls: Tls | None = None
+
+    def __post_init__(self) -> None:
+        if self.auto_truncate and self.http is None:
+            raise InvalidInputError("--auto-truncate is for /v1/embeddings, so it needs --http")
 
 
 @dataclass(frozen=True, kw_only=True)

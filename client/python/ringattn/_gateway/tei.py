@@ -87,6 +87,8 @@ async def _similarity(job: Job, asked: Json) -> Iterable[bytes]:
     given = check_fields(asked["inputs"], _SENTENCES)
     reading = _reading(check_fields(asked.get("parameters", {}), _READING))
     operations.check_count("sentences", given["sentences"])
+    if not given["source_sentence"]:
+        raise RequestError(Fault.EMPTY, "source_sentence is empty")
     inputs = [*given["sentences"], given["source_sentence"]]  # So that errors count as users do.
     operations.check_filled(inputs)
     values = await operations.embed(job, inputs, reading, normalize=True)
@@ -123,7 +125,9 @@ async def _predict(job: Job, asked: Json) -> Iterable[bytes]:
         inputs = [_text_or_pair(given, "inputs")]
     operations.check_filled(inputs)
     options = check_fields(asked.get("parameters", {}), _CLASSIFYING)
-    raw = asked.get("raw_scores", False) or "function_to_apply" in options
+    raw = asked.get("raw_scores", "function_to_apply" in options)
+    if "function_to_apply" in options and not raw:
+        raise invalid("raw_scores is false, but function_to_apply asks for logits", "raw_scores")
     rows = await operations.predict(job, inputs, _reading(asked), raw)
     rows = [row[: options.get("top_k")] for row in rows]
     # huggingface_hub's client always sends parameters, and expects a list for each input.

@@ -33,7 +33,7 @@ class CorpusJob:
         self._tokenizer = client._current_tokenizer(Retry(client._channel, options.get("timeout")))
         self._options = self._tokenizer.tokenize_prefix(options)
         self._part = self._new_part()
-        self._tokenizer.prompt(self._options)  # A bad option is no input's fault.
+        self._tokenizer.check_prompt(self._options)  # A bad option is no input's fault.
         self.model, self.width = self._tokenizer.model, self._part.width
         self.inputs = self.sequences = self.tokens = self.rows = self.cuts = 0
         """`inputs` counts the skipped ones too."""
@@ -68,7 +68,7 @@ class CorpusJob:
             else:
                 self._add([item])  # To tell again why it is skipped.
         self._first_row, self._first_token = self.rows, self.tokens
-        for group in groups(items):
+        for group in groups(items, self._options.get("prompt")):
             self._add(group)
             if len(self._part.lengths) >= _PART_INPUTS or self._part.tokens >= _PART_TOKENS:
                 self._put_part_aside()

@@ -64,11 +64,11 @@ def _size(content: Input) -> int:
     return len(content) if isinstance(content, (str, list)) else 1
 
 
-def groups(items: Iterable[Item]) -> Iterator[list[Item]]:
-    group, size = [], 0
+def groups(items: Iterable[Item], prompt: str | None) -> Iterator[list[Item]]:
+    group, size, added = [], 0, _size(prompt or "")
     for item in items:
         group.append(item)
-        size += _size(item.content)
+        size += _size(item.content) + added
         if len(group) == _GROUP_ITEMS or size >= _GROUP_SIZE:
             yield group
             group, size = [], 0
@@ -201,7 +201,7 @@ class EncodeJob:
         self.rows = self.tokens = 0
         self._values = np.empty((0, self.width), np.float32)
         self._reports: list[Report] = []
-        for group in groups(items):
+        for group in groups(items, options.get("prompt")):
             self.add(tokenizer, group)
         self.tokenizing_seconds = time.monotonic() - start
 

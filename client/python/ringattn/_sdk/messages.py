@@ -1,6 +1,7 @@
 """Converts between the package's types and the messages of ringattn.v1."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from google.protobuf.internal.enum_type_wrapper import EnumTypeWrapper
@@ -58,6 +59,8 @@ def _to_sage(sage: Sage | None) -> pb.Sage | None:
 
 def to_execution(execution: Execution | None) -> pb.Execution:
     execution = execution or Execution()
+    if isinstance(execution, Mapping):
+        raise InvalidInputError("execution is a mapping, not a ringattn.Execution")
     if execution.cp_size == 0:  # On the wire, 0 would mean "choose".
         raise InvalidInputError("cp_size is 0, and must be at least 1")
     return build(

@@ -8,7 +8,7 @@ import functools
 import itertools
 import operator
 import threading
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Iterator, Mapping, Sequence, Set, Sized
 from typing import Any, Self
 
 import numpy as np
@@ -23,6 +23,7 @@ from .tokenizer_files import has_vocabulary
 _PROMPTS_OF_ANY_MODEL = {"query": "", "document": ""}
 
 _TEXT_OR_PAIR = str, Pair
+_NOT_IDS = bytes, bytearray, Set, Mapping  # Although they yield integers.
 
 _NamedSpan = tuple[str, int, int]
 
@@ -108,9 +109,11 @@ def _is_integer(value: Any) -> bool:
 def _id_list(item: Item) -> list[int]:
     values: Any = item.content.tolist() if isinstance(item.content, np.ndarray) else item.content
     if isinstance(values, list):
+        if values and isinstance(values[0], bool):  # A mask.
+            raise _not_ids(item)
         return values
     with contextlib.suppress(TypeError):
-        if not isinstance(values, bytes):  # Its bytes would pass for ids.
+        if not isinstance(values, _NOT_IDS):
             return list(map(operator.index, values))
     raise _not_ids(item)
 
@@ -198,6 +201,7 @@ class Tokenizer:
 
     def prepare(self, items: Sequence[Item], options: EncodeOptions) -> Iterator[Prepared]:
         """Any prefix has been through `tokenize_prefix`."""
+        self.check_prompt(options)
         for _, group in itertools.groupby(items, _is_pair):
             run = list(group)
             yield from self._suited_to(run, options)._prepare(run, options)
@@ -258,6 +262,20 @@ class Tokenizer:
                 "so it takes token ids and not text"
             )
         return TextTokenizer(self.model, self._files)
+
+    def check_prompt(self, options: EncodeOptions) -> None:
+        """One that fills the limit would have all inputs cut to the same tokens."""
+        prompt, prefix = self.prompt(options), options.get("prefix") or ()
+        is_asked_for = options.get("prompt") or options.get("prompt_name")
+        if not (prompt and is_asked_for and has_vocabulary(self._files)):
+            return
+        text = self._text_for(options).after_prefix() if prefix else self._text_for(options)
+        room = self.model.max_tokens - len(prefix)
+        if not text.leaves_room(prompt, room, bool(options.get("truncate"))):
+            raise InvalidInputError(
+                f"the prompt leaves no room for an input, within the {room} tokens that the two "
+                "may have. Shorten it, or raise the service's --max-tokens."
+            )
 
     def prompt(self, options: EncodeOptions) -> str:
         prompt, name = options.get("prompt"), options.get("prompt_name")
