@@ -199,3 +199,32 @@ def test_rows_are_not_lost_to_a_function_that_nobody_awaits(client):
 
     with pytest.raises(InvalidInputError, match="on_rows is an async function"):
         client.encode("a", on_rows=on_rows)
+
+
+@pytest.mark.parametrize(
+    "content", [bytearray(b"hello"), {101, 102}, {101: 1}, [True, False], np.ones(3, bool)]
+)
+def test_other_collections_of_integers_are_not_taken_for_ids(client, content):
+    with pytest.raises(InvalidInputError, match="not text or token ids"):
+        client.encode([content])
+
+
+def test_a_prompt_must_leave_room_for_the_text(client):
+    words = client.model().max_tokens - 3  # With [CLS] and [SEP], that leaves one token.
+    cats, law = client.encode(["cats a", "law a"], prompt="word " * words, truncate=True).values
+    assert not np.allclose(cats, law, atol=1e-4)
+    for count in words + 1, 10**6:
+        with pytest.raises(InvalidInputError, match="the prompt leaves no room"):
+            client.encode(["cats"], prompt="word " * count, truncate=True)
+    with pytest.raises(InvalidInputError, match="the prompt leaves no room"):
+        client.encode(["cats"], prompt="word " * words, prefix="word", truncate=True)
+
+
+def test_an_execution_that_is_a_mapping_is_named(client):
+    with pytest.raises(InvalidInputError, match="execution is a mapping"):
+        client.encode("a", execution={"cp_size": 2})
+
+
+def test_a_second_query_is_not_dropped(service):
+    reply = service.run("rerank", "--query", "a", "--query", "b", "--text", "c")
+    assert_refused(reply, "--query only once")

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from ringattn import InvalidInputError
+from ringattn._files import corpus
 from ringattn._files.corpus import read_corpus, read_ids
 from ringattn._files.text import read_text
 
@@ -40,6 +41,10 @@ SAVED = {
     "titled.csv": "A report,\n,\n" + table([" ID", "Text "], quoting=csv.QUOTE_ALL),
     "padded.csv": table(quoting=csv.QUOTE_ALL).replace('","', '", "'),
     "joined.csv": table(rows=ROWS[:2]) + "\n" + table(rows=ROWS[2:]),
+    "wrapped.csv": "Title\n"
+    + table(["id", "text", "Price\n(EUR, net, x)"], [(*r, 3) for r in ROWS]),
+    "commented.csv": "# made by hand, today\n" + table(),
+    "quoted_title.csv": '"Best" texts\n' + table(),
     "wider.csv": table(["", "text", "id", ""], [(0, text, key, "") for key, text in ROWS]),
 }
 
@@ -62,6 +67,27 @@ def test_a_single_column_keeps_its_commas_and_its_empty_texts(read):
     assert [item.content for item in read("a.csv", 'text\na, b\n""\n\n"c"')] == ["a, b", "", "c"]
 
 
+def test_only_a_space_outside_the_headers_quotes_is_padding(read):
+    (item,) = read("a.csv", '"note, short",text\nx, Paris')
+    assert item.content == " Paris"
+
+
+def test_spans_over_a_cells_line_breaks_get_one_warning(read, monkeypatch):
+    warnings = []
+    monkeypatch.setattr(corpus._log, "warning", lambda text, place: warnings.append(place))
+    rows = [("ab", "[[0, 1]]"), *[("a\r\nb", "[[0, 1]]")] * 2]
+    items = read("a.csv", table(["text", "parts"], rows), spans="parts")
+    assert [item.content for item in items] == ["ab", "a\nb", "a\nb"]
+    assert warnings == [items[1].label]
+
+
+def test_a_named_encoding_holds_for_parquet_bytes_and_for_ids(tmp_path):
+    (path := tmp_path / "a.parquet").write_bytes(parquet([{"text": "café".encode("cp1252")}]))
+    assert [item.content for item in read_corpus(path, "text", None, "cp1252")] == ["café"]
+    (path := tmp_path / "ids").write_text("[1, 2]", "cp500")
+    assert [item.content for item in read_ids(path, "cp500")] == [[1, 2]]
+
+
 def test_quotes_may_be_ordinary_characters(read):
     items = read("a", 'id\ttext\n1\t"a\n2\tb"\n', kind="raw-tsv")
     assert [item.content for item in items] == ['"a', 'b"']
@@ -80,6 +106,10 @@ def test_fields_are_joined_and_cells_hold_spans(read):
     [
         ("a.csv", "id,body\n1,a", "no 'text' columns among ['id', 'body']"),
         ("a.csv", "id,text,text\n1,a,b", "several 'text' columns"),
+        ("a.csv", "id,type,body\nid,text,a\n2,image,b", "among ['id', 'type', 'body']"),
+        ("a.csv", 'id,text,"notes\n1,a,b', "line 1: a quote is out of place"),
+        ("a.csv", 'id,text,"a\nb"\n1,c', "line 3: the header has 3 cells"),
+        ("a.tsv", 'text\tid\n"a\t1\nb"\t2\n', "--corpus-format raw-tsv"),
         ("a.csv", "id,text\n", "is empty"),
         ("a.csv", 'id,text\n1,"a\nb"\n2,c, d', "line 4: the header has 2 cells, and this row 3"),
         ("a.csv", 'id,text\n1,a\n2,"b\n3,c', "line 3: a quote is out of place"),

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 import threading
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from typer.testing import CliRunner
 import ringattn
 import scripted
 from harness import COMMAND, background, wait_for
-from ringattn._cli import app
+from ringattn._cli import app, console
 from ringattn._files import progress
 from ringattn._sdk import corpus, encode
 
@@ -218,3 +219,60 @@ def test_flags_that_cannot_be_obeyed_are_refused(fake, flags, cause):
     with pytest.raises(ringattn.InvalidInputError, match=cause):
         run(fake, *flags)
     assert [path.name for path in Path().iterdir()] == ["in.jsonl"]
+
+
+def test_a_link_does_not_leave_old_ids_beside_its_file(fake):
+    run(fake, "--id-field", "key", "-o", "v1.npy")
+    Path("latest.npy").symlink_to("v1.npy")
+    run(fake, "--skip-bad", "-o", "latest.npy")
+    assert json.loads(Path("latest.npy.meta.json").read_text())["ids"] == list(range(10))
+    assert not Path("v1.npy.meta.json").exists()
+
+
+def test_tokens_go_beside_an_array(fake):
+    run(fake, "--return-tokens", "--json", "-o", "out.npy")
+    about = json.loads(Path("out.npy.meta.json").read_text())
+    assert (about["token_ids"], about["token_offsets"]) == (list(range(10)), [[0, 0]] * 10)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--corpus", "-", "-o", "in.jsonl"],
+        ["--text", "a", "--token-file", "token", "-o", "token"],
+        ["--text", "a", "-o", "model.safetensors"],
+    ],
+)
+def test_no_file_that_the_command_reads_is_replaced(fake, flags):
+    for name in "token", "model.safetensors":
+        Path(name).write_text("precious")
+    before = Path(flags[-1]).read_bytes()
+    with Path("in.jsonl").open() as file:
+        command = [*COMMAND, "encode", "--model", ".", *flags]
+        reply = subprocess.run(command, stdin=file, capture_output=True, text=True)
+    assert (reply.returncode, "is also an input" in reply.stderr) == (2, True)
+    assert Path(flags[-1]).read_bytes() == before
+
+
+def test_the_output_is_written_although_the_standard_streams_are_closed(fake):
+    command = [*COMMAND, *arguments(fake, "--json", "-o", "out.npy")]
+    subprocess.run(["sh", "-c", '"$@" >&- 2>&-', "sh", *command], check=True)
+    assert np.load("out.npy").tolist() == VECTORS
+
+
+def test_an_unknown_encoding_is_not_skipped_as_a_bad_input(fake):
+    with pytest.raises(ringattn.InvalidInputError, match="unknown encoding 'bogus'"):
+        run(fake, "--skip-bad", "--encoding", "bogus")
+
+
+def test_a_files_name_cannot_add_a_line_to_the_log(fake):
+    command = [*COMMAND, *arguments(fake, "--skip-bad", "a\nwarning: b\x1b[2J")]
+    reply = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert r"cannot read a\nwarning: b\x1b[2J:" in reply.stderr.splitlines()[0]
+
+
+def test_a_name_that_a_spreadsheet_would_run_is_quoted():
+    plain = ["a=b", "-", "-12", "--text number 1", "007"]
+    assert list(map(console.cell, plain)) == plain
+    for name in "=1+1", "@SUM(1)", "+A1", "-1+1", " =1", "a\tb":
+        assert console.cell(name) == repr(name)

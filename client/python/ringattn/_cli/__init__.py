@@ -80,6 +80,9 @@ def _fail(message: object, exit_status: int) -> NoReturn:
 
 def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    for name in "stdout", "stderr":
+        if getattr(sys, name) is None:  # The shell has closed it.
+            setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_WRONLY), "w"))
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     console.log_to_stderr()

@@ -49,7 +49,7 @@ def attend(
     from .._sdk.attend import AttendJob
     from .._sdk.plugin import read_plugin_config
 
-    check_output(output, [source, plugin_config])
+    check_output(output, [source, plugin_config, *service.paths])
     attention = AttentionOptions(
         num_heads=num_heads,
         q_scaling=q_scaling,

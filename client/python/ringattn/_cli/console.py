@@ -5,6 +5,7 @@ import dataclasses
 import json
 import logging
 import os
+import re
 import signal
 import sys
 from collections.abc import Iterable, Iterator
@@ -13,6 +14,9 @@ from typing import NoReturn
 from .._types import OnProgress, Report, Stage
 
 log = logging.getLogger("ringattn")
+
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029]")
+_FORMULA = re.compile(r" *([=@]|[+-](?![\d.]*$|-text number \d+$))")
 
 
 class Interrupted(BaseException):
@@ -42,12 +46,22 @@ def exit_now(status: int) -> NoReturn:
     os._exit(status)
 
 
+def one_line(text: str) -> str:
+    """With line breaks and the terminal's control characters spelled out."""
+    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
+
+
+def cell(text: str) -> str:
+    """For tab-separated output. What a spreadsheet would split or run is put in quotes."""
+    return text if text.isprintable() and not _FORMULA.match(text) else repr(text)
+
+
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
         # A daemon's output must be drained even once nobody reads ours.
         with contextlib.suppress(OSError):
-            sys.stderr.write(f"{prefix}{record.getMessage()}\n")
+            sys.stderr.write(f"{prefix}{one_line(record.getMessage())}\n")
 
 
 def log_to_stderr() -> None:

@@ -141,12 +141,12 @@ def _run(
         )
     _check_flags(output, naming.kind_of(output) if output else None, run, given.id_field)
     for path in [output, sidecar_path(output), progress_path(output)] if output else []:
-        check_output(path, [*given.paths, *ids, *shared.paths])
+        check_output(path, [*given.paths, *ids, *shared.paths, *service.paths])
     if Path("-") in shared.paths and Path("-") in [*given.paths, *ids]:
         raise InvalidInputError("standard input cannot hold both the prefix and the inputs")
     settings["prefix"] = shared.read(given.encoding)
     on_unread = skipped.add_unread if run.skip_bad else None
-    id_files = (read_ids(path, on_unread) for path in ids)
+    id_files = (read_ids(path, given.encoding, on_unread) for path in ids)
     inputs = itertools.chain(given.read(spans_field, on_unread), *id_files)
     items = started(with_ids(inputs, skipped, by_name=given.has_names))
     needs_ids = given.has_names or run.skip_bad

@@ -12,7 +12,7 @@ from typer import Argument, Option
 from .._errors import InvalidInputError
 from .._files.corpus import Format, OnBad, corpus_format, format_of, read_corpus, read_id_array
 from .._files.fasta import looks_like_fasta, starts_as_fasta
-from .._files.text import read_text
+from .._files.text import check_encoding, read_text
 from .._types import EncodeOptions, Item, OnProgress
 from . import console
 
@@ -52,6 +52,10 @@ class Texts:
         str | None,
         Option(metavar="NAME", help="Of the files and corpora. By default it is detected."),
     ] = None
+
+    def __post_init__(self) -> None:
+        if self.encoding is not None:
+            check_encoding(self.encoding)  # A bad flag is no input's fault.
 
     @property
     def paths(self) -> list[Path]:

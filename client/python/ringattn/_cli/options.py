@@ -126,6 +126,11 @@ class Credentials:
     )
     tls_key: TlsKey = None
 
+    @property
+    def paths(self) -> list[Path | None]:
+        """The files that the command reads, which an output must not replace."""
+        return [self.token_file, self.tls_ca, self.tls_cert, self.tls_key]
+
     def access(self, server: str | None) -> Access:
         if self.tls_ca is None and (self.tls_cert or self.tls_key):
             raise InvalidInputError("--tls-cert and --tls-key need --tls-ca")
@@ -235,6 +240,13 @@ class ModelService(Checkpoint, Service):
     def __post_init__(self) -> None:
         if self.server is None and self.model is None:
             raise InvalidInputError("give --model to start ranks, or --server to call a service")
+
+    @property
+    def paths(self) -> list[Path | None]:
+        patterns = ["model", "model-*-of-*", "adapter_model", "*/model"] if self.model else []
+        folder = Path(self.model or "").expanduser()
+        weights = (path for name in patterns for path in folder.glob(f"{name}.safetensors"))
+        return [*super().paths, *weights]
 
     def is_weightless(self) -> bool:
         folder = Path(self.model).expanduser() if self.model and not self.server else None

@@ -23,7 +23,9 @@ def _pairs(query: str, documents: Iterable[Item], names: list[int | str]) -> Ite
 
 def rerank(
     *,
-    query: Annotated[str, Option(metavar="TEXT", help="What the documents are scored against.")],
+    queries: Annotated[
+        list[str], Option("--query", metavar="TEXT", help="What the documents are scored against.")
+    ],
     given: Texts,
     raw_scores: Annotated[
         bool, Option("--raw-scores", help="Give logits, without the checkpoint's activation.")
@@ -44,12 +46,14 @@ def rerank(
     from .._sdk.rerank import to_rerank_result
 
     how = execution.read()
+    if len(queries) > 1:
+        raise InvalidInputError("give --query only once")
     if not (given.paths or given.texts):
         raise InvalidInputError(
             "there is nothing to rerank: give --corpus, a FILE, --text or --jsonl"
         )
     names: list[int | str] = []
-    pairs = started(_pairs(query, given.read(), names))
+    pairs = started(_pairs(queries[0], given.read(), names))
     pooling: Pooling = "logits" if raw_scores else "scores"
     settings = reading.options(pooling=pooling, execution=how, timeout=timeout)
 
@@ -75,7 +79,6 @@ def rerank(
     rows = result.scores.reshape(len(names), -1)
     # With several labels no order is the best, so the inputs' stays.
     for index in (-rows[:, 0]).argsort(kind="stable") if job.width == 1 else range(len(names)):
-        name = names[index] if str(names[index]).isprintable() else repr(names[index])
-        print(*map(str, rows[index]), name, sep="\t")
+        print(*map(str, rows[index]), console.cell(str(names[index])), sep="\t")
     work = f"{console.counted(len(lengths), 'document')}, {console.counted(sum(lengths), 'token')}"
     console.print_summary(f"scored {work}", result.report)

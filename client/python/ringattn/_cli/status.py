@@ -24,7 +24,7 @@ def _describe_streaming(rank: Rank) -> str:
 def _print_table(server: str, service: Status) -> None:
     print(f"service    {server}, version {service.version}")
     print(f"ready      {'yes' if service.ready else 'no'}")
-    print(f"model      {service.model or 'none'}")
+    print(f"model      {console.one_line(service.model or 'none')}")
     if service.model_revision:
         print(f"revision   {service.model_revision}")
     print(f"transport  {service.transport}")

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import logging
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -18,8 +19,10 @@ Format = Literal["auto", "jsonl", "parquet", "csv", "tsv", "raw-tsv", "fasta"]
 OnBad = Callable[[InvalidInputError], None]
 """Gets the fault of each record that is left out. Without one, such a fault is raised."""
 
+_log = logging.getLogger("ringattn")
+
 _FORMATS: dict[str, Format] = {
-    **dict.fromkeys([".jsonl", ".ndjson"], "jsonl"),
+    **dict.fromkeys([".jsonl", ".ndjson", ".json"], "jsonl"),
     **dict.fromkeys([".parquet", ".pq"], "parquet"),
     **dict.fromkeys([".tsv", ".tab"], "tsv"),
     **dict.fromkeys([".fasta", ".fa", ".fas", ".fsa", ".mfa"], "fasta"),
@@ -91,11 +94,7 @@ def _field(place: str, record: object, name: str) -> object:
             f"{place}: there is no {name!r} field among {list(record)!r:.200}. "
             "--field, --id-field and --spans-field choose the fields."
         )
-    value = record[name]
-    if isinstance(value, bytes):  # Older Parquet writers do not mark their strings.
-        with contextlib.suppress(UnicodeError):
-            return value.decode()
-    return value
+    return record[name]
 
 
 def _content(place: str, record: object, fields: Sequence[str]) -> str | list[int]:
@@ -155,8 +154,10 @@ def _items(
         raise InvalidInputError(f"{path} is empty")
 
 
-def read_ids(path: Path, on_bad: OnBad | None = None) -> Iterator[Item]:
-    records = _read_json(path, None, _ARRAY_OF_ARRAYS)
+def read_ids(
+    path: Path, encoding: str | None = None, on_bad: OnBad | None = None
+) -> Iterator[Item]:
+    records = _read_json(path, encoding, _ARRAY_OF_ARRAYS)
     return _items(path, records, lambda place, record: Item(place, _ids(place, record)), on_bad)
 
 
@@ -199,7 +200,23 @@ def read_corpus(
         case "jsonl":
             records = _read_json(path, encoding, _ARRAY_OF_RECORDS)
         case "parquet":
-            records = read_parquet(path, wanted)
+            records = read_parquet(path, wanted, encoding)
         case table:
             records = read_delimited(path, table, wanted, encoding)
+            if spans_field is not None:
+                return _warning_of_line_breaks(_items(path, records, convert, on_bad))
     return _items(path, records, convert, on_bad)
+
+
+def _warning_of_line_breaks(items: Iterator[Item]) -> Iterator[Item]:
+    """A cell's CR LF is read as LF, and nothing tells which of the two its spans were made for."""
+    for item in items:
+        yield item
+        if item.spans and isinstance(item.content, str) and "\n" in item.content:
+            _log.warning(
+                "%s: spans count each line break in a cell as one character, even a CR LF. "
+                "JSON Lines and Parquet keep a text as it is.",
+                item.label,
+            )
+            break
+    yield from items

@@ -108,7 +108,7 @@ def write_embeddings(output: Path, progress: Progress, result: Embeddings) -> No
     if kind in ("safetensors", "npy") and result.needs_ids:
         lists["ids"] = result.ids()
     if kind == "npy":
-        lists |= {name: map(int, values) for name, values in result.integers.items()}
+        lists |= {name: values.tolist() for name, values in result.integers.items()}
     has_sidecar = bool(lists) or kind in ("npy", "jsonl")
     with contextlib.ExitStack() as stack:
         if has_sidecar:
@@ -128,6 +128,10 @@ def write_embeddings(output: Path, progress: Progress, result: Embeddings) -> No
             progress.draft.rename(Path(os.path.realpath(output)))
     if not has_sidecar:
         _remove_sidecar(sidecar_path(output))
+    if output.is_symlink():  # The file that it names may have been written by that name before.
+        other = sidecar_path(output.resolve())
+        if other.resolve() != sidecar_path(output).resolve():
+            _remove_sidecar(other)
 
 
 def _remove_sidecar(path: Path) -> None:

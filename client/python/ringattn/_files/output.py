@@ -12,7 +12,9 @@ from .._errors import Error, InvalidInputError
 
 
 def check_output(output: Path, inputs: Iterable[Path | None]) -> None:
-    if os.path.realpath(output) in (os.path.realpath(path) for path in inputs if path):
+    """Standard input, "-", may be a file too."""
+    names = ("/dev/stdin" if str(path) == "-" else path for path in inputs if path)
+    if os.path.realpath(output) in map(os.path.realpath, names):
         raise InvalidInputError(f"the output {output} is also an input")
 
 

@@ -1,5 +1,6 @@
 """Reads the wanted columns of a CSV, TSV or Parquet table, a row at a time."""
 
+import contextlib
 import csv
 import itertools
 import logging
@@ -45,25 +46,38 @@ def _columns(path: Path, names: Sequence[str], wanted: Sequence[str]) -> dict[st
     return columns
 
 
+def _stray_quote(place: str, detail: object, kind: str) -> InvalidInputError:
+    remedy = _RAW_TSV if kind == "tsv" else "A quote within a quoted cell must be doubled."
+    return InvalidInputError(f"{place}: a quote is out of place ({detail}). {remedy}")
+
+
 class _Header(NamedTuple):
     line: int
+    last_line: int
     names: list[str]
     dialect: dict[str, Any]
 
 
-def _header(number: int, line: str, kind: str) -> _Header:
-    """The line, as split by the separator that gives it the most names."""
+def _header(head: Sequence[str], number: int, kind: str) -> _Header | None:
+    """The row that starts at that line, as split by the separator that gives it the most names."""
+    unquoted = re.sub(r'"[^"]*"?', '""', head[number - 1])
     quoting = csv.QUOTE_NONE if kind == "raw-tsv" else csv.QUOTE_MINIMAL
     headers = []
-    for separator in {"csv": _SEPARATORS, "tsv": "\t" + _SEPARATORS, "raw-tsv": "\t"}[kind]:
-        padded = f"{separator} " in line
+    separators = {"csv": _SEPARATORS, "tsv": "\t" + _SEPARATORS, "raw-tsv": "\t"}[kind]
+    for separator in separators:
         dialect: dict[str, Any] = {
             "delimiter": separator,
             "quoting": quoting,
-            "skipinitialspace": padded,
+            "skipinitialspace": f"{separator} " in unquoted,
+            "strict": True,
         }
-        headers.append(_Header(number, next(csv.reader([line], **dialect)), dialect))
-    if kind != "csv" and len(headers[0].names) > 1:
+        reader = csv.reader((f"{line}\n" for line in head[number - 1 :]), **dialect)
+        with contextlib.suppress(csv.Error):
+            names = next(reader)
+            headers.append(_Header(number, number + reader.line_num - 1, names, dialect))
+    if len(headers) < len(separators) and all(len(header.names) == 1 for header in headers):
+        return None  # A quote is out of place.
+    if kind != "csv" and headers[0].dialect["delimiter"] == "\t" and len(headers[0].names) > 1:
         return headers[0]
     best = max(headers, key=lambda header: len(header.names))
     if len(best.names) == 1:  # A single column's commas need no quotes.
@@ -71,17 +85,29 @@ def _header(number: int, line: str, kind: str) -> _Header:
     return best
 
 
+def _is_title(above: _Header, row: _Header) -> bool:
+    """Otherwise both are rows of one table. A header's first cell may be empty, as in pandas."""
+    filled, needed = (sum(bool(name.strip()) for name in each.names[1:]) for each in (above, row))
+    is_comment = above.names[0].startswith("# ")
+    return is_comment or len(above.names) != len(row.names) or not 0 < needed <= filled
+
+
 def _find_header(path: Path, head: Sequence[str], kind: str, wanted: Sequence[str]) -> _Header:
-    candidates = [
-        _header(number, line, kind)
+    numbers = [
+        number
         for number, line in enumerate(head, 1)
         if line.strip(_SEPARATORS + " ") and not re.fullmatch(r'"?sep=."?', line)
     ]
-    if not candidates:
+    if not numbers:
         raise InvalidInputError(f"{path} is empty")
-    fitting = (each for each in candidates if all(_find(each.names, name) for name in wanted))
-    header = next(fitting, candidates[0])
-    if header is not candidates[0]:
+    rows = [row for number in numbers if (row := _header(head, number, kind))]
+    fitting = next((row for row in rows if all(_find(row.names, name) for name in wanted)), None)
+    if fitting is None:
+        if rows and rows[0].line == numbers[0]:
+            return rows[0]
+        raise _stray_quote(f"{path}, line {numbers[0]}", "in the header", kind)
+    header = next(row for row in rows if row is fitting or not _is_title(row, fitting))
+    if header.line != numbers[0]:
         _log.warning(
             "%s: line %d is taken for the header, and those above it are left out",
             path,
@@ -100,22 +126,19 @@ def read_delimited(
     header = _find_header(path, head, kind, wanted)
     columns = _columns(path, header.names, wanted)
     width = max(index for index, name in enumerate(header.names, 1) if name.strip())
-    body = (f"{line}\n" for line in itertools.chain(head[header.line :], lines))
-    reader = csv.reader(body, strict=True, **header.dialect)
+    body = (f"{line}\n" for line in itertools.chain(head[header.last_line :], lines))
+    reader = csv.reader(body, **header.dialect)
     tabbed = header.dialect["delimiter"] == "\t"
     while True:
-        place = f"{path}, line {header.line + reader.line_num + 1}"
+        place = f"{path}, line {header.last_line + reader.line_num + 1}"
         # A stray quote swallows the rows after it, so it is more than one bad record.
         try:
             if (cells := next(reader, None)) is None:
                 return
-            if tabbed and any("\n" in cell and "\t" in cell.partition("\n")[2] for cell in cells):
+            if tabbed and any("\n" in cell and "\t" in cell for cell in cells):
                 raise csv.Error("a quoted cell holds what look like more rows")
         except csv.Error as error:
-            remedy = _RAW_TSV if kind == "tsv" else "A quote within a quoted cell must be doubled."
-            raise InvalidInputError(
-                f"{place}: a quote is out of place ({error}). {remedy}"
-            ) from None
+            raise _stray_quote(place, error, kind) from None
         is_blank = not any(map(str.strip, cells)) and (cells != [""] or width > 1)  # "" is a text.
         if is_blank or (width > 1 and cells == header.names):  # As in files joined with `cat`.
             continue
@@ -129,7 +152,15 @@ def read_delimited(
             yield place, {name: cells[index] for name, index in columns.items()}
 
 
-def read_parquet(path: Path, wanted: Sequence[str]) -> Iterator[Record]:
+def _decoded(value: object, encoding: str | None) -> object:
+    """Older Parquet writers do not mark their strings."""
+    if isinstance(value, bytes):
+        with contextlib.suppress(UnicodeError):
+            return value.decode(encoding or "utf-8")
+    return value
+
+
+def read_parquet(path: Path, wanted: Sequence[str], encoding: str | None) -> Iterator[Record]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -147,7 +178,9 @@ def read_parquet(path: Path, wanted: Sequence[str]) -> Iterator[Record]:
             chosen = list(dict.fromkeys(columns.values()))
             for batch in file.iter_batches(_BATCH_ROWS, columns=chosen, use_threads=False):
                 for row in batch.to_pylist():
-                    record = {name: row[column] for name, column in columns.items()}
+                    record = {
+                        name: _decoded(row[column], encoding) for name, column in columns.items()
+                    }
                     yield f"{path}, row {next(numbers)}", record
     except InvalidInputError:
         raise

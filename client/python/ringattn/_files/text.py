@@ -64,6 +64,13 @@ def _detect(path: Path, sample: bytes) -> str:
     return encoding
 
 
+def check_encoding(name: str) -> None:
+    try:
+        "".encode(name)  # Refuses "hex" and the like too.
+    except LookupError:
+        raise InvalidInputError(f"unknown encoding {name!r}") from None
+
+
 def _decode(path: Path, file: io.BufferedReader, encoding: str | None) -> Iterator[str]:
     """The text, a block at a time. The first block that is more than ASCII tells its encoding."""
     line, block = 1, file.read(_BLOCK_BYTES)
@@ -74,15 +81,13 @@ def _decode(path: Path, file: io.BufferedReader, encoding: str | None) -> Iterat
         return
     block += file.read(_BLOCK_BYTES)  # Its only telling character may lie across its end.
     encoding = encoding or _detect(path, block)
+    check_encoding(encoding)
     try:
-        "".encode(encoding)  # Refuses "hex" and the like too.
         decoder = codecs.getincrementaldecoder(encoding)()
         while block:
             yield (text := decoder.decode(block))
             line, block = line + text.count("\n"), file.read(_BLOCK_BYTES)
         yield decoder.decode(b"", final=True)
-    except LookupError:
-        raise InvalidInputError(f"unknown encoding {encoding!r}") from None
     except UnicodeDecodeError as error:
         line += error.object[: error.start].decode(error.encoding, "ignore").count("\n")
         fault = f"byte 0x{error.object[error.start]:02x} is not valid {encoding.upper()}"
