@@ -86,7 +86,14 @@ struct FarBias {
     const int radius = scoring.radius;
     const float* table =
         static_cast<const float*>(scoring.table) + int64_t{head} * (2 * radius + 1);
-    return {__ldg(table) * kLog2E, __ldg(table + 2 * radius) * kLog2E, radius};
+    const float before = __ldg(table) * kLog2E;
+    const float after = __ldg(table + 2 * radius) * kLog2E;
+    return {before, after, SwampsScores(before) | SwampsScores(after) ? INT_MAX : radius};
+  }
+
+  // Such a shift would round the scores out of the softmax's reference, but not out of its weights.
+  __device__ static bool SwampsScores(float shift) {
+    return isfinite(shift) & (fabsf(shift) > 0x1p20F);
   }
 };
 
@@ -210,7 +217,11 @@ __device__ inline Affine Adjust(const Scoring& scoring, const ScoreTile& tile, f
   } else {
     AddDenseBias<__nv_bfloat16, Keys>(scoring, tile, factor, scores);
   }
-  return {kLog2E, 0};
+  // A bias may be huge, such as -1e9. If this product were fused into the softmax's subtraction,
+  // the largest score would not cancel exactly, and its weight could overflow.
+#pragma unroll
+  for (int i = 0; i < N; ++i) scores[i] = __fmul_rn(scores[i], kLog2E);
+  return {1, 0};
 }
 
 // Whether a tile's scores need Adjust, given that the problem's do.

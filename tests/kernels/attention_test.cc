@@ -126,6 +126,22 @@ TEST_P(AttentionKernel, CapAndBiases) {
   }
 }
 
+TEST_P(AttentionKernel, AHugeBiasHidesWholeTilesAtEitherEnd) {
+  constexpr int kTokens = 600;
+  for (const DType dtype : {DType::kF16, DType::kBF16}) {
+    for (const float hidden : {-1e9F, -1e10F, -1e30F, -INFINITY}) {
+      SCOPED_TRACE(hidden);
+      AttentionSpec spec = Spec(dtype, 64, {kTokens});
+      spec.dense_bias = DenseBias{DType::kF32, kTokens, kTokens};
+      Inputs inputs = RandomInputs(spec, 4);
+      for (size_t i = 0; i < inputs.dense_bias.size(); ++i) {
+        if (i % kTokens < 260 || i % kTokens >= 380) inputs.dense_bias[i] = hidden;
+      }
+      Check(spec, inputs);
+    }
+  }
+}
+
 TEST_P(AttentionKernel, ScoresThatKeepRising) {
   const AttentionSpec spec = Spec(DType::kF16, 64, {1024});
   Inputs inputs = RandomInputs(spec, 2);

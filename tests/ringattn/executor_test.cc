@@ -23,6 +23,11 @@ TEST(Executor, RandomJobsMatchTheReferenceOverGloo) {
   ExpectCorrectSweep(*cluster, KernelKind::kCpu, 0, 200);
 }
 
+TEST(Executor, AHugeBiasHidesFarKeys) {
+  ASSERT_OK_AND_ASSIGN(const auto cluster, GlooCluster(3));
+  ExpectCorrectSweep(*cluster, KernelKind::kCpu, 0, 3, HiddenBucketsJob);
+}
+
 TEST(Executor, SendersKnowWhereTheirBytesLand) {
   ASSERT_OK_AND_ASSIGN(const auto cluster, Cluster::Create(DeviceKind::kCpu, kMaxRanks, {}));
   ExpectCorrectSweep(*cluster, KernelKind::kCpu, 200, 80);

@@ -211,6 +211,19 @@ Job RandomSageJob(uint64_t seed) {
   return job;
 }
 
+Job HiddenBucketsJob(uint64_t index) {
+  constexpr float kHidden = -1e9F;
+  const AttentionSpec spec = {.dtype = DType::kF16,
+                              .heads = 1,
+                              .head_size = 64,
+                              .lengths = {900},
+                              .kv_lengths = {900},
+                              .q_scaling = 0.25};
+  Job job = {spec, static_cast<int>(index) + 1};
+  job.spec.bucketed_bias = {8, 16, {0, 0, 0, kHidden, 0, 0, 0, kHidden}};
+  return job;
+}
+
 Job EmptyJob(uint64_t index) {
   constexpr Strategy kStrategies[] = {Strategy::kRing, Strategy::kUlysses, Strategy::kHybrid};
   constexpr std::pair<int64_t, int64_t> kShapes[] = {{1, 1}, {1, 50}, {50, 1},

@@ -43,6 +43,9 @@ Job RandomContextJob(uint64_t seed);
 // The same in 8 bits, on values of every kind.
 Job RandomSageJob(uint64_t seed);
 
+// On index + 1 ranks, with large scores and a T5 bias that hides all far keys with -1e9.
+Job HiddenBucketsJob(uint64_t index);
+
 // Either kind as a framework runs it: in chunks of heads, on lent memory, and mostly on uneven
 // shards of its own.
 Job RandomCallersJob(uint64_t seed);
