@@ -92,9 +92,7 @@ struct FarBias {
   }
 
   // Such a shift would round the scores out of the softmax's reference, but not out of its weights.
-  __device__ static bool SwampsScores(float shift) {
-    return isfinite(shift) & (fabsf(shift) > 0x1p20F);
-  }
+  __device__ static bool SwampsScores(float shift) { return fabsf(shift) > 0x1p20F; }
 };
 
 // Some queries, in whole warps, against one tile of keys.

@@ -25,7 +25,7 @@ TEST_P(GpuExecutor, MaskedJobsMatchTheReference) { Sweep(GetParam(), 90, RandomM
 
 TEST_P(GpuExecutor, RandomContextsMatchTheReference) { Sweep(GetParam(), 40, RandomContextJob); }
 
-TEST_P(GpuExecutor, AHugeBiasHidesFarKeys) { Sweep(GetParam(), 3, HiddenBucketsJob); }
+TEST_P(GpuExecutor, AHugeBiasHidesFarKeys) { Sweep(GetParam(), 6, HiddenBucketsJob); }
 
 // Every block takes many tiles in quick succession, each with very few keys.
 TEST(GpuHopper, ManyShortSequencesMatchTheReference) {

@@ -25,7 +25,7 @@ TEST(Executor, RandomJobsMatchTheReferenceOverGloo) {
 
 TEST(Executor, AHugeBiasHidesFarKeys) {
   ASSERT_OK_AND_ASSIGN(const auto cluster, GlooCluster(3));
-  ExpectCorrectSweep(*cluster, KernelKind::kCpu, 0, 3, HiddenBucketsJob);
+  ExpectCorrectSweep(*cluster, KernelKind::kCpu, 0, 6, HiddenBucketsJob);
 }
 
 TEST(Executor, SendersKnowWhereTheirBytesLand) {

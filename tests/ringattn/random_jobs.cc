@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <random>
 #include <utility>
 
@@ -212,15 +213,15 @@ Job RandomSageJob(uint64_t seed) {
 }
 
 Job HiddenBucketsJob(uint64_t index) {
-  constexpr float kHidden = -1e9F;
+  const float hidden = index % 2 == 0 ? -1e9F : std::numeric_limits<float>::lowest();
   const AttentionSpec spec = {.dtype = DType::kF16,
                               .heads = 1,
                               .head_size = 64,
                               .lengths = {900},
                               .kv_lengths = {900},
                               .q_scaling = 0.25};
-  Job job = {spec, static_cast<int>(index) + 1};
-  job.spec.bucketed_bias = {8, 16, {0, 0, 0, kHidden, 0, 0, 0, kHidden}};
+  Job job = {spec, static_cast<int>(index / 2) + 1};
+  job.spec.bucketed_bias = {8, 16, {0, 0, 0, hidden, 0, 0, 0, hidden}};
   return job;
 }
 

@@ -43,7 +43,7 @@ Job RandomContextJob(uint64_t seed);
 // The same in 8 bits, on values of every kind.
 Job RandomSageJob(uint64_t seed);
 
-// On index + 1 ranks, with large scores and a T5 bias that hides all far keys with -1e9.
+// On index / 2 + 1 ranks, with large scores and a huge T5 bias that hides all far keys.
 Job HiddenBucketsJob(uint64_t index);
 
 // Either kind as a framework runs it: in chunks of heads, on lent memory, and mostly on uneven
