@@ -43,6 +43,10 @@ SAVED = {
     "joined.csv": table(rows=ROWS[:2]) + "\n" + table(rows=ROWS[2:]),
     "wrapped.csv": "Title\n"
     + table(["id", "text", "Price\n(EUR, net, x)"], [(*r, 3) for r in ROWS]),
+    "exported.csv": "Exported,2024-01-01\n\n" + table(),
+    "dated.csv": "Reviews, March 2024\n" + table(),
+    "dated.tsv": "Reviews,March\n#version\t2\n" + table(delimiter="\t"),
+    "spaced.csv": '"id","text" \n' + table().partition("\n")[2],
     "commented.csv": "# made by hand, today\n" + table(),
     "quoted_title.csv": '"Best" texts\n' + table(),
     "wider.csv": table(["", "text", "id", ""], [(0, text, key, "") for key, text in ROWS]),
@@ -81,11 +85,13 @@ def test_spans_over_a_cells_line_breaks_get_one_warning(read, monkeypatch):
     assert warnings == [items[1].label]
 
 
-def test_a_named_encoding_holds_for_parquet_bytes_and_for_ids(tmp_path):
+def test_a_named_encoding_holds_for_parquet_bytes(tmp_path):
     (path := tmp_path / "a.parquet").write_bytes(parquet([{"text": "café".encode("cp1252")}]))
     assert [item.content for item in read_corpus(path, "text", None, "cp1252")] == ["café"]
-    (path := tmp_path / "ids").write_text("[1, 2]", "cp500")
-    assert [item.content for item in read_ids(path, "cp500")] == [[1, 2]]
+
+
+def test_a_quoted_cell_may_begin_with_a_tab(read):
+    assert read("a.tsv", 'id\ttext\n1\t"\ta\nb"')[0].content == "\ta\nb"
 
 
 def test_quotes_may_be_ordinary_characters(read):

@@ -1,6 +1,7 @@
 """`ringattn encode` on a corpus: its outputs, bad records, and resuming."""
 
 import json
+import logging
 import shutil
 import subprocess
 import threading
@@ -269,6 +270,15 @@ def test_a_files_name_cannot_add_a_line_to_the_log(fake):
     command = [*COMMAND, *arguments(fake, "--skip-bad", "a\nwarning: b\x1b[2J")]
     reply = subprocess.run(command, capture_output=True, text=True, check=True)
     assert r"cannot read a\nwarning: b\x1b[2J:" in reply.stderr.splitlines()[0]
+
+
+def test_a_logged_traceback_is_indented(capsys):
+    error = ValueError("a\nwarning: b")
+    record = logging.makeLogRecord(
+        {"msg": "failed:", "levelno": logging.WARNING, "exc_info": (ValueError, error, None)}
+    )
+    console._Handler().emit(record)
+    assert capsys.readouterr().err == "warning: failed:\n  ValueError: a\n  warning: b\n"
 
 
 def test_a_name_that_a_spreadsheet_would_run_is_quoted():

@@ -54,6 +54,7 @@ def test_a_cut_takes_from_the_longer_text(side, tmp_path):
     tiny.save_model(tmp_path, "bert", "SequenceClassification", num_labels=3)
     tiny.save_wordpiece(tmp_path, truncation_side=side, model_max_length=24)
     assert_same_scores(tmp_path, query="A query of fair length", prompt="q: ")
+    assert_same_scores(tmp_path, prompt="q: " * 40)
 
 
 def test_the_checkpoint_names_its_activation_and_labels(tmp_path):
@@ -90,6 +91,11 @@ def test_a_language_model_answers_yes_or_no(saved, tmp_path):
     if saved:
         cross_encoder(tmp_path).save(str(tmp_path), create_model_card=False)
     assert_same_scores(tmp_path, prompt="Be fair.")
+    with (
+        tiny.serve(tmp_path) as client,
+        pytest.raises(ringattn.InvalidInputError, match="leaves no room"),
+    ):
+        client.rerank(QUERY, DOCUMENTS, prompt="Be fair. " * 40, truncate=True)
 
 
 def test_qwen3_reranker_gets_the_question_of_its_model_card(tmp_path):

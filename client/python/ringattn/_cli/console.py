@@ -59,9 +59,13 @@ def cell(text: str) -> str:
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        lines = [f"{prefix}{record.getMessage()}"]
+        if record.exc_info:
+            trace = logging.Formatter().formatException(record.exc_info)
+            lines += [f"  {line}" for line in trace.split("\n")]
         # A daemon's output must be drained even once nobody reads ours.
         with contextlib.suppress(OSError):
-            sys.stderr.write(f"{prefix}{one_line(record.getMessage())}\n")
+            sys.stderr.write("".join(f"{one_line(line)}\n" for line in lines))
 
 
 def log_to_stderr() -> None:

@@ -146,7 +146,7 @@ def _run(
         raise InvalidInputError("standard input cannot hold both the prefix and the inputs")
     settings["prefix"] = shared.read(given.encoding)
     on_unread = skipped.add_unread if run.skip_bad else None
-    id_files = (read_ids(path, given.encoding, on_unread) for path in ids)
+    id_files = (read_ids(path, on_unread) for path in ids)
     inputs = itertools.chain(given.read(spans_field, on_unread), *id_files)
     items = started(with_ids(inputs, skipped, by_name=given.has_names))
     needs_ids = given.has_names or run.skip_bad

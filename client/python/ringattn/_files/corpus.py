@@ -154,10 +154,8 @@ def _items(
         raise InvalidInputError(f"{path} is empty")
 
 
-def read_ids(
-    path: Path, encoding: str | None = None, on_bad: OnBad | None = None
-) -> Iterator[Item]:
-    records = _read_json(path, encoding, _ARRAY_OF_ARRAYS)
+def read_ids(path: Path, on_bad: OnBad | None = None) -> Iterator[Item]:
+    records = _read_json(path, None, _ARRAY_OF_ARRAYS)
     return _items(path, records, lambda place, record: Item(place, _ids(place, record)), on_bad)
 
 

@@ -60,7 +60,10 @@ class _Header(NamedTuple):
 
 def _header(head: Sequence[str], number: int, kind: str) -> _Header | None:
     """The row that starts at that line, as split by the separator that gives it the most names."""
-    unquoted = re.sub(r'"[^"]*"?', '""', head[number - 1])
+    line = head[number - 1]
+    unquoted = re.sub(r'"[^"]*"?', '""', line)
+    goes_on = line.count('"') % 2 == 1  # A name may hold a line break.
+    lines = [f"{each}\n" for each in head[number - 1 :]] if goes_on else [line]
     quoting = csv.QUOTE_NONE if kind == "raw-tsv" else csv.QUOTE_MINIMAL
     headers = []
     separators = {"csv": _SEPARATORS, "tsv": "\t" + _SEPARATORS, "raw-tsv": "\t"}[kind]
@@ -69,9 +72,8 @@ def _header(head: Sequence[str], number: int, kind: str) -> _Header | None:
             "delimiter": separator,
             "quoting": quoting,
             "skipinitialspace": f"{separator} " in unquoted,
-            "strict": True,
         }
-        reader = csv.reader((f"{line}\n" for line in head[number - 1 :]), **dialect)
+        reader = csv.reader(lines, strict=goes_on, **dialect)
         with contextlib.suppress(csv.Error):
             names = next(reader)
             headers.append(_Header(number, number + reader.line_num - 1, names, dialect))
@@ -88,8 +90,9 @@ def _header(head: Sequence[str], number: int, kind: str) -> _Header | None:
 def _is_title(above: _Header, row: _Header) -> bool:
     """Otherwise both are rows of one table. A header's first cell may be empty, as in pandas."""
     filled, needed = (sum(bool(name.strip()) for name in each.names[1:]) for each in (above, row))
-    is_comment = above.names[0].startswith("# ")
-    return is_comment or len(above.names) != len(row.names) or not 0 < needed <= filled
+    is_comment = re.match(r"#.", above.names[0]) is not None
+    is_alike = above.dialect == row.dialect and len(above.names) == len(row.names)
+    return is_comment or not is_alike or not 0 < needed <= filled
 
 
 def _find_header(path: Path, head: Sequence[str], kind: str, wanted: Sequence[str]) -> _Header:
@@ -106,7 +109,9 @@ def _find_header(path: Path, head: Sequence[str], kind: str, wanted: Sequence[st
         if rows and rows[0].line == numbers[0]:
             return rows[0]
         raise _stray_quote(f"{path}, line {numbers[0]}", "in the header", kind)
-    header = next(row for row in rows if row is fitting or not _is_title(row, fitting))
+    gap = max(set(range(fitting.line)) - set(numbers))  # All above an empty row are titles.
+    below = (row for row in rows if row.line > gap)
+    header = next(row for row in below if row is fitting or not _is_title(row, fitting))
     if header.line != numbers[0]:
         _log.warning(
             "%s: line %d is taken for the header, and those above it are left out",
@@ -114,6 +119,14 @@ def _find_header(path: Path, head: Sequence[str], kind: str, wanted: Sequence[st
             header.line,
         )
     return header
+
+
+def _holds_rows(cells: Sequence[str]) -> bool:
+    """Whether a TSV cell has a line break, and a tab where the rows around it would have one."""
+    if not cells:
+        return False
+    *others, last = cells
+    return "\t" in last.partition("\n")[2] or any("\n" in cell and "\t" in cell for cell in others)
 
 
 def read_delimited(
@@ -127,7 +140,7 @@ def read_delimited(
     columns = _columns(path, header.names, wanted)
     width = max(index for index, name in enumerate(header.names, 1) if name.strip())
     body = (f"{line}\n" for line in itertools.chain(head[header.last_line :], lines))
-    reader = csv.reader(body, **header.dialect)
+    reader = csv.reader(body, strict=True, **header.dialect)
     tabbed = header.dialect["delimiter"] == "\t"
     while True:
         place = f"{path}, line {header.last_line + reader.line_num + 1}"
@@ -135,7 +148,7 @@ def read_delimited(
         try:
             if (cells := next(reader, None)) is None:
                 return
-            if tabbed and any("\n" in cell and "\t" in cell for cell in cells):
+            if tabbed and _holds_rows(cells):
                 raise csv.Error("a quoted cell holds what look like more rows")
         except csv.Error as error:
             raise _stray_quote(place, error, kind) from None

@@ -6,7 +6,6 @@ import logging
 import math
 import socket
 import time
-import traceback
 from collections.abc import Iterable, Iterator
 
 from aiohttp import web
@@ -155,7 +154,7 @@ class HttpServer:
             except ConnectionError:
                 raise asyncio.CancelledError from None
             except Exception:
-                _log.warning("%s failed:\n%s", route and route.path, traceback.format_exc())
+                _log.warning("%s failed:", route and route.path, exc_info=True)
                 response = _refusal(api, RequestError(Fault.FAILED, "see the gateway's log"))
             if self._draining:
                 response.force_close()

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import math
 import time
-import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, NoReturn
 
@@ -260,7 +259,7 @@ class _Method:
             raise
         except Exception:
             status = grpc.StatusCode.INTERNAL
-            _log.warning("%s failed:\n%s", self._route, traceback.format_exc())
+            _log.warning("%s failed:", self._route, exc_info=True)
             raise RequestError(Fault.FAILED, "see the gateway's log") from None
         finally:
             metrics.count_request(self._route, status.name, time.perf_counter() - start)

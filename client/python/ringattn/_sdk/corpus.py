@@ -33,7 +33,8 @@ class CorpusJob:
         self._tokenizer = client._current_tokenizer(Retry(client._channel, options.get("timeout")))
         self._options = self._tokenizer.tokenize_prefix(options)
         self._part = self._new_part()
-        self._tokenizer.check_prompt(self._options)  # A bad option is no input's fault.
+        if on_bad is not None:  # A bad option is no input's fault.
+            self._tokenizer.check_prompt(self._options, paired=False)
         self.model, self.width = self._tokenizer.model, self._part.width
         self.inputs = self.sequences = self.tokens = self.rows = self.cuts = 0
         """`inputs` counts the skipped ones too."""

@@ -161,13 +161,14 @@ class TextTokenizer:
         shared = itertools.takewhile(lambda ids: ids[0] == ids[1], zip(one, other, strict=False))
         return [], [token for token, _ in shared][::-1]
 
-    def leaves_room(self, prompt: str, tokens: int, cutting: bool) -> bool:
+    def leaves_room(self, prompt: str, tokens: int, paired: bool, cutting: bool) -> bool:
         """Whether a sequence of so many tokens holds any of the text after this prompt."""
         if len(self._part(prompt)) < len(prompt):
             return False
-        if cutting and self.rules.cuts_left:
-            return True
-        return len(self._encode([[self.render("", prompt)]], False)[0]) < tokens
+        if cutting and (self.rules.cuts_left or (paired and self._chat is None)):
+            return True  # The cut shortens the prompt.
+        texts, _, _ = self._frame([""] * (1 + paired), prompt, False)
+        return len(self._encode([texts], False)[0]) < tokens
 
     def count_prompt(self, prompt: str) -> int:
         """The leading tokens that sentence-transformers leaves out of pooling, if it is to."""

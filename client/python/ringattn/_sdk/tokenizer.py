@@ -201,8 +201,8 @@ class Tokenizer:
 
     def prepare(self, items: Sequence[Item], options: EncodeOptions) -> Iterator[Prepared]:
         """Any prefix has been through `tokenize_prefix`."""
-        self.check_prompt(options)
-        for _, group in itertools.groupby(items, _is_pair):
+        for paired, group in itertools.groupby(items, _is_pair):
+            self.check_prompt(options, paired)
             run = list(group)
             yield from self._suited_to(run, options)._prepare(run, options)
 
@@ -263,15 +263,16 @@ class Tokenizer:
             )
         return TextTokenizer(self.model, self._files)
 
-    def check_prompt(self, options: EncodeOptions) -> None:
+    def check_prompt(self, options: EncodeOptions, paired: bool) -> None:
         """One that fills the limit would have all inputs cut to the same tokens."""
         prompt, prefix = self.prompt(options), options.get("prefix") or ()
         is_asked_for = options.get("prompt") or options.get("prompt_name")
         if not (prompt and is_asked_for and has_vocabulary(self._files)):
             return
-        text = self._text_for(options).after_prefix() if prefix else self._text_for(options)
+        text = self._text_for(options)
+        text = text.for_pairs() if paired else text.after_prefix() if prefix else text
         room = self.model.max_tokens - len(prefix)
-        if not text.leaves_room(prompt, room, bool(options.get("truncate"))):
+        if not text.leaves_room(prompt, room, paired, bool(options.get("truncate"))):
             raise InvalidInputError(
                 f"the prompt leaves no room for an input, within the {room} tokens that the two "
                 "may have. Shorten it, or raise the service's --max-tokens."
