@@ -203,6 +203,11 @@ def _one_bad_rank(group, device):
             rt.attention(**good | (bad if group.rank() == 1 else {}))
         assert torch.equal(rt.attention(**good), want)
 
+    nested = torch.nested.nested_tensor(list(q), layout=torch.jagged)
+    with pytest.raises((NotImplementedError, ringattn.Error), match=r"ringattn.attention"):
+        rt.attention(**good | ({"q": nested} if group.rank() == 1 else {}))
+    assert torch.equal(rt.attention(**good), want)
+
     with pytest.raises(ringattn.InvalidInputError, match="softcap is -1"):
         rt.attention(**good, softcap=-1)
     bounds = torch.tensor([0, 9 - group.rank()])

@@ -180,6 +180,32 @@ def test_no_gradient_is_dropped():
         rt.attention(torch.autograd.forward_ad.make_dual(q, q), k, v)
 
 
+@pytest.mark.parametrize("transform", [torch.func.grad, torch.func.jacrev, torch.func.jacfwd])
+def test_no_transform_gets_a_derivative_of_zero(transform):
+    with torch.enable_grad(), pytest.raises(ringattn.InvalidInputError, match="needs a gradient"):
+        transform(lambda x: rt.attention(x, x, x).sum())(torch.ones(1, 8, 2, 4))
+
+
+def test_autocast_leaves_float64_alone():
+    q = torch.ones(1, 8, 2, 4, dtype=torch.float64)
+    with torch.autocast("cpu"), pytest.raises(ringattn.InvalidInputError, match="float64"):
+        rt.attention(q, q, q)
+
+
+def test_a_loaders_forked_worker_keeps_to_its_one_thread():
+    python("""
+import torch, ringattn.torch as rt
+torch.set_num_threads(2)
+q = torch.randn(1, 1024, 4, 32)
+want = rt.attention(q, q, q)
+(got,) = torch.utils.data.DataLoader(
+    [q], num_workers=1, timeout=60, collate_fn=lambda xs: rt.attention(*xs * 3),
+    multiprocessing_context="fork",
+)
+assert torch.equal(got, want)
+""")
+
+
 def test_opcheck(device):
     q, k, v = random_qkv(device, 2, 20, 30, kv_heads=3)
     operator = torch.ops.ringattn.attention.default

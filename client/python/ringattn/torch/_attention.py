@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.autograd import forward_ad
 from torch.nn.attention.flex_attention import BlockMask
 
-from .._errors import InvalidInputError
+from .._errors import Error, InvalidInputError
 from . import _block_mask
 from ._call import UNBOUNDED, describe
 from ._job import Options
@@ -185,12 +185,20 @@ _TYPES: dict[str, tuple[tuple[type, ...], str]] = {
 
 def _attend(tensors: dict[str, Any], group: "ProcessGroup | None", **given: Any) -> Any:
     group = several(group)
+    if group is None or torch.compiler.is_compiling():
+        return _dispatch(tensors, group, given)
+    try:
+        return _dispatch(tensors, group, given)
+    except Exception as error:  # PyTorch itself may refuse a call before the operator sees it.
+        if not isinstance(error, Error):
+            ring_of(group).peers.tell(error)
+        raise
+
+
+def _dispatch(tensors: dict[str, Any], group: "ProcessGroup | None", given: dict[str, Any]) -> Any:
     q, k, v = tensors["q"], tensors["k"], tensors["v"]
-    problem = _type_problem(tensors, given)
-    # A compiled graph runs without gradients, so there the operator's own check comes too late.
-    if problem is None and torch.compiler.is_compiling():
-        problem = gradient_problem(q=q, k=k, v=v)
-    if problem is not None:
+    # In a compiled graph and under torch.func, the operator cannot tell that a gradient is wanted.
+    if problem := _type_problem(tensors, given) or gradient_problem(q=q, k=k, v=v):
         refuse(problem, group)
     bounds = tensors.get("cu_seqlens_q")
     sequences = q.shape[:-3].numel() if bounds is None else max(bounds.numel() - 1, 0)
@@ -200,7 +208,10 @@ def _attend(tensors: dict[str, Any], group: "ProcessGroup | None", **given: Any)
         refuse(blocks, group)
     kind = "cuda" if q.is_cuda else "cpu"
     if torch.is_autocast_enabled(kind):
-        q, k, v = (x.to(torch.get_autocast_dtype(kind)) for x in (q, k, v))
+        dtype = torch.get_autocast_dtype(kind)
+        q, k, v = (
+            x.to(dtype) if x.is_floating_point() and x.itemsize < 8 else x for x in (q, k, v)
+        )
     window = given["window"]
     if window is not None:
         window = [UNBOUNDED if side is None else min(side, UNBOUNDED) for side in window]

@@ -39,7 +39,7 @@ def _check_options(options: Options) -> None:
     check_choice("strategy", options.strategy, STRATEGIES)
     check_choice("layout", options.layout, LAYOUTS)
     if options.scale is not None and not 1e-30 < options.scale < 1e30:
-        raise InvalidInputError(f"scale is {options.scale}, but must be finite and above 0")
+        raise InvalidInputError(f"scale is {options.scale}, but must be between 1e-30 and 1e30")
     if options.window is not None and (len(options.window) != 2 or min(options.window) < 0):
         shown = tuple(None if side == UNBOUNDED else side for side in options.window)
         raise InvalidInputError(

@@ -150,8 +150,9 @@ class Rank:
             return 0
 
         gpu = device.index if device.type == "cuda" else -1
+        self.threads = torch.get_num_threads()
         connection = _Connection(
-            *(gpu, torch.get_num_threads(), rank, size, round(timeout * 1000)),
+            *(gpu, self.threads, rank, size, round(timeout * 1000)),
             *(address.encode(), _Rendezvous(rendezvous)),
         )
         self.device = device

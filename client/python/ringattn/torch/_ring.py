@@ -86,9 +86,12 @@ class Ring:
 
     def _find(self, call: Call, tensors: Tensors) -> _Entry:
         key, device = call.message.header, tensors.q.device
+        if on_cpu := device.type == "cpu":  # A CPU's plan has a fixed number of threads.
+            key += b"%d" % torch.get_num_threads()
         entry = self._recall(key)
         if entry is None:
-            if device not in self.ranks:
+            rank = self.ranks.get(device)
+            if rank is None or (on_cpu and rank.threads != torch.get_num_threads()):
                 self.ranks[device] = Rank(device)
             entry = self._prepare(call, tensors, [call.queries], [call.keys])
             self._remember(key, entry)
