@@ -189,3 +189,14 @@ def test_too_few_ranks_are_refused_before_any_start(source, target):
 def test_the_sdk_does_not_overwrite_its_input(client, tmp_path):
     with pytest.raises(InvalidInputError, match="also an input"):
         client.attend_file(tmp_path / "x", tmp_path / "x")
+
+
+def test_a_window_may_be_open_on_either_side(client):
+    tensors = dict.fromkeys("qkv", np.random.default_rng(0).normal(size=(200, 2, 16)).astype("f4"))
+    for window, same in ((None, 0), (200, 0)), ((3, None), (3, 200)), ((None, None), None):
+        got, want = (client.attend(tensors, AttentionOptions(window=w)).out for w in (window, same))
+        np.testing.assert_allclose(got, want, atol=1e-5)
+    with pytest.raises(InvalidInputError, match="window is 5"):
+        client.attend(tensors, AttentionOptions(window=5))
+    with pytest.raises(InvalidInputError, match="options is a mapping"):
+        client.attend(tensors, {"causal": True})

@@ -318,3 +318,12 @@ def test_a_lost_rank_gives_an_error_and_a_credential_owns_its_context(keys, tmp_
                         call()
                 assert_holds(again, tensors)
             context.drop()
+
+
+def test_a_context_takes_no_lengths(client):
+    tensors = {"q": np.ones((10, 2, 8), np.float32), "input_lengths": [5, 5]}
+    with (
+        client.create_context(max_tokens=10, kv_heads=2, head_size=8, dtype="f32") as context,
+        pytest.raises(InvalidInputError, match="a context takes no input_lengths"),
+    ):
+        context.attend(tensors)

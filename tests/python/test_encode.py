@@ -225,6 +225,11 @@ def test_an_execution_that_is_a_mapping_is_named(client):
         client.encode("a", execution={"cp_size": 2})
 
 
+def test_the_text_false_does_not_turn_truncation_on(client):
+    with pytest.raises(InvalidInputError, match="truncate is the text 'false'"):
+        client.encode("a", truncate="false")
+
+
 def test_a_second_query_is_not_dropped(service):
     reply = service.run("rerank", "--query", "a", "--query", "b", "--text", "c")
     assert_refused(reply, "--query only once")

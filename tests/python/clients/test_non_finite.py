@@ -43,3 +43,11 @@ def test_a_context_notes_it_too(client):
     with client.create_context(max_tokens=40, kv_heads=2, head_size=8, dtype="f32") as context:
         context.append(k, v, priority="low")
         assert is_noted(context.attend({"q": q}, CAUSAL, priority="high").report)
+
+
+@pytest.mark.parametrize("row", [30, 130, 229, 400])
+def test_a_bad_key_is_noted_under_a_causal_block_mask(client, row):
+    tensors = ones(540) | {"input_lengths": np.array([28, 512])}
+    tensors["block_mask"] = np.eye(4, dtype=bool)[None]
+    tensors["k"][row] = np.nan
+    assert is_noted(client.attend(tensors, CAUSAL).report)

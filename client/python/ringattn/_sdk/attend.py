@@ -30,6 +30,8 @@ def _lengths(name: str, tensor: RawTensor) -> pb.Lengths:
 
 
 def to_info(name: str, layout: Layout) -> pb.TensorInfo:
+    if name in _IN_HEADER:
+        raise InvalidInputError(f"a context takes no {name}")
     if name not in _STREAMED:
         raise unknown_name("tensor", name, _STREAMED + _IN_HEADER)
     if layout.dtype not in ("F32", "F16", "BF16"):
@@ -39,6 +41,8 @@ def to_info(name: str, layout: Layout) -> pb.TensorInfo:
 
 
 def to_options(options: AttentionOptions) -> pb.AttentionOptions:
+    if isinstance(options, Mapping):
+        raise InvalidInputError("options is a mapping, not a ringattn.AttentionOptions")
     return build(
         pb.AttentionOptions,
         num_heads=options.num_heads,
@@ -62,12 +66,12 @@ class AttendJob:
     ) -> None:
         self._route = route
         options = options or AttentionOptions()
-        plugin = options.plugin_config
+        settings, plugin = to_options(options), options.plugin_config
         self._streamed = {name: x for name, x in tensors.items() if name not in _IN_HEADER}
         lengths = {name: _lengths(name, tensors[name]) for name in _LENGTHS if name in tensors}
         self._header = pb.AttendHeader(
             tensors=[to_info(name, tensor.layout) for name, tensor in self._streamed.items()],
-            options=to_options(options),
+            options=settings,
             execution=to_execution(execution),
             plugin_config=None if plugin is None else to_plugin_config(plugin),
             want_plan=wants_plan(route, self._streamed.values()),

@@ -37,6 +37,8 @@ def to_items(inputs: str | Pair | Iterable[Input], options: EncodeOptions) -> li
     """Checks the arguments of `encode`."""
     for name in options.keys() - EncodeOptions.__optional_keys__:
         raise unknown_name("argument", name, sorted(EncodeOptions.__optional_keys__))
+    if isinstance(truncate := options.get("truncate"), str):
+        raise InvalidInputError(f"truncate is the text {truncate!r:.80}, not True or False")
     if isinstance(inputs, Mapping):
         raise InvalidInputError("inputs is a mapping, not a text or a list of texts or token ids")
     contents = [inputs] if isinstance(inputs, str | Pair) else list(inputs)

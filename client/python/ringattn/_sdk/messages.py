@@ -1,7 +1,7 @@
 """Converts between the package's types and the messages of ringattn.v1."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any, TypeVar
 
 from google.protobuf.internal.enum_type_wrapper import EnumTypeWrapper
@@ -13,6 +13,8 @@ from ..v1 import ringattn_pb2 as pb
 
 M = TypeVar("M", bound=Message)
 T = TypeVar("T")
+
+_NO_LIMIT = 2**31 - 1  # Of a window. No sequence is longer.
 
 
 def build(kind: type[M], /, **fields: Any) -> M:
@@ -73,12 +75,14 @@ def to_execution(execution: Execution | None) -> pb.Execution:
     )
 
 
-def to_window(window: tuple[int, int] | None) -> pb.Window | None:
+def to_window(window: tuple[int | None, int | None] | None) -> pb.Window | None:
+    """A side that is None has no limit, as in ringattn.torch. protobuf would read it as 0."""
     if window is None:
         return None
-    if len(window) != 2:
+    if not isinstance(window, Sized) or len(window) != 2:
         raise InvalidInputError(f"window is {window!r}, and must be (left, right)")
-    return build(pb.Window, left=window[0], right=window[1])
+    left, right = (_NO_LIMIT if side is None else side for side in window)
+    return build(pb.Window, left=left, right=right)
 
 
 def _copy(kind: type[T], message: Message, **converted: object) -> T:

@@ -41,7 +41,10 @@ def note_non_finite(
         reach = options.window.left + (0 if options.causal else options.window.right)
         sample.append(np.arange(0, count, min(reach + 1, count)))
     if blocks:
-        sample.append(np.arange(0, count, _SMALLEST_BLOCK))
+        long = sizes > _SMALLEST_BLOCK
+        for start, end in zip(starts[long], (starts + sizes)[long], strict=True):
+            edges = np.arange(start + _SMALLEST_BLOCK, end, _SMALLEST_BLOCK)
+            sample += [edges - 1, edges]
     word, exponent = _EXPONENTS[out.layout.dtype]
     rows, chosen = np.frombuffer(out.data, word).reshape(count, -1), np.concatenate(sample)
     step = max(1, (1 << 20) // rows[0].nbytes)
