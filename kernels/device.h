@@ -137,6 +137,8 @@ class Device {
   virtual absl::Status Fill(void* to, uint8_t byte, int64_t bytes) = 0;
   // Element i becomes NormalAt(seed, i) of kernels/random.h, rounded to `dtype`.
   virtual absl::Status FillNormal(void* to, DType dtype, int64_t count, uint64_t seed) = 0;
+  // Whether the first `count` values are all finite. It waits for the queue.
+  virtual absl::StatusOr<bool> AllFinite(const Buffer& values, DType dtype, int64_t count) = 0;
 
   virtual absl::StatusOr<std::unique_ptr<Event>> CreateEvent() = 0;
   virtual absl::Status Synchronize() = 0;

@@ -251,7 +251,6 @@ absl::StatusOr<AttendResult> Client::Attend(const v1::AttendHeader& header,
   ASSIGN_OR_RETURN(AttendResult result,
                    connection_->Run(options, Connection::Repeat::kAfterLoss, attempt));
   if (header.has_block_mask() && !result.report.has_density()) return NotInRelease("block_mask");
-  NoteNonFinite(header.options(), header.input_lengths(), result);
   return result;
 }
 
@@ -301,9 +300,7 @@ absl::StatusOr<AttendResult> Client::AttendContext(const v1::ContextHeader& head
           .Run(header, planned);
     });
   };
-  ASSIGN_OR_RETURN(AttendResult result, OnContext(options.route, tensors, run));
-  NoteNonFinite(header.options(), {}, result);
-  return result;
+  return OnContext(options.route, tensors, run);
 }
 
 absl::Status Client::DropContext(const std::string& id, const CallOptions& options) const {

@@ -88,6 +88,11 @@ v1::Report ReportOf(const Job& job, const Reservation& reservation,
         internal::ExchangedBytes(placement.precision.spec(), placement.layout));
   }
   if (job.followers) ReportPrefix(job, placement, report);
+  if (std::ranges::any_of(computed, &internal::Computed::not_finite)) {
+    report.add_notes(
+        "warning: the result holds NaN or infinity. Such a value in K or V also spoils nearby rows "
+        "that the mask hides it from, so the first bad row may lie before the bad input");
+  }
   return report;
 }
 

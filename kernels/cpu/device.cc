@@ -14,6 +14,7 @@
 #include "kernels/cpu/block_pool.h"
 #include "kernels/cpu/merge.h"
 #include "kernels/cpu/parallel.h"
+#include "kernels/non_finite.h"
 #include "kernels/random.h"
 
 namespace ringattn::kernels::cpu {
@@ -89,6 +90,20 @@ class CpuDevice final : public Device {
       FromFloat(dtype, values, static_cast<char*>(to) + first * SizeOf(dtype), length);
     });
     return absl::OkStatus();
+  }
+
+  absl::StatusOr<bool> AllFinite(const Buffer& values, DType dtype, int64_t count) override {
+    const std::byte* const data = values.data();
+    const int64_t bytes = count * SizeOf(dtype);
+    const auto non_finite = [data, exponents = ExponentBits(dtype)](int64_t at, int64_t size) {
+      uint64_t word = 0;
+      std::memcpy(&word, data + at, size);
+      return NonFiniteIn(word, exponents);
+    };
+    const int64_t rest = bytes % 8;
+    uint64_t found = rest > 0 ? non_finite(bytes - rest, rest) : 0;
+    for (int64_t at = 0; at < bytes - rest; at += 8) found |= non_finite(at, 8);
+    return found == 0;
   }
 
   absl::StatusOr<std::unique_ptr<Event>> CreateEvent() override {

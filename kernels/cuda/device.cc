@@ -67,7 +67,7 @@ class CudaDevice final : public Device {
     UniqueStream side;
     UniqueEvent meeting;  // Of the main and side queues.
     UniquePool pool;
-    std::unique_ptr<std::byte, FreePinned> pinned;  // For small downloads.
+    std::unique_ptr<std::byte, FreePinned> pinned;  // For small results.
   };
 
   CudaDevice(DeviceInfo info, int64_t budget, Resources resources)
@@ -153,6 +153,14 @@ class CudaDevice final : public Device {
   }
   absl::Status FillNormal(void* to, DType dtype, int64_t count, uint64_t seed) override {
     return ToStatus(LaunchFillNormal(to, dtype, count, seed, Queue()), "filling GPU memory");
+  }
+  absl::StatusOr<bool> AllFinite(const Buffer& values, DType dtype, int64_t count) override {
+    auto* const found = reinterpret_cast<bool*>(held_.pinned.get());
+    *found = false;
+    RETURN_IF_ERROR(ToStatus(LaunchFindNonFinite(values.data(), dtype, count, found, Queue()),
+                             "looking for NaN"));
+    RETURN_IF_ERROR(Synchronize());
+    return !*found;
   }
 
   absl::StatusOr<std::unique_ptr<Event>> CreateEvent() override {

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "kernels/arithmetic.h"
+#include "kernels/non_finite.h"
 #include "kernels/random.h"
 
 namespace ringattn::kernels::cuda {
@@ -118,6 +119,22 @@ __global__ void FillNormal(void* to, DType dtype, int64_t count, uint64_t seed) 
   }
 }
 
+__global__ void FindNonFinite(const void* values, int64_t bytes, uint64_t exponents, bool* found) {
+  const int64_t first = blockIdx.x * kThreads + threadIdx.x;
+  const int64_t pairs = bytes / sizeof(ulonglong2);
+  uint64_t bad = 0;
+  for (int64_t i = first; i < pairs; i += gridDim.x * kThreads) {
+    const ulonglong2 pair = static_cast<const ulonglong2*>(values)[i];
+    bad |= NonFiniteIn(pair.x, exponents) | NonFiniteIn(pair.y, exponents);
+  }
+  // The rest goes two bytes at a time, each in its own place in a word.
+  if (const int64_t at = pairs * sizeof(ulonglong2) + 2 * first; at < bytes) {
+    const uint64_t bits = static_cast<const uint16_t*>(values)[at / 2];
+    bad |= NonFiniteIn(bits << 8 * (at % 8), exponents);
+  }
+  if (__syncthreads_or(bad != 0) && threadIdx.x == 0) *found = true;
+}
+
 __global__ void Pause(unsigned nanoseconds) { __nanosleep(nanoseconds); }
 
 }  // namespace
@@ -149,6 +166,15 @@ cudaError_t LaunchFillNormal(void* to, DType dtype, int64_t count, uint64_t seed
                              cudaStream_t stream) {
   if (count == 0) return cudaSuccess;
   FillNormal<<<BlocksFor(count), kThreads, 0, stream>>>(to, dtype, count, seed);
+  return cudaGetLastError();
+}
+
+cudaError_t LaunchFindNonFinite(const void* values, DType dtype, int64_t count, bool* found,
+                                cudaStream_t stream) {
+  if (count == 0) return cudaSuccess;
+  const int64_t bytes = count * SizeOf(dtype);
+  FindNonFinite<<<BlocksFor(CeilDiv(bytes, sizeof(ulonglong2))), kThreads, 0, stream>>>(
+      values, bytes, ExponentBits(dtype), found);
   return cudaGetLastError();
 }
 

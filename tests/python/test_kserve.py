@@ -92,6 +92,13 @@ def test_sage_is_a_parameter_and_the_response_says_what_ran(server, sage, cause)
     assert cause in response.parameters["notes"].string_param
 
 
+def test_a_nan_that_may_have_passed_the_mask_is_noted(server):
+    tensors = random_qkv()
+    tensors["v"][-1] = np.nan
+    response = infer(server, "attention", tensors, causal=True).get_response()
+    assert "NaN" in response.parameters["notes"].string_param
+
+
 def test_the_encoder_leaves_out_padding(server, client):
     result = infer(server, "encoder", PADDED)
     np.testing.assert_allclose(result.as_numpy("embeddings"), client.encode(SEQUENCES), atol=1e-5)

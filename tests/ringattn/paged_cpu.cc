@@ -176,6 +176,9 @@ class PagedCpu final : public Device {
   absl::Status FillNormal(void* to, DType dtype, int64_t count, uint64_t seed) override {
     return cpu_->FillNormal(to, dtype, count, seed);
   }
+  absl::StatusOr<bool> AllFinite(const Buffer& values, DType dtype, int64_t count) override {
+    return cpu_->AllFinite(values, dtype, count);
+  }
   absl::StatusOr<std::unique_ptr<Event>> CreateEvent() override { return cpu_->CreateEvent(); }
   absl::Status Synchronize() override { return cpu_->Synchronize(); }
 

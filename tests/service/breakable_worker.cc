@@ -42,6 +42,10 @@ class BreakableCpu final : public kernels::Device {
   absl::Status FillNormal(void* to, DType dtype, int64_t count, uint64_t seed) override {
     return real_->FillNormal(to, dtype, count, seed);
   }
+  absl::StatusOr<bool> AllFinite(const kernels::Buffer& values, DType dtype,
+                                 int64_t count) override {
+    return real_->AllFinite(values, dtype, count);
+  }
   absl::StatusOr<std::unique_ptr<kernels::Event>> CreateEvent() override {
     return real_->CreateEvent();
   }

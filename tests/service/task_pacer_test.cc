@@ -31,6 +31,9 @@ class NotingDevice final : public kernels::Device {
   absl::Status Merge(const kernels::PartialResults&) override { return Unused(); }
   absl::Status Fill(void*, uint8_t, int64_t) override { return Unused(); }
   absl::Status FillNormal(void*, DType, int64_t, uint64_t) override { return Unused(); }
+  absl::StatusOr<bool> AllFinite(const kernels::Buffer&, DType, int64_t) override {
+    return Unused();
+  }
   absl::Status Synchronize() override { return Unused(); }
   absl::StatusOr<std::unique_ptr<kernels::BlockKernel>> PrepareAttention(
       KernelKind, const kernels::AttentionProblem&, const kernels::BlockSchedule&) override {

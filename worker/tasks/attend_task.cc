@@ -23,7 +23,8 @@ class AttendTask final : public TensorTask {
   absl::Status Compute(int, internal::Computed& computed) override {
     RETURN_IF_ERROR(executor_->Run(tensors()));
     computed.set_kernel(daemon::ToProto(executor_->kernel()));
-    return internal::Drain(device_, context_.group);
+    RETURN_IF_ERROR(internal::Drain(device_, context_.group));
+    return NoteNonFinite(computed);
   }
 
  private:

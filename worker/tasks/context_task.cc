@@ -105,7 +105,7 @@ class QueryTask final : public CallTask {
     ASSIGN_OR_RETURN(const double ms, end->MillisecondsSince(*begin));
     computed.mutable_measurement()->set_median_ms(ms);
     computed.set_kernel(daemon::ToProto(executor_->kernel()));
-    return absl::OkStatus();
+    return NoteNonFinite(computed);
   }
 
  private:

@@ -104,4 +104,14 @@ AttentionTensors TensorTask::tensors() const {
           .dense_bias = inputs_[Input::BIAS].buffer.data()};
 }
 
+absl::Status TensorTask::NoteNonFinite(internal::Computed& computed) {
+  if (!spec_.causal && !spec_.window && !context_.task.attention().has_block_mask()) {
+    return absl::OkStatus();
+  }
+  ASSIGN_OR_RETURN(const bool finite,
+                   device_.AllFinite(out_.buffer, spec_.dtype, out_.bytes / SizeOf(spec_.dtype)));
+  computed.set_not_finite(!finite);
+  return absl::OkStatus();
+}
+
 }  // namespace ringattn::worker

@@ -34,6 +34,10 @@ class TensorTask : public Task {
   absl::StatusOr<internal::ValidSpec> CompleteSpec();
   AttentionTensors tensors() const;
 
+  // Once the output is complete. Kernels weigh a tile's hidden values by 0, and 0 times a NaN or an
+  // infinity is NaN. So under a mask such a value spoils rows that do not see it.
+  absl::Status NoteNonFinite(internal::Computed& computed);
+
   const TaskContext context_;
   kernels::Device& device_;
   const internal::Layout layout_;

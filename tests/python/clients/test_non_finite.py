@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from ringattn import AttentionOptions
+import ringattn
+from harness import ON_GPU
+from ringattn import AttentionOptions, Execution
 
 CAUSAL = AttentionOptions(causal=True)
 
@@ -51,3 +53,26 @@ def test_a_bad_key_is_noted_under_a_causal_block_mask(client, row):
     tensors["block_mask"] = np.eye(4, dtype=bool)[None]
     tensors["k"][row] = np.nan
     assert is_noted(client.attend(tensors, CAUSAL).report)
+
+
+def check_each_rank_notes_it(client):
+    options = AttentionOptions(window=(0, 0))
+    for strategy in ("ring", "ulysses"):
+        execution = Execution(cp_size=2, strategy=strategy)
+        for row in (None, 0, 599):
+            tensors = ones(600, dtype=np.float16)
+            if row is not None:
+                tensors["v"][row, 1, 7] = np.inf
+            report = client.attend(tensors, options, execution=execution).report
+            assert is_noted(report) == (row is not None)
+
+
+def test_each_rank_looks_at_its_own_rows(client):
+    check_each_rank_notes_it(client)
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=ON_GPU)])
+def test_a_gpu_notes_it_too(device):
+    with ringattn.LocalService(ranks=2, device=device) as service, service.client() as client:
+        check_each_rank_notes_it(client)
+        test_a_context_notes_it_too(client)

@@ -84,7 +84,6 @@ class TensorWriter:
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
         self._starts: dict[str, int] = {}
-        self._layouts: Mapping[str, Layout] = {}
 
     def begin(
         self,
@@ -103,7 +102,6 @@ class TensorWriter:
         text = json.dumps(header).encode()
         text = (text + b" " * (-len(text) % 8)).ljust(data_offset - _PREFIX.size)
         assert data_offset in (0, _PREFIX.size + len(text))
-        self._layouts = layouts
         self._file.seek(0)
         self._file.write(_PREFIX.pack(len(text)) + text)
         self._starts = {name: self._file.tell() + start for name, start in starts.items()}
@@ -111,15 +109,6 @@ class TensorWriter:
     def write(self, name: str, offset: int, data: bytes | memoryview) -> None:
         self._file.seek(self._starts[name] + offset)
         self._file.write(data)
-
-    def tensors(self) -> dict[str, RawTensor]:
-        """Maps what has been written."""
-        self._file.flush()
-        data = memoryview(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ))
-        return {
-            name: RawTensor(layout, data[self._starts[name] :][: layout.bytes])
-            for name, layout in self._layouts.items()
-        }
 
 
 @contextlib.contextmanager

@@ -25,8 +25,6 @@ class Sink(Protocol):
 
     def begin(self, layouts: Mapping[str, Layout]) -> None: ...
     def write(self, name: str, offset: int, data: bytes | memoryview) -> None: ...
-    def tensors(self) -> Mapping[str, RawTensor]:
-        """Once they are whole."""
 
 
 @runtime_checkable

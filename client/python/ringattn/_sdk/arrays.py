@@ -108,9 +108,6 @@ class ArraySink:
     def adopt(self, tensors: Mapping[str, RawTensor]) -> None:
         self.arrays = {name: _from_raw(tensor) for name, tensor in tensors.items()}
 
-    def tensors(self) -> dict[str, RawTensor]:
-        return {name: to_raw(name, array) for name, array in self.arrays.items()}
-
     def result(self, queries: Any, report: Report) -> AttendResult:
         out, lse = self.arrays["out"], self.arrays["lse"]
         if _is_torch(queries, "Tensor"):

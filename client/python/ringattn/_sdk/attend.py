@@ -101,8 +101,6 @@ class AttendJob:
         on_progress: OnProgress,
     ) -> Report:
         """The service keeps no copy of the input, so a job that it loses is sent again."""
-        from .non_finite import note_non_finite
-
         retry, tell = Retry(channel, timeout), wrap_errors(on_progress)
         header = self._header
         first = pb.AttendRequest(header=header)
@@ -113,4 +111,4 @@ class AttendJob:
             report = retry.run(lambda left: call.attempt("Attend", header.want_plan, left))
         if header.HasField("block_mask") and report.density is None:
             raise Error("block_mask is set, but the service is of a release that takes none")
-        return note_non_finite(report, sink.tensors(), header.options, header.input_lengths.values)
+        return report

@@ -99,7 +99,6 @@ class Context:
     ) -> AttendResult:
         """`Client.attend` of "q", and perhaps a bias, with all the context's K and V."""
         from .arrays import ArraySink
-        from .non_finite import note_non_finite
 
         options = options or AttentionOptions()
         if options.plugin_config is not None:
@@ -115,8 +114,7 @@ class Context:
             method = "AttendContextDirect" if planned else "AttendContext"
             return retry.run(lambda left: call.attempt(method, planned, left))
 
-        report = _planned_or_not(call, send)
-        return sink.result(tensors.get("q"), note_non_finite(report, sink.tensors(), message))
+        return sink.result(tensors.get("q"), _planned_or_not(call, send))
 
     def drop(self, *, timeout: float | None = 30) -> None:
         request = pb.DropContextRequest(context=self.id)
