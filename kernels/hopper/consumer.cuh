@@ -27,13 +27,19 @@ class Consumer {
   // Waits for the next work's queries. False if there is no more.
   __device__ bool TakeWork() {
     shared_.q_full.Wait(++work_ % 2);
-    if (Uniform(WorkAt(work_).head) < 0) return false;
+    if (!HasWork()) return false;
     LoadQueries(WorkAt(work_));
     return true;
   }
 
   __device__ const Work& WorkAt(uint32_t index) const {
     return shared_.work[index % Memory::kWorks];
+  }
+
+  // Whether the last TakeWork found one, and whether this warpgroup has a part in it.
+  __device__ bool HasWork() const { return Uniform(WorkAt(work_).head) >= 0; }
+  __device__ bool HasQueries() const {
+    return __any_sync(~0U, WarpQuery() / 64 * 64 < WorkAt(work_).queries.length);
   }
 
   // Ends a work, whose sums are in `out_`, with its state or its output. Then clears `out_`.

@@ -13,12 +13,37 @@ class ExactLoop : public Consumer<ExactLoop<T, kShape, kAdjusted>, kShape, kAdju
  public:
   using Base::Base;
 
-  // Each turn issues this tile's Q.K and the previous tile's P.V. The softmax of this tile then
-  // starts beside that P.V, and runs beside the other warpgroups' turns. The turns do not pause
-  // between two works: one's first Q.K goes with the last P.V of the one before.
+  // Every warpgroup has one turn between each two tiles of keys, whether it needs it or not.
   __device__ void Run() {
     if (!Base::TakeWork()) return;
     Base::ClearSums();
+    for (;; turn_.Skip()) {
+      IsIdle() ? PassOver() : Attend();
+      if (!kShape.passes_over || !Base::HasWork()) return;
+    }
+  }
+
+  __device__ void Normalize(const Work& /*work*/, int half, float inverse, float& /*lse*/) {
+#pragma unroll
+    for (int i = 0; i < kShape.v_head_size / 2; ++i) {
+      if (cuda::RowOf(i) == half) out_[i] *= inverse;
+    }
+  }
+
+  __device__ void Write(const Work& work) { Base::template WriteOutput<T>(work); }
+
+ private:
+  static constexpr int kKeySteps = kShape.keys / 16;
+  static_assert(kShape.keys % 16 == 0);
+  static constexpr bool kWeighsLate = kShape.weighs_late && !kAdjusted;
+
+  __device__ bool IsIdle() const { return kShape.passes_over && !Base::HasQueries(); }
+
+  // Each turn issues this tile's Q.K and the previous tile's P.V. The softmax of this tile then
+  // starts beside that P.V, and runs beside the other warpgroups' turns. The turns do not pause
+  // between two works: one's first Q.K goes with the last P.V of the one before. It goes on until
+  // it has taken an idle work, or there is none.
+  __device__ void Attend() {
     BeginWork();
     MultiplyKeys();
     AwaitScores<0>(/*first=*/true);
@@ -37,7 +62,7 @@ class ExactLoop : public Consumer<ExactLoop<T, kShape, kAdjusted>, kShape, kAdju
         cuda::Softmax::Rescale(decay_, out_);
         Pin(out_);
       }
-      if (!Base::TakeWork()) break;
+      if (!Base::TakeWork() || IsIdle()) break;
 
       const cuda::Softmax ended = softmax_;
       BeginWork();
@@ -55,19 +80,19 @@ class ExactLoop : public Consumer<ExactLoop<T, kShape, kAdjusted>, kShape, kAdju
     Base::Complete(work_ - 1, softmax_);
   }
 
-  __device__ void Normalize(const Work& /*work*/, int half, float inverse, float& /*lse*/) {
-#pragma unroll
-    for (int i = 0; i < kShape.v_head_size / 2; ++i) {
-      if (cuda::RowOf(i) == half) out_[i] *= inverse;
+  // Frees each of a work's tiles as it arrives, and takes the next work.
+  __device__ void PassOver() {
+    Base::ReleaseQueries();
+    for (;; turn_.Skip()) {
+      AwaitKeys();
+      ReleaseKeys();
+      shared_.v_full[v_stage_.slot].Wait(v_stage_.lap);
+      ReleaseValues();
+      if (last_) break;
     }
+    Base::TakeWork();
+    Base::Complete(work_ - 1, {});
   }
-
-  __device__ void Write(const Work& work) { Base::template WriteOutput<T>(work); }
-
- private:
-  static constexpr int kKeySteps = kShape.keys / 16;
-  static_assert(kShape.keys % 16 == 0);
-  static constexpr bool kWeighsLate = kShape.weighs_late && !kAdjusted;
 
   __device__ void BeginWork() {
     tile_ = Base::TileOf(Base::WorkAt(work_));
@@ -108,6 +133,10 @@ class ExactLoop : public Consumer<ExactLoop<T, kShape, kAdjusted>, kShape, kAdju
   __device__ void AwaitScores(bool first) {
     AwaitProducts<kPending>(scores_);
     if (Base::kQInRegisters ? first : last_) Base::ReleaseQueries();
+    ReleaseKeys();
+  }
+
+  __device__ void ReleaseKeys() {
     Base::Release(shared_.k_empty[k_stage_.slot]);
     k_stage_.Advance();
   }
@@ -127,6 +156,10 @@ class ExactLoop : public Consumer<ExactLoop<T, kShape, kAdjusted>, kShape, kAdju
 
   __device__ void AwaitValues() {
     AwaitProducts<0>(out_);
+    ReleaseValues();
+  }
+
+  __device__ void ReleaseValues() {
     Base::Release(shared_.v_empty[v_stage_.slot]);
     v_stage_.Advance();
   }

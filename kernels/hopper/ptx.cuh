@@ -212,6 +212,10 @@ class Turn {
     const int next = warpgroup_ == kWarpgroups - 1 ? 0 : warpgroup_ + 1;
     asm volatile("bar.arrive %0, %1;" ::"r"(1 + next), "n"(2 * kWarpgroup) : "memory");
   }
+  __device__ void Skip() const {
+    Take();
+    Pass();
+  }
 
  private:
   int warpgroup_;

@@ -23,7 +23,7 @@ class SageLoop : public Consumer<SageLoop<kShape, kAdjusted>, kShape, kAdjusted>
     while (Base::TakeWork()) {
       const Work& work = Base::WorkAt(work_);
       softmax_ = {};
-      __any_sync(~0U, WarpQuery() / 64 * 64 < work.queries.length) ? Attend(work) : PassOver();
+      Base::HasQueries() ? Attend(work) : PassOver();
       Base::Complete(work_, softmax_);
     }
   }

@@ -22,6 +22,8 @@ struct TileShape {
   // Puts a tile's exponentials after the wait for P.V, where they interleave with their sums and
   // roundings. ptxas may still move them, in either direction.
   bool weighs_late = false;
+  // In 16 bits, a warpgroup with no queries skips its arithmetic, as it always does in 8.
+  bool passes_over = false;
 
   constexpr int rows() const { return 64 * consumers; }
   constexpr int v_rows() const { return quantized ? v_head_size : keys; }  // That TMA loads.

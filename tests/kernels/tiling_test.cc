@@ -96,6 +96,33 @@ TEST_P(Tiling, ManyItemsAreRightWholeAndInParts) {
   }
 }
 
+// Each processor's warpgroups go to and fro between works in which they have queries and works in
+// which they have none. The lengths choose low tiles and then tall ones, and the window pairs of
+// blocks.
+TEST_P(Tiling, WarpgroupsWithoutQueriesKeepInStep) {
+  for (const int size : {32, 64}) {
+    for (const std::vector<int64_t>& pattern :
+         {std::vector<int64_t>{1, 64, 65, 30, 128, 200}, {150, 193, 320, 20, 129, 190, 512}}) {
+      std::vector<int64_t> lengths;
+      for (size_t i = 0; i < 12 * pattern.size(); ++i)
+        lengths.push_back(pattern[i % pattern.size()]);
+      AttentionSpec spec = Spec(5, size, lengths);
+      const Inputs inputs = RandomInputs(spec, 7);
+      for (const bool windowed : {false, true}) {
+        if (windowed) spec.window = {100, 9000};
+        const Expected expected = ReferenceAttention(spec, inputs);
+        for (const int steps : {1, 3}) {
+          SCOPED_TRACE(testing::Message() << size << ", " << pattern[0] << ", " << windowed << ", "
+                                          << steps << " steps");
+          const Computed got = Compute(spec, inputs, steps);
+          EXPECT_LE(RelativeError(got.out, expected.out), Tolerance(spec.dtype));
+          EXPECT_LE(LseError(got.lse, expected.lse), kLseTolerance);
+        }
+      }
+    }
+  }
+}
+
 // Tensor cores round towards 0, so one long sum of positive values would come out too small.
 TEST_P(Tiling, ALongSumOfPositiveValuesKeepsItsSize) {
   if (GetParam() != KernelKind::kHopper) GTEST_SKIP() << "only hopper cuts long sums";

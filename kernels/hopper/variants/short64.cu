@@ -9,7 +9,8 @@ struct Short64 {
                                     .keys = 128,
                                     .stages = 4,
                                     .q_in_registers = true,
-                                    .stages_state = true};
+                                    .stages_state = true,
+                                    .passes_over = true};
 };
 
 Variant ShortVariant64() { return Instantiate<Short64>(); }

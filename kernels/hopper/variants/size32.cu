@@ -9,7 +9,8 @@ struct Size32 {
                                     .keys = 128,
                                     .stages = 3,
                                     .q_in_registers = false,
-                                    .stages_state = true};
+                                    .stages_state = true,
+                                    .passes_over = true};
 };
 
 Variant Variant32() { return Instantiate<Size32>(); }

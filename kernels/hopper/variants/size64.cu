@@ -10,7 +10,8 @@ struct Size64 {
                                     .stages = 3,
                                     .q_in_registers = false,
                                     .stages_state = true,
-                                    .weighs_late = true};
+                                    .weighs_late = true,
+                                    .passes_over = true};
 };
 
 Variant Variant64() { return Instantiate<Size64>(); }
