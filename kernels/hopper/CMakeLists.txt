@@ -1,5 +1,5 @@
 # wgmma exists only in sm_90a, so these files ignore the build's list of architectures.
-set(variants size32 size64 short64 size72 size80 size96 size128 size192 size256
+set(variants size32 short32 size64 short64 size72 size80 size96 size128 size192 size256
   sage64 sage72 sage80 sage128
   sparse64 sparse96 sparse128 sparse192 sparse256 sparse_sage64 sparse_sage80 sparse_sage128)
 list(TRANSFORM variants REPLACE ".+" "variants/\\0.cu")

@@ -24,6 +24,15 @@ Variant SmallestVariantFor(const AttentionProblem& problem) {
   return sparse ? SparseVariant256() : Variant256();
 }
 
+// `tall` itself, for a size that has one shape.
+Variant WithLowTiles(const Variant& tall) {
+  for (const auto make : {ShortVariant32, ShortVariant64}) {
+    const Variant low = make();
+    if (!tall.shape.quantized && low.shape.head_size == tall.shape.head_size) return low;
+  }
+  return tall;
+}
+
 struct Tiling {
   Variant variant;
   int cluster_size;
@@ -71,7 +80,7 @@ Tiling ChooseTiling(const DeviceInfo& device, const AttentionProblem& problem,
   constexpr int kNarrowestForTallTiles = 8192;
   const Variant tall = SmallestVariantFor(problem);
   if (tall.shape.sparse) return {tall, 1};  // Each tile has keys of its own.
-  const Variant low = tall.shape.head_size == 64 && !problem.quantized ? ShortVariant64() : tall;
+  const Variant low = WithLowTiles(tall);
   const auto meets_left_edge = [&](const QuerySegment& segment) {
     return segment.position + segment.length > problem.mask.left;
   };

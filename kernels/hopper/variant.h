@@ -22,7 +22,8 @@ struct TileShape {
   // Puts a tile's exponentials after the wait for P.V, where they interleave with their sums and
   // roundings. ptxas may still move them, in either direction.
   bool weighs_late = false;
-  // In 16 bits, a warpgroup with no queries skips its arithmetic, as it always does in 8.
+  // In 16 bits, a warpgroup with no queries skips its arithmetic, as it always does in 8. With two
+  // warpgroups, stopping and starting one can cost more than it saves.
   bool passes_over = false;
 
   constexpr int rows() const { return 64 * consumers; }
@@ -56,13 +57,16 @@ struct Variant {
 
 Variant Variant32();
 Variant Variant64();
-Variant ShortVariant64();  // With fewer rows in a tile, and the same bits.
 Variant Variant72();
 Variant Variant80();
 Variant Variant96();
 Variant Variant128();
 Variant Variant192();
 Variant Variant256();
+
+// With fewer rows in a tile, and the same bits.
+Variant ShortVariant32();
+Variant ShortVariant64();
 
 Variant SageVariant64();
 Variant SageVariant72();

@@ -62,10 +62,10 @@ class Tiling : public testing::TestWithParam<KernelKind> {
 
 // The batches lead to tiles of different heights, alone and in pairs.
 TEST_P(Tiling, ASequenceHasTheSameBitsInAnyBatch) {
-  for (const int size : {64, 128}) {
+  for (const int size : {32, 64, 128}) {
     for (const std::vector<int64_t>& lengths :
          {std::vector<int64_t>{611, 90}, {768, 33}, {387, 1536, 1536, 1536, 1536}}) {
-      AttentionSpec spec = Spec(size == 64 ? 11 : 2, size, lengths);
+      AttentionSpec spec = Spec(size <= 64 ? 11 : 2, size, lengths);
       ExpectSameAlone(spec);
       spec.causal = true;
       ExpectSameAlone(spec);

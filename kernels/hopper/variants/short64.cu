@@ -9,8 +9,7 @@ struct Short64 {
                                     .keys = 128,
                                     .stages = 4,
                                     .q_in_registers = true,
-                                    .stages_state = true,
-                                    .passes_over = true};
+                                    .stages_state = true};
 };
 
 Variant ShortVariant64() { return Instantiate<Short64>(); }
