@@ -58,7 +58,7 @@ TEST_P(AllFinite, LooksAtEveryPlaceOfAShortTensor) {
 
 // A GPU's threads take more than one piece each of so many bytes.
 TEST_P(AllFinite, LooksThroughALongTensor) {
-  const int64_t bytes = DeviceKind::DEVICE_UNDER_TEST == DeviceKind::kCuda ? 1 << 29 : 1 << 20;
+  const int64_t bytes = device_->info().kind == DeviceKind::kCuda ? 1 << 29 : 1 << 20;
   const int64_t count = bytes / SizeOf(GetParam()) + 3;
   ExpectFound(count, {0, count / 3, count - 4, count - 1});
 }
