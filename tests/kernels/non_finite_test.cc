@@ -11,14 +11,15 @@
 namespace ringattn::kernels {
 namespace {
 
+constexpr DeviceKind kKind = DeviceKind::DEVICE_UNDER_TEST;
+
 class AllFinite : public testing::TestWithParam<DType> {
  protected:
   void SetUp() override {
-    const DeviceKind kind = DeviceKind::DEVICE_UNDER_TEST;
-    if (kind == DeviceKind::kCuda) {
+    if (kKind == DeviceKind::kCuda) {
       SKIP_WITHOUT_GPU();
     }
-    ASSERT_OK_AND_ASSIGN(device_, OpenDevice({.kind = kind}));
+    ASSERT_OK_AND_ASSIGN(device_, OpenDevice({.kind = kKind}));
   }
 
   void Put(const Buffer& buffer, int64_t index, float value) {
@@ -63,8 +64,13 @@ TEST_P(AllFinite, LooksThroughALongTensor) {
   ExpectFound(count, {0, count / 3, count - 4, count - 1});
 }
 
+// Tests of one name would share one label in ctest.
+std::string NameOf(const testing::TestParamInfo<DType>& info) {
+  return (kKind == DeviceKind::kCuda ? "cuda_" : "cpu_") + std::string(Name(info.param));
+}
+
 INSTANTIATE_TEST_SUITE_P(Types, AllFinite, testing::Values(DType::kF32, DType::kF16, DType::kBF16),
-                         [](const auto& info) { return std::string(Name(info.param)); });
+                         NameOf);
 
 }  // namespace
 }  // namespace ringattn::kernels
